@@ -1,0 +1,29 @@
+"""An experiment runner for PyTorch in which the same command is always safe to run again.
+
+The public names are imported on first use, so that commands which only look at runs never load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.api import load, train
+    from runner.config.section import Section, added
+    from runner.engine.task import Task
+    from runner.errors import InputError, LockedError, RunFailedError, RunnerError
+
+__all__ = ["InputError", "LockedError", "RunFailedError", "RunnerError", "Section", "Task", "added", "load", "train"]
+
+_HOMES = {
+    "Section": "runner.config.section",
+    "added": "runner.config.section",
+    "Task": "runner.engine.task",
+    "load": "runner.api",
+    "train": "runner.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'runner' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, "runner.errors")), name)

@@ -1,0 +1,1 @@
+"""Read, merge, validate and identify configs. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Training and evaluation of any task. Nothing here knows of boxes or images."""

@@ -1,0 +1,105 @@
+"""The contract between the runner and what it trains."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic.fields import FieldInfo
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How much of the run is done. During the first step all three are 0."""
+
+    step: int = 0
+    epoch: int = 0
+    fraction: float = 0.0
+
+
+class Task(nn.Module):
+    """A model with its data, losses and scores. The constructor's signature is the schema of its config."""
+
+    metric: ClassVar[str] = "loss"
+    """The default of `eval/metric`: a key of what `score` returns, or `loss` for the validation loss."""
+    mode: ClassVar[str] = "max"
+    """The default of `eval/mode`. A loss is minimised whatever this says."""
+    loss_weights: ClassVar[Mapping[str, float]] = {}
+    """The defaults of `[loss]`; other terms weigh 1. A task that lists its terms here must list them all."""
+
+    progress = Progress()
+    _logged: dict[str, Any] | None = None  # a dict only while the runner calls `forward`
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Let a task that is built by hand receive the values of its `added(...)` defaults."""
+        super().__init_subclass__(**kwargs)
+        construct = cls.__dict__.get("__init__")
+        if construct is None:
+            return
+        signature = inspect.signature(construct)
+        declared = {key: p.default for key, p in signature.parameters.items() if isinstance(p.default, FieldInfo)}
+        if not declared:
+            return
+
+        @functools.wraps(construct)
+        def with_defaults(*args: Any, **given: Any) -> None:
+            bound = signature.bind_partial(*args, **given).arguments
+            rest = {key: f.get_default(call_default_factory=True) for key, f in declared.items() if key not in bound}
+            construct(*args, **given, **rest)
+
+        cls.__init__ = with_defaults  # type: ignore[method-assign]
+
+    def dataset(self, split: str) -> Dataset[Any] | None:
+        """The map-style data set of `train`, `val` or `test`, or None where there is no such split."""
+        raise NotImplementedError
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        """Named loss terms, each a mean over the batch."""
+        raise NotImplementedError
+
+    def predict(self, batch: Any) -> list[dict[str, Any]]:
+        """One record for each sample of the batch."""
+        raise NotImplementedError
+
+    def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        """The scores of a whole split, from its records: each sample once, in the data set's order."""
+        raise NotImplementedError
+
+    @classmethod
+    def describe(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """What the constructor needs from the data. It may name any of the constructor's arguments.
+
+        It is computed once for a run, checkpointed, and passed to the constructor as `info`.
+        """
+        return {}
+
+    def load_pretrained(self) -> None:
+        """Fetch starting weights. Only a run that starts from no other weights calls this."""
+
+    def collate(self, samples: list[Any], step: int | None) -> Any:
+        """Make a batch, possibly in a loader worker. `step` is None outside training."""
+        return default_collate(samples)
+
+    def fingerprint(self, split: str) -> str | None:
+        """Text that changes whenever the split's samples or labels do."""
+        return None
+
+    def draw(self, batch: Any) -> "dict[str, Image]":
+        """Named pictures of the model's work on a validation batch."""
+        return {}
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Record a training figure that is no loss, as `train/<name>`. Call it from `forward`."""
+        if self._logged is not None:
+            self._logged[name] = value.detach() if isinstance(value, Tensor) else value
+
+
+def defines(task: type[Task], method: str) -> bool:
+    """Whether the task has its own version of an optional part."""
+    return inspect.getattr_static(task, method) is not inspect.getattr_static(Task, method)

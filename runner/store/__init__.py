@@ -1,0 +1,1 @@
+"""Runs on disk, and their copies in the index and MLflow. Nothing here imports torch."""
