@@ -1,0 +1,83 @@
+"""The labels of one split, in the form that every format is read into."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Corners = tuple[float, float, float, float]
+"""Left, top, right and bottom in pixels, where (0, 0) is the image's top left corner."""
+
+
+class Box(NamedTuple):
+    name: str
+    corners: Corners
+    difficult: bool = False
+
+
+class LabelledImage(NamedTuple):
+    name: str  # the path below the data set's root
+    file_bytes: int
+    boxes: Sequence[Box]
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Flat arrays: unlike an object for each box, forked loader workers can read them without copying them."""
+
+    classes: tuple[str, ...]
+    names: NDArray[np.str_]  # (images,)
+    file_bytes: NDArray[np.int64]  # (images,)
+    starts: NDArray[np.int64]  # (images + 1,), each image's first row in the arrays below
+    corners: NDArray[np.float32]  # (boxes, 4)
+    class_ids: NDArray[np.int64]  # (boxes,), into `classes`
+    difficult: NDArray[np.bool_]  # (boxes,)
+    problems: tuple[str, ...] = ()  # what was left out or is in doubt, each naming its file
+
+    @classmethod
+    def pack(cls, images: Sequence[LabelledImage], problems: Sequence[str] = ()) -> Self:
+        boxes = [box for image in images for box in image.boxes]
+        ids = {name: i for i, name in enumerate(sorted({box.name for box in boxes}))}
+        return cls(
+            classes=tuple(ids),
+            names=np.array([image.name for image in images], np.str_),
+            file_bytes=np.array([image.file_bytes for image in images], np.int64),
+            starts=np.cumsum([0, *(len(image.boxes) for image in images)], dtype=np.int64),
+            corners=np.array([box.corners for box in boxes], np.float32).reshape(-1, 4),
+            class_ids=np.array([ids[box.name] for box in boxes], np.int64),
+            difficult=np.array([box.difficult for box in boxes], np.bool_),
+            problems=tuple(problems),
+        )
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def rows(self, index: int) -> slice:
+        """Where the boxes of one image lie."""
+        return slice(self.starts[index], self.starts[index + 1])
+
+    def select(self, classes: Sequence[str]) -> Self:
+        """The same images with only the boxes of `classes`, numbered in that order."""
+        ids = {name: i for i, name in enumerate(classes)}
+        class_ids = np.array([ids.get(name, -1) for name in self.classes], np.int64)[self.class_ids]
+        keep = class_ids >= 0
+        return replace(
+            self,
+            classes=tuple(classes),
+            starts=np.concatenate([[0], np.cumsum(keep)])[self.starts],
+            corners=self.corners[keep],
+            class_ids=class_ids[keep],
+            difficult=self.difficult[keep],
+        )
+
+    def digest(self) -> str:
+        """A hash of the names, file sizes and boxes. The order of the classes does not enter it."""
+        used = self.select(sorted(self.classes[i] for i in np.unique(self.class_ids)))
+        digest = hashlib.sha256(json.dumps([used.classes, used.names.tolist()]).encode())
+        for array in (used.file_bytes, used.starts, used.corners, used.class_ids, used.difficult):
+            digest.update(array.astype("<f8").tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The built-in tasks, written against the public API like any user's."""

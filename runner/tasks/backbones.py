@@ -1,0 +1,132 @@
+"""Networks that turn uint8 images into feature maps: a small built-in one, or any of timm's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner import InputError
+from runner.errors import suggest
+
+SMALL = "small"
+
+
+def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)
+    )
+
+
+class Backbone(nn.Module):
+    """Gives (batch, channels, rows, columns) maps, finest first, none finer than the stride that it was built for."""
+
+    channels: list[int]
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        pixels = images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
+        return pixels.contiguous(memory_format=torch.channels_last)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.branch = convolution(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch.forward(x)
+
+
+class SmallBackbone(Backbone):
+    """Four stages, at strides 4 to 32. It goes to stride 4 at once, as large maps cost a CPU the most."""
+
+    def __init__(self, width: int, depth: int, stride: int) -> None:
+        super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
+        widths = [width, 2 * width, 3 * width, 4 * width]
+        entries = [convolution(3, width, kernel=5, stride=4)]
+        entries += [convolution(inputs, outputs, stride=2) for inputs, outputs in zip(widths, widths[1:], strict=False)]
+        self.stages = nn.ModuleList(
+            nn.Sequential(entry, *(Residual(channels) for _ in range(blocks)))
+            for entry, channels, blocks in zip(entries, widths, (depth - 1, depth, depth, depth), strict=True)
+        )
+        self.channels = [channels for i, channels in enumerate(widths) if 4 * 2**i >= stride]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x, maps = self.normalise(images), []
+        for stage in self.stages:
+            x = stage(x)
+            maps.append(x)
+        return maps[-len(self.channels) :]
+
+
+class TimmBackbone(Backbone):
+    def __init__(self, name: str, size: tuple[int, int], stride: int) -> None:
+        net = _create(name, size, pretrained=False)
+        super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
+        self.name, self.size, self.net = name, size, net
+        reductions = net.feature_info.reduction()
+        self.levels = [i for i, reduction in enumerate(reductions) if reduction >= min(stride, max(reductions))]
+        self.channels = [net.feature_info.channels()[i] for i in self.levels]
+        self.channels_at_end = getattr(net, "output_fmt", None) == "NHWC"
+        self._try_out()
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = self.net(self.normalise(images))
+        return [maps[i].permute(0, 3, 1, 2) if self.channels_at_end else maps[i] for i in self.levels]
+
+    def load_pretrained(self) -> None:
+        self.net.load_state_dict(_create(self.name, self.size, pretrained=True).state_dict())
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _try_out(self) -> None:
+        """Refuse a size that the network cannot take, and freeze the weights that its maps do not depend on.
+
+        Some models keep parts of their classifier, and DistributedDataParallel stops at a weight with no gradient.
+        """
+        width, height = self.size
+        try:
+            maps = self.eval()(torch.zeros(1, 3, height, width, dtype=torch.uint8))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            _, rows, columns = self.net.pretrained_cfg["input_size"]
+            raise InputError(
+                f"model/backbone {self.name} cannot take data/size {width}x{height}: {error} "
+                f"It was made for {columns}x{rows}; try that, or a multiple of 32."
+            ) from error
+        self.train()
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad([level.sum() for level in maps], weights, allow_unused=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.requires_grad_(gradient is not None)
+
+
+def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
+    import timm  # takes seconds, and imports torchvision
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        raise InputError(f"model/backbone {name} is unknown. {suggest(architecture, [SMALL, *timm.list_models()])}")
+    tagged = timm.list_pretrained(f"{architecture}.*")
+    if tag and name not in tagged:
+        raise InputError(f"model/backbone {name} has an unknown tag. {suggest(name, tagged or [architecture])}")
+    fixed = timm.models.get_pretrained_cfg_value(name, "fixed_input_size")
+    options: dict[str, Any] = {"img_size": size[::-1]} if fixed else {}
+    try:
+        return timm.create_model(name, pretrained=pretrained, features_only=True, **options)
+    except Exception as error:  # each model family, and the hub's client, has errors of its own
+        if pretrained:
+            raise InputError(
+                f"Cannot get the pretrained weights of {name}: {error} "
+                "Check the network or the Hugging Face cache, or set model/pretrained=false."
+            ) from error
+        raise InputError(
+            f"model/backbone {name} gives no feature maps at data/size {size[0]}x{size[1]} ({error}). "
+            "Choose one that does, such as resnet18 or convnext_tiny."
+        ) from error

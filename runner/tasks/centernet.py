@@ -1,0 +1,118 @@
+"""CenterNet: objects as the peaks of a heatmap (Zhou, Wang and Krähenbühl, "Objects as Points", 2019)."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from pydantic import Field, field_validator, model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from runner import Section
+from runner.data.augment import Augment
+from runner.data.detection import Batch, DetectionData
+from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, convolution
+from runner.tasks.centernet_maps import Maps, decode, losses, read_maps
+from runner.tasks.detector import Detections, Detector
+
+PRIOR_SCORE = 0.02  # of every cell at the start, so that the background does not swamp the first steps
+PRIOR_SIDE = 32  # pixels, of every box at the start
+
+
+class CenterNetModel(Section):
+    """The network, and how boxes are read from it."""
+
+    backbone: str = SMALL
+    """`small` (built in, quick on a CPU), or a timm model that gives feature maps, such as `resnet18.a1_in1k`."""
+    pretrained: bool = False
+    """Start a timm backbone from its published weights, which are downloaded when a run begins."""
+    width: Annotated[int, Field(ge=4, le=256)] = 32
+    """Channels of the `small` backbone's first stage. Its other stages have 2, 3 and 4 times as many."""
+    depth: Annotated[int, Field(ge=1, le=16)] = 2
+    """Residual blocks in each stage of the `small` backbone; the first stage has one fewer."""
+    neck_width: Annotated[int, Field(ge=4, le=1024)] = 64
+    """Channels of the feature pyramid that merges the backbone's maps."""
+    stride: int = 4
+    """Input pixels to a heatmap cell: 4, 8 or 16. Larger is quicker, and merges objects that lie close together."""
+    max_detections: Annotated[int, Field(ge=1, le=10_000)] = 100
+    """The most boxes reported for an image."""
+    threshold: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    """Only boxes that score above this are reported. Keep it low for mAP."""
+
+    @field_validator("stride")
+    @classmethod
+    def _offered_stride(cls, stride: int) -> int:
+        if stride not in (4, 8, 16):
+            raise ValueError("choose 4, 8 or 16")
+        return stride
+
+    @model_validator(mode="after")
+    def _weights_exist(self) -> Self:
+        if self.pretrained and self.backbone == SMALL:
+            raise ValueError("the small backbone has no pretrained weights; name a timm model as model/backbone")
+        return self
+
+
+class Neck(nn.Module):
+    """Merges feature maps, from the coarsest to the finest, into one map."""
+
+    def __init__(self, channels: list[int], width: int) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(convolution(inputs, width, kernel=1) for inputs in reversed(channels))
+        self.mixers = nn.ModuleList(convolution(width, width) for _ in channels[1:])
+        self.output = convolution(width, width)
+
+    def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
+        x, *finer = (lateral(level) for lateral, level in zip(self.laterals, reversed(maps), strict=True))
+        for mixer, level in zip(self.mixers, finer, strict=True):
+            x = mixer(level + F.interpolate(x, level.shape[2:]))
+        merged: Tensor = self.output(x if x.shape[2:] == grid else F.interpolate(x, grid))
+        return merged
+
+
+class Head(nn.Conv2d):
+    """Gives every cell a logit for each class, the offset to an object's centre, and the log of its sides."""
+
+    def __init__(self, width: int, classes: int, stride: int) -> None:
+        super().__init__(width, classes + 4, 1)
+        nn.init.normal_(self.weight, std=0.01)
+        logit, log_side = math.log(PRIOR_SCORE / (1 - PRIOR_SCORE)), math.log(PRIOR_SIDE / stride)
+        self.bias = nn.Parameter(torch.tensor([logit] * classes + [0, 0, log_side, log_side]))
+
+
+class CenterNet(Detector):
+    """A detector with no anchors and no non-maximum suppression."""
+
+    loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0, "size": 5.0, "offset": 0.5}
+
+    def __init__(self, data: DetectionData, model: CenterNetModel, augment: Augment, info: dict[str, Any]) -> None:
+        super().__init__(data, augment, info)
+        self.settings = model
+        self.backbone: Backbone = (
+            SmallBackbone(model.width, model.depth, model.stride)
+            if model.backbone == SMALL
+            else TimmBackbone(model.backbone, data.size, model.stride)
+        )
+        self.neck = Neck(self.backbone.channels, model.neck_width)
+        self.head = Head(model.neck_width, len(self.classes), model.stride)
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
+            self.backbone.load_pretrained()
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        boxes = [corners / self.settings.stride for corners in batch["boxes"]]
+        return losses(self.maps(batch["images"]), boxes, batch["labels"])
+
+    @torch.no_grad()
+    def detect(self, images: Tensor) -> list[Detections]:
+        return decode(self.maps(images), self.settings.stride, self.settings.max_detections, self.settings.threshold)
+
+    def maps(self, images: Tensor) -> Maps:
+        grid = tuple(math.ceil(side / self.settings.stride) for side in images.shape[2:])
+        features = self.neck(self.backbone(images), grid)
+        # In half precision neighbouring cells would tie, and both would count as peaks.
+        with torch.autocast(images.device.type, enabled=False):
+            outputs = self.head(features.to(self.head.weight.dtype))
+        return read_maps(*outputs.split([len(self.classes), 2, 2], dim=1))

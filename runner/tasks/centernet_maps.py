@@ -1,0 +1,110 @@
+"""CenterNet's output maps: their targets, their losses, and the boxes that they stand for. All in float32."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from runner.tasks.detector import Detections
+
+SPREAD = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
+NARROWEST = 0.4  # cells, the least standard deviation
+TAUGHT = 0.05  # the height of a Gaussian down to which cells learn its box
+EPSILON = 1e-7
+
+
+class Maps(NamedTuple):
+    logits: Tensor  # (batch, classes, rows, columns): is an object's centre in this cell?
+    centres: Tensor  # (batch, rows, columns, 2): x and y of that centre, in cells
+    sides: Tensor  # (batch, rows, columns, 2): the object's width and height, in cells
+
+
+class Targets(NamedTuple):
+    heat: Tensor  # (classes, rows, columns), exactly 1 at a centre
+    boxes: Tensor  # (rows, columns, 4): the corners that a cell learns, in cells
+    weights: Tensor  # (rows, columns), summing to 1 over the cells of each object
+
+
+def read_maps(logits: Tensor, offsets: Tensor, log_sides: Tensor) -> Maps:
+    """Give the head's three outputs, each (batch, channels, rows, columns), their meaning."""
+    x, y = (torch.arange(count, device=logits.device) + 0.5 for count in (logits.shape[3], logits.shape[2]))
+    cells = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
+    sides = log_sides.float().clamp(max=8).exp()  # no input is wider than e^8 cells
+    return Maps(logits.float(), cells + offsets.float().permute(0, 2, 3, 1), sides.permute(0, 2, 3, 1))
+
+
+def targets(boxes: Tensor, labels: Tensor, shape: torch.Size) -> Targets:
+    """What one image's maps of (classes, rows, columns) should say, given its boxes in cells."""
+    _, rows, columns = shape
+    heat = boxes.new_zeros(shape)
+    if not len(boxes):
+        return Targets(heat, boxes.new_zeros(rows, columns, 4), boxes.new_zeros(rows, columns))
+    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+    deviations = (SPREAD * sides).clamp(min=NARROWEST)
+    across, down = (_bells(centres[:, axis], deviations[:, axis], count) for axis, count in enumerate((columns, rows)))
+    bells = down[:, :, None] * across[:, None, :]  # (objects, rows, columns)
+    heat.scatter_reduce_(0, labels[:, None, None].expand_as(bells), bells, "amax")
+    height, owner = bells.max(0)
+    weights = height * (height >= TAUGHT)
+    owned = owner == torch.arange(len(boxes), device=boxes.device)[:, None, None]
+    totals = (owned * weights).sum((1, 2))
+    return Targets(heat, boxes[owner], weights / totals[owner].clamp(min=EPSILON))
+
+
+def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor]) -> dict[str, Tensor]:
+    """The three terms, each a mean over the batch's objects. `boxes` are in cells."""
+    each = (targets(*image, maps.logits.shape[1:]) for image in zip(boxes, labels, strict=True))
+    heat, wanted, weights = (torch.stack(parts) for parts in zip(*each, strict=True))
+    objects = max(sum(map(len, boxes)), 1)
+    misses = (maps.centres - (wanted[..., :2] + wanted[..., 2:]) / 2).abs().mean(-1)
+    return {
+        "heatmap": focal_loss(maps.logits, heat) / objects,
+        "size": (weights * (1 - giou(_corners(maps.centres, maps.sides), wanted))).sum() / objects,
+        "offset": (weights * misses).sum() / objects,
+    }
+
+
+def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
+    """The summed focal loss of "Objects as Points", which spares the cells near a centre."""
+    scores = logits.sigmoid()
+    at_centre = (1 - scores).square() * F.logsigmoid(logits)
+    elsewhere = (1 - heat).square().square() * scores.square() * F.logsigmoid(-logits)
+    return -torch.where(heat == 1, at_centre, elsewhere).sum()
+
+
+def giou(a: Tensor, b: Tensor) -> Tensor:
+    """The generalised IoU of corresponding corners (..., 4). torchvision's would cost seconds to import."""
+    shared = _area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
+    hull = _area(a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:]))
+    union = _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
+    return shared / (union + EPSILON) - (hull - union) / (hull + EPSILON)
+
+
+def decode(maps: Maps, stride: int, most: int, threshold: float) -> list[Detections]:
+    """The `most` highest peaks of each image's heatmaps that score above `threshold`, with boxes in pixels."""
+    peaks = maps.logits == F.max_pool2d(maps.logits, 3, stride=1, padding=1)
+    heat = torch.where(peaks, maps.logits.sigmoid(), 0).flatten(1)
+    boxes = (_corners(maps.centres, maps.sides) * stride).flatten(1, 2)  # (batch, cells, 4)
+    found = []
+    for corners, scores, places in zip(boxes, *heat.topk(min(most, heat.shape[1])), strict=True):
+        chosen = corners[places % len(corners)]
+        keep = (scores > threshold) & chosen.isfinite().all(1)
+        found.append(Detections(chosen[keep], scores[keep], places[keep] // len(corners)))
+    return found
+
+
+def _bells(centres: Tensor, deviations: Tensor, count: int) -> Tensor:
+    """Gaussians along one axis, (objects, count), each exactly 1 in the cell of its centre."""
+    distances = torch.arange(count, device=centres.device) - centres.floor().clamp(0, count - 1)[:, None]
+    # The floor keeps products of two bells away from denormal numbers, which are slow.
+    return (-0.5 * (distances / deviations[:, None]).square()).clamp(min=-20).exp()
+
+
+def _corners(centres: Tensor, sides: Tensor) -> Tensor:
+    return torch.cat([centres - sides / 2, centres + sides / 2], -1)
+
+
+def _area(top_left: Tensor, bottom_right: Tensor) -> Tensor:
+    width, height = (bottom_right - top_left).clamp(min=0).unbind(-1)
+    return width * height
