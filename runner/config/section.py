@@ -1,6 +1,6 @@
 """The base of every config section, and options that are added after runs exist."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -24,7 +24,7 @@ class Section(BaseModel):
 
 def added(default: T) -> T:
     """The default of an option that stays out of the run id while it has this value."""
-    return cast(T, Field(default=default, json_schema_extra={"added": True}))
+    return Field(default=default, json_schema_extra={"added": True})
 
 
 def is_added(field: FieldInfo) -> bool:

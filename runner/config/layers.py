@@ -1,0 +1,63 @@
+"""Merge config files, `-m` modifications and shorthand flags."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.config.files import read_file
+from runner.config.paths import expand
+from runner.config.settings import Setting, Settings, Text, overlay
+from runner.config.text import interpret
+from runner.errors import InputError
+
+DEFAULT_FILE = Path("config.ini")
+MAX_FILES = 100  # that one `-c` file may pull in through run/extends
+
+Modifications = Iterable[str] | Mapping[str, Any]
+
+
+def read_layers(files: Iterable[str | Path], modify: Modifications = ()) -> Settings:
+    """Each file in order, after those that it extends, and then each modification."""
+    layers = [_with_ancestors(Path(file).expanduser(), (), []) for file in files]
+    if isinstance(modify, Mapping):
+        for key, value in modify.items():
+            layers.append({key.lower(): Setting(Text(value) if isinstance(value, str) else value, "modify")})
+    else:
+        layers += [_modification(text) for text in ([modify] if isinstance(modify, str) else modify)]
+    return overlay(*layers)
+
+
+def default_files() -> list[Path]:
+    """What is read when no file is named."""
+    return [DEFAULT_FILE] if DEFAULT_FILE.is_file() else []
+
+
+def _modification(text: str) -> Settings:
+    match = re.fullmatch(r"\s*([^/=\s]+/[^=]*[^=\s])\s*=(.*)", text, re.DOTALL)
+    if not match:
+        raise InputError(f"Cannot read -m {text!r}. Write section/key=value, as in -m optim/lr=0.01.")
+    key = match[1].lower()
+    if key == "run/extends":
+        raise InputError("run/extends works only inside a file. Name the other file with -c.")
+    return {key: Setting(Text(match[2].strip()), "-m")}
+
+
+def _with_ancestors(path: Path, descendants: tuple[Path, ...], seen: list[Path]) -> Settings:
+    seen.append(path)
+    if len(seen) > MAX_FILES:
+        raise InputError(f"{seen[0]} pulls in more than {MAX_FILES} files through run/extends. Merge some.")
+    if path.resolve() in descendants:
+        raise InputError(f"{path} extends itself, through run/extends in {descendants[-1]}. Break the circle.")
+    own = read_file(path)
+    extends = own.pop("run/extends", None)
+    if extends is None or extends.removes or extends.value is None:
+        return own
+    try:
+        names = interpret(extends.value, list[str])
+    except ValueError as error:
+        raise InputError(f"run/extends in {path}: {error}.") from None
+    parents = [path.parent / expand(str(name), f"run/extends in {path}") for name in names]
+    if missing := [parent for parent in parents if not parent.is_file()]:
+        raise InputError(f"{path} extends {missing[0]}, which does not exist. The path starts at the file's folder.")
+    return overlay(*(_with_ancestors(parent, (*descendants, path.resolve()), seen) for parent in parents), own)

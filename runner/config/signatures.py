@@ -1,0 +1,132 @@
+"""Derive config sections from a constructor's signature."""
+
+import functools
+import inspect
+import operator
+import sys
+import typing
+import warnings
+from collections.abc import Callable, Iterator
+from types import GenericAlias
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, create_model
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticSerializationError
+
+from runner.config import standard
+from runner.config.merged import plain
+from runner.config.section import Section
+from runner.config.text import alternatives
+from runner.errors import InputError
+
+S = TypeVar("S", bound=Section)
+EMPTY = inspect.Parameter.empty
+
+
+def task_sections(task: type) -> tuple[type[standard.TaskSection], dict[str, type[Section]]]:
+    """`[task]` with the constructor's plain arguments, and the sections that its other arguments name."""
+    fields: dict[str, Any] = {}
+    own: dict[str, type[Section]] = {}
+    for name, annotation, default in parameters(task):
+        section = next((o for o in alternatives(annotation) if isinstance(o, type) and issubclass(o, Section)), None)
+        if name in (standard.RESERVED if section else standard.TaskSection.model_fields):
+            raise InputError(f"{task.__name__} has an argument `{name}`, a name that the runner uses. Rename it.")
+        if section:
+            own[name] = _with_defaults(section, default)
+        elif name == "info":
+            continue
+        elif _is_configurable(annotation, default) and not name.startswith("_"):
+            fields[name] = (annotation, ... if default is EMPTY else default)
+        elif default is EMPTY:
+            raise InputError(f"No config can give {task.__name__} its argument `{name}`. Give the argument a default.")
+    return _extend(standard.TaskSection, fields, allow_inf_nan=True), own
+
+
+def optimizer_section(optimizer: type) -> type[standard.OptimSection]:
+    """`[optim]` with the optimizer's arguments. Their defaults stay the optimizer's business."""
+    fields: dict[str, Any] = {}
+    for name, annotation, default in list(parameters(optimizer))[1:]:  # the first is the weights
+        kind = _typeable_part(annotation) or _type_of(default)
+        if name not in standard.OptimSection.model_fields:
+            fields[name] = (kind, ... if default is EMPTY else None)
+    return _extend(standard.OptimSection, fields, validate_default=False)
+
+
+def parameters(cls: type) -> Iterator[tuple[str, Any, Any]]:
+    """The name, type and default of each constructor argument. `**kwargs` stands for those of the base class."""
+    seen: set[str] = set()
+    for owner in cls.__mro__:
+        if "__init__" not in vars(owner):
+            continue
+        if owner is object or owner.__name__ in ("Module", "Optimizer"):
+            return
+        arguments = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        for argument in arguments:
+            if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD) and argument.name not in seen:
+                yield argument.name, _annotation(argument, owner), argument.default
+        seen.update(argument.name for argument in arguments)
+        if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+            return
+
+
+def _annotation(argument: inspect.Parameter, owner: type) -> Any:
+    default = argument.default.default if isinstance(argument.default, FieldInfo) else argument.default
+    if argument.annotation is EMPTY:
+        return _type_of(default)
+    holder = type("Holder", (), {"__annotations__": {"value": argument.annotation}})
+    try:
+        scope = vars(sys.modules[owner.__module__])
+        kind = typing.get_type_hints(holder, scope, dict(vars(owner)), include_extras=True)["value"]
+    except (NameError, KeyError):  # a name that is imported only for type checkers
+        return _type_of(default)
+    return kind | None if default is None else kind
+
+
+def _type_of(default: Any) -> Any:
+    if default is EMPTY or default is None:
+        return str | None
+    if isinstance(default, list | tuple):
+        item = float if any(isinstance(value, float) for value in default) else _type_of(next(iter(default), ""))
+        return GenericAlias(list, item) if isinstance(default, list) else GenericAlias(tuple, (item, ...))
+    return type(default)
+
+
+def _typeable_part(annotation: Any) -> Any:
+    """The annotation without what no config can hold: `tuple[float | Tensor, float]` gives `tuple[float, float]`."""
+    kept = []
+    for option in alternatives(annotation):
+        if get_origin(option) is tuple:
+            option = GenericAlias(tuple, tuple(a if a is ... else _typeable_part(a) or str for a in get_args(option)))
+        if _is_configurable(option, None):
+            kept.append(int | float if option is int else option)  # `momentum=0` takes 0.9 too
+    return functools.reduce(operator.or_, kept) if kept else None
+
+
+def _is_configurable(annotation: Any, default: Any) -> bool:
+    if any((get_origin(option) or option) in (type, Callable) for option in alternatives(annotation)):
+        return False
+    try:
+        TypeAdapter(annotation)
+        if default is not EMPTY and not isinstance(default, FieldInfo):
+            plain(default)
+    except (PydanticUserError, PydanticSerializationError):
+        return False
+    return True
+
+
+def _with_defaults(section: type[Section], default: Any) -> type[Section]:
+    """`model: Model = Model(width=8)` makes 8 the default of `model/width`."""
+    if not isinstance(default, section) or not default.model_fields_set:
+        return section
+    fields = {
+        key: (section.model_fields[key].rebuild_annotation(), getattr(default, key)) for key in default.model_fields_set
+    }
+    return _extend(section, fields)
+
+
+def _extend(base: type[S], fields: dict[str, Any], **options: Any) -> type[S]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Field name .* shadows an attribute")
+        config = ConfigDict(**options, use_attribute_docstrings=False)  # type: ignore[typeddict-item]
+        return create_model(base.__name__, __base__=base, __config__=config, **fields)

@@ -1,0 +1,160 @@
+"""Type and check settings against a schema."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from runner.config import standard
+from runner.config.merged import Config, as_text
+from runner.config.secrets import redact
+from runner.config.section import Section
+from runner.config.settings import Setting, Settings
+from runner.config.text import interpret
+from runner.errors import InputError, abridge, suggest
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the task and the optimizer add to the standard sections."""
+
+    task: type[standard.TaskSection]
+    optim: type[standard.OptimSection]
+    own: Mapping[str, type[Section]]
+    metric: str
+    mode: str
+    loss_weights: Mapping[str, float]
+
+
+def effective(settings: Settings) -> Settings:
+    """The settings that count: no removals, and only the later of `train/epochs` and `train/steps`."""
+    kept = {key: setting for key, setting in settings.items() if not setting.removes}
+    lengths = [key for key in kept if key in ("train/epochs", "train/steps")]
+    set_ones = [key for key in lengths if interpret(kept[key].value, int | None) is not None]
+    if set_ones:
+        other = "train/steps" if set_ones[-1] == "train/epochs" else "train/epochs"
+        kept[other] = Setting(None, kept[set_ones[-1]].origin)
+    return kept
+
+
+def written_text(settings: Settings, key: str) -> str | None:
+    """A setting that has to be read before there is a schema."""
+    setting = effective(settings).get(key)
+    return None if setting is None or setting.value is None else str(interpret(setting.value, str))
+
+
+def validate(written: Settings, schema: Schema) -> Config:
+    schedule = (written_text(written, "schedule/name") or "constant").lower()
+    if schedule not in standard.SCHEDULES:
+        origin = written["schedule/name"].origin
+        raise InputError(
+            f"schedule/name = {schedule} ({origin}) is no schedule. {suggest(schedule, standard.SCHEDULES)}"
+        )
+    classes = standard.STANDARD | {"task": schema.task, "optim": schema.optim, "schedule": standard.SCHEDULES[schedule]}
+    settings = effective(_known(written, classes | dict(schema.own)))
+    sections: dict[str, Any] = {name: typed_section(name, cls, settings) for name, cls in classes.items()}
+    sections["eval"] = _with_task_defaults(sections["eval"], schema)
+    own = {name: typed_section(name, cls, settings) for name, cls in schema.own.items()}
+    config = Config(**sections, own=own, loss=_loss_weights(settings, schema), settings=settings)
+    if config.train.epochs is None and config.train.steps is None:
+        raise InputError("The run has no length. Set train/epochs or train/steps.")
+    if config.eval.patience and config.eval.every.unit not in ("step", "epoch"):
+        raise InputError(f"eval/patience needs eval/every in steps or epochs, not {config.eval.every}.")
+    if config.finetune.ignore and not config.finetune.source:
+        raise InputError("finetune/ignore is set, but there is no source of weights. Use `runner finetune`.")
+    return config
+
+
+def typed_section(name: str, cls: type[S], settings: Settings) -> S:
+    given: dict[str, Any] = {}
+    for key, field in cls.model_fields.items():
+        if setting := settings.get(f"{name}/{key}".lower()):
+            try:
+                given[key] = interpret(setting.value, field.annotation)
+            except ValueError as error:
+                raise InputError(f"{_quote(f'{name}/{key}', setting)}: {error}.") from None
+    try:
+        return cls.model_validate(given, by_name=True)
+    except ValidationError as error:
+        raise InputError(_explain(name, error, settings)) from None
+
+
+def _known(settings: Settings, classes: Mapping[str, type[Section]]) -> Settings:
+    valid = {f"{name}/{key}".lower() for name, cls in classes.items() for key in cls.model_fields}
+    known = {key: setting for key, setting in settings.items() if key in valid or key.startswith("loss/")}
+    for key, setting in settings.items():
+        # A removal may name a key of the optimizer or schedule that an earlier layer chose.
+        excused = setting.inherited or (setting.removes and key.startswith(("optim/", "schedule/", "task/")))
+        if key not in known and not excused:
+            raise InputError(_unknown(key, setting, valid))
+    return known
+
+
+def _unknown(key: str, setting: Setting, valid: set[str]) -> str:
+    section, _, name = key.partition("/")
+    siblings = sorted(other.partition("/")[2] for other in valid if other.startswith(f"{section}/"))
+    elsewhere = sorted(other for other in valid if other.endswith(f"/{name}"))
+    if not siblings:
+        near = difflib.get_close_matches(key, elsewhere or valid, n=1, cutoff=0 if elsewhere else 0.75)
+        sections = {other.partition("/")[0] for other in valid} | {"loss"}
+        remedy = f"Did you mean {near[0]}?" if near else suggest(section, sections)
+        return f"Unknown section [{section}] in {setting.origin} ({key}). {remedy}"
+    near = [f"{section}/{match}" for match in difflib.get_close_matches(name, siblings, n=1)]
+    if key == "optim/learning_rate":
+        near = ["optim/lr"]
+    if candidates := near + elsewhere:
+        return f"Unknown key {key} in {setting.origin}. Did you mean {' or '.join(candidates[:3])}?"
+    return f"Unknown key {key} in {setting.origin}. Here [{section}] takes: {abridge(siblings, 20)}."
+
+
+def _explain(section: str, error: ValidationError, settings: Settings) -> str:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return f"[{section}]: {first['msg'].removeprefix('Value error, ').rstrip('.')}."
+    key = f"{section}/{first['loc'][0]}"
+    setting = settings.get(key.lower())
+    if setting is None and first["type"] == "missing":
+        return f"{key} is required. Set it in a config file or with -m {key}=VALUE."
+    reasons = [
+        "it has too few items" if problem["type"] == "missing" else problem["msg"]
+        for problem in error.errors()
+        if problem["loc"][:1] == first["loc"][:1] and (problem is first or problem["type"] != "too_short")
+    ]
+    reasons = [reason.removeprefix("Value error, ").replace("Input should", "it should") for reason in reasons]
+    subject = _quote(key, setting) if setting else f"The default of {key}"
+    return f"{subject}: {', or '.join(dict.fromkeys(reasons)).rstrip('.')}."
+
+
+def _quote(key: str, setting: Setting) -> str:
+    shown = redact(as_text(setting.value) if isinstance(setting.value, list | None) else str(setting.value))
+    return f"{key} = {' '.join(shown.split())[:200]} ({setting.origin})"
+
+
+def _with_task_defaults(section: standard.EvalSection, schema: Schema) -> standard.EvalSection:
+    metric = section.metric or schema.metric
+    mode = section.mode if "mode" in section.model_fields_set else standard.default_mode(metric, schema.mode)
+    return section.model_copy(update={"metric": metric, "mode": mode})
+
+
+def _loss_weights(settings: Settings, schema: Schema) -> dict[str, float]:
+    weights = {term.lower(): float(weight) for term, weight in schema.loss_weights.items()}
+    for key, setting in settings.items():
+        section, _, term = key.partition("/")
+        if section != "loss":
+            continue
+        if schema.loss_weights and term not in weights:
+            if setting.inherited:
+                continue
+            raise InputError(f"{key} in {setting.origin}: the task has no such loss term. {suggest(term, weights)}")
+        try:
+            weights[term] = float(interpret(setting.value, float)) + 0.0
+        except (TypeError, ValueError):
+            weights[term] = math.nan
+        if not 0 <= weights[term] < math.inf:
+            raise InputError(f"{_quote(key, setting)}: a loss weight should be a number, 0 or more.")
+    return weights
