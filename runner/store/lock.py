@@ -1,0 +1,66 @@
+"""The lock that makes one process the only writer of a run directory."""
+
+import fcntl
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from runner.errors import InputError, LockedError
+
+
+@contextmanager
+def holding(directory: Path) -> Iterator[None]:
+    """Take the lock, or raise LockedError at once. The kernel frees it when the holder dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(directory / "lock", fallback_to_soft=False, preserve_lock_file=True)
+    holder = directory / "lock.json"
+    while not lock.is_locked:
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            refuse_if_held(directory)
+            time.sleep(0.002)  # it was only someone looking
+        except (OSError, NotImplementedError) as error:
+            raise InputError(
+                f"Cannot lock {directory}: {error}. Choose a --root that is writable, on a file system with flock."
+            ) from None
+    try:
+        started = datetime.now().astimezone().isoformat(sep=" ", timespec="seconds")
+        with suppress(OSError):  # --delete must work on a full disk
+            holder.write_text(json.dumps({"host": socket.gethostname(), "pid": os.getpid(), "started": started}))
+        yield
+    finally:
+        holder.unlink(missing_ok=True)
+        lock.release()
+
+
+def is_held(directory: Path) -> bool:
+    """Looks with a shared lock, which other lookers do not notice and which `holding` can tell from a holder's."""
+    try:
+        with (directory / "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def refuse_if_held(directory: Path) -> None:
+    if is_held(directory):
+        raise LockedError(f"Run {directory.name} is being trained by {_holder(directory)}. Wait for it, or stop it.")
+
+
+def _holder(directory: Path) -> str:
+    for _ in range(20):  # a holder writes its name just after it gets the lock
+        with suppress(OSError, ValueError, KeyError):
+            holder = json.loads((directory / "lock.json").read_bytes())
+            return f"pid {holder['pid']} on host {holder['host']}, started {holder['started']}"
+        time.sleep(0.025)
+    return "another process"

@@ -1,0 +1,304 @@
+"""Copy a run directory into MLflow. This is the only module that imports mlflow, and only the mirror process loads it.
+
+Every write can be repeated: a point that is sent again has the same timestamp, which MLflow takes for the same point.
+"""
+
+import hashlib
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+from PIL import Image
+
+from runner.config.merged import as_text
+from runner.config.settings import flatten
+from runner.config.standard import outside_the_id
+from runner.store import atomic, journal, tracking
+from runner.store.directory import RunDirectory
+from runner.store.record import Record
+
+Beat = Callable[[], None]
+"""Called after each piece of progress, so that a slow store can be told from a dead one."""
+
+BATCH = 900  # MLflow takes 1,000 items in a call, of which 100 may be params or tags
+REFRESH_SECONDS = 30  # how often a file that keeps changing, such as best.pt, is sent while the run trains
+STATUSES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
+
+
+class Store:
+    """One MLflow server or database."""
+
+    def __init__(self, target: tracking.Target, beat: Beat) -> None:
+        self.target = target
+        self.artifacts: Path | None = None
+        uri = target.uri
+        if database := target.database:
+            database.parent.mkdir(parents=True, exist_ok=True)
+            os.chdir(database.parent)  # MLflow misreads a % or ? in a database's path, so it is given none
+            uri = tracking.SQLITE + database.name
+            self.artifacts = database.with_name("artifacts" if target.uri is None else "mlartifacts")
+            _create(database, self.artifacts, beat)
+            if target.uri is None:
+                _follow_move(database, self.artifacts)
+        self.client = MlflowClient(uri)
+
+    def experiment(self, name: str) -> str:
+        """Its id; it is created or restored if need be."""
+        if (found := self.client.get_experiment_by_name(name)) is None:
+            folder = hashlib.sha256(name.encode()).hexdigest()[:8]
+            location = (self.artifacts / folder).as_uri() if self.artifacts else None
+            try:
+                # The tag makes MLflow's UI open the experiment as one of training runs.
+                tags = {"mlflow.experimentKind": "custom_model_development"}
+                return str(self.client.create_experiment(name, location, tags))
+            except MlflowException:
+                if (found := self.client.get_experiment_by_name(name)) is None:  # else another run was quicker
+                    raise
+        if found.lifecycle_stage == "deleted":
+            self.client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+    def tagged(self, uuid: str, view: int) -> list[Run]:
+        """The MLflow runs of one run, oldest first."""
+        experiments = [found.experiment_id for found in self.client.search_experiments(ViewType.ALL)]
+        runs = self.client.search_runs(experiments, f"tags.`runner.uuid` = '{re.sub(r'[^0-9a-f]', '', uuid)}'", view)
+        return sorted(runs, key=lambda run: (run.info.lifecycle_stage != "active", run.info.run_id))
+
+
+class Copy:
+    """One run's copy in one store."""
+
+    def __init__(self, store: Store, directory: RunDirectory, beat: Beat) -> None:
+        self.client, self.directory, self.beat = store.client, directory, beat
+        record = directory.read()
+        with self._turn():
+            state = directory.delivery()
+            run = self._find_or_create(store, record, state.get("run_id"))
+            self.run_id: str = run.info.run_id
+            known = state.get("files", {}) if state.get("run_id") == self.run_id else {}
+            self.state: dict[str, Any] = {
+                "target": store.target.public_uri,
+                "experiment_id": run.info.experiment_id,
+                "run_id": self.run_id,
+                "files": known,
+            }
+            self._save()
+        # The store itself says what it has, so a store that was emptied or restored from a backup is filled again.
+        self.offset = int(run.data.tags.get("runner.journal", 0))
+        self.tags = dict(run.data.tags)
+        self.status = run.info.status
+        self.remote = dict(self._listing(None))
+        self.sent_at: dict[str, float] = {}
+        params = [Param(key_for(key), as_text(value)[:6000]) for key, value in _params(record).items()]
+        for chunk in _chunks([param for param in params if param.key not in run.data.params], 100):
+            self.client.log_batch(self.run_id, params=chunk)
+        for old in (old for uuid in record.retired for old in store.tagged(uuid, ViewType.ACTIVE_ONLY)):
+            self.client.delete_run(old.info.run_id)
+
+    def push(self, everything: bool) -> None:
+        """Send what is new. Unless `everything`, files that changed again a moment after they were sent wait."""
+        record = self.directory.read()
+        status, stamp = self.directory.status(record), tracking.stamp(self.directory, record)
+        if self.state.get("stamp") == stamp:
+            return
+        if status == "running":
+            self._set_status(status, record)
+        self._send_metrics()
+        self._send_tags(_tags(record, status, self.directory))
+        with self._turn():
+            self._send_files(record, everything)
+            self._set_status(status, record)
+            if everything:
+                self.state["stamp"] = stamp
+            self._save()
+
+    def _find_or_create(self, store: Store, record: Record, known_id: str | None) -> Run:
+        run = None
+        if known_id:
+            try:
+                run = self.client.get_run(known_id)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        if run is None or run.data.tags.get("runner.uuid") != record.uuid:
+            # A mirror may have been killed between creating the run and writing down its id.
+            run = next(iter(store.tagged(record.uuid, ViewType.ALL)), None)
+        if run is None:
+            experiment = store.experiment(record.config["run"]["experiment"])
+            tags = {"runner.uuid": record.uuid, "runner.id": record.id}
+            return self.client.create_run(experiment, int(record.created * 1000), tags, _name(record))
+        if self.client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
+            self.client.restore_experiment(run.info.experiment_id)
+            run = self.client.get_run(run.info.run_id)
+        if run.info.lifecycle_stage == "deleted":
+            self.client.restore_run(run.info.run_id)
+        return run
+
+    def _send_metrics(self) -> None:
+        points: list[Metric] = []
+        end = self.offset
+        for entry in journal.read(self.directory.journal_file, self.offset):
+            moment = round(entry.time * 1000)
+            points += [Metric(key_for(key), value, moment, entry.step) for key, value in entry.metrics.items()]
+            end = entry.end
+            if len(points) >= BATCH:
+                self._send_points(points, end)
+                points = []
+        if points:
+            self._send_points(points, end)
+
+    def _send_points(self, points: list[Metric], end: int) -> None:
+        for chunk in _chunks(points, 1000):
+            self.client.log_batch(self.run_id, metrics=chunk)
+        self.client.set_tag(self.run_id, "runner.journal", end)
+        self.offset = end
+        self.beat()
+
+    def _send_tags(self, tags: dict[str, str]) -> None:
+        for chunk in _chunks([RunTag(key, value) for key, value in tags.items() if self.tags.get(key) != value], 100):
+            self.client.log_batch(self.run_id, tags=chunk)
+        for key in [key for key in self.tags if key not in tags and key.startswith("runner.error")]:
+            self.client.delete_tag(self.run_id, key)
+            del self.tags[key]
+        self.tags |= tags
+
+    def _send_files(self, record: Record, everything: bool) -> None:
+        directory = self.directory
+        pictures = directory.pictures()
+        for name, step, path in pictures:
+            # MLflow names a picture itself, and writes the thumbnail last.
+            prefix = f"images/{name}+step+{step}+"
+            if not any(file.startswith(prefix) and file.endswith(".webp") for file in self.remote):
+                with Image.open(path) as picture:
+                    self.client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)
+                self.remote[f"{prefix}.webp"] = 0
+                self.beat()
+        if pictures:
+            self._send_tags(self.tags | {"mlflow.loggedImages": "True"})
+        own = (directory.config_file, directory.record_file, directory.log_file, directory.best_file)
+        files = {path.name: path for path in own}
+        others = set(directory.artifacts.rglob("[!.]*")) - {path for _, _, path in pictures}
+        files |= {str(path.relative_to(directory.artifacts)): path for path in sorted(others)}
+        for name, path in files.items():
+            if path.is_file() and (everything or time.monotonic() - self.sent_at.get(name, -1e9) > REFRESH_SECONDS):
+                self._send_file(name, path)
+
+    def _send_file(self, name: str, path: Path) -> None:
+        stat = path.stat()
+        version = [stat.st_size, stat.st_mtime_ns]
+        if self.state["files"].get(name) != version or self.remote.get(name) != stat.st_size:
+            self.client.log_artifact(self.run_id, str(path), name.rpartition("/")[0] or None)
+            self.state["files"][name], self.remote[name] = version, stat.st_size
+            self.sent_at[name] = time.monotonic()
+            self.beat()
+
+    def _set_status(self, status: str, record: Record) -> None:
+        if STATUSES[status] != self.status:
+            if status == "running":
+                self.client.update_run(self.run_id, status="RUNNING")
+            else:
+                self.client.set_terminated(self.run_id, STATUSES[status], int(record.updated * 1000))
+            self.status = STATUSES[status]
+
+    def _listing(self, folder: str | None) -> Iterator[tuple[str, int]]:
+        for file in self.client.list_artifacts(self.run_id, folder):
+            yield from self._listing(file.path) if file.is_dir else [(file.path, file.file_size or 0)]
+
+    def _turn(self) -> FileLock:
+        """`runner sync` and a training run's own mirror take turns at what is not safe to do twice at once."""
+        return FileLock(self.directory.path / ".mlflow.lock", timeout=60)
+
+    def _save(self) -> None:
+        if self.state != self.directory.delivery():
+            atomic.write_json(self.directory.delivery_file, self.state)
+
+
+def key_for(name: str) -> str:
+    """A name that MLflow accepts. One that had to change ends in a digest, so that two names never become one."""
+    parts = [re.sub(r"[^\w.\- :]", "_", part) for part in name.split("/")]
+    key = "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")
+    if key == name and len(key) <= 250:
+        return key
+    return f"{key[:240]}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _name(record: Record) -> str:
+    return str(record.config["run"]["name"] or record.id)[:250]
+
+
+def _params(record: Record) -> dict[str, Any]:
+    """A param can never change, so only what makes the id is one."""
+    patience = record.config["eval"]["patience"] is not None
+    return {key: value for key, value in flatten(record.config).items() if not outside_the_id(key, patience)}
+
+
+def _tags(record: Record, status: str, directory: RunDirectory) -> dict[str, str]:
+    params, attempt = _params(record), record.attempts[-1] if record.attempts else {}
+    git = (record.attempts[0].get("git") if record.attempts else None) or {}
+    tags = {key: value for key, value in flatten(record.config).items() if key not in params}
+    tags |= {key: value or "true" for key, _, value in (tag.partition("=") for tag in record.config["run"]["tags"])}
+    tags |= {
+        "mlflow.runName": _name(record),
+        "mlflow.source.name": attempt.get("command"),
+        "mlflow.source.type": "LOCAL",
+        "mlflow.source.git.commit": git.get("commit"),
+        "mlflow.source.git.branch": git.get("branch"),
+        "runner.id": record.id,
+        "runner.uuid": record.uuid,
+        "runner.status": status,
+        "runner.error": record.error,
+        "runner.parent": record.parent,
+        "runner.directory": str(directory.path),
+        "runner.host": attempt.get("host"),
+        **{f"runner.best.{key}": getattr(record.best, key, None) for key in ("metric", "value", "step")},
+    }
+    return {key_for(key): as_text(value)[:5000] for key, value in tags.items() if value not in (None, [], "")}
+
+
+def _chunks(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _create(database: Path, artifacts: Path, beat: Beat) -> None:
+    """MLflow's own way to create a store survives neither a second creator nor a kill, so it is done aside."""
+    lock = FileLock(database.with_name(f".{database.name}.lock"))
+    while not database.exists():
+        try:
+            with lock.acquire(timeout=1):
+                if not database.exists():
+                    _create_aside(database, artifacts)
+        except Timeout:
+            beat()
+
+
+def _create_aside(database: Path, artifacts: Path) -> None:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    aside = f".{database.name}{atomic.PARTIAL}"
+    for leftover in (aside, f"{aside}-journal"):
+        database.with_name(leftover).unlink(missing_ok=True)
+    SqlAlchemyStore(tracking.SQLITE + aside, artifacts.as_uri()).engine.dispose()
+    database.with_name(aside).replace(database)
+
+
+def _follow_move(database: Path, artifacts: Path) -> None:
+    """MLflow stores where artifacts are as absolute paths, and has no call to change them after a root has moved."""
+    here = artifacts.as_uri()
+    with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
+        (default,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
+        if (before := default.rpartition("/")[0]) != here:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :here || substr({column}, length(:before) + 1) "
+                    f"WHERE substr({column}, 1, length(:before)) = :before",
+                    {"here": here, "before": before},
+                )

@@ -1,0 +1,99 @@
+"""run.json: what a run is, and how far it got."""
+
+import dataclasses
+import json
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from runner.errors import InputError
+
+FORMAT = 1
+"""Of run.json and of checkpoints."""
+
+Status = Literal["running", "finished", "paused", "failed", "crashed"]
+
+
+@dataclass(frozen=True)
+class Best:
+    """The evaluation whose weights are in best.pt."""
+
+    metric: str
+    mode: str
+    value: float
+    step: int
+    scores: dict[str, float]
+    data: str
+    """Identifies the validation samples. Only scores with the same `data` and `metric` can be compared."""
+
+    def beats(self, other: "Best | None") -> bool:
+        return other is None or (self.value > other.value if self.mode == "max" else self.value < other.value)
+
+
+@dataclass
+class Record:
+    id: str
+    config: dict[str, dict[str, Any]]
+    identity: dict[str, dict[str, Any]]
+    """The part of the config that was hashed."""
+    bases: dict[str, str] = field(default_factory=dict)
+    """By setting, the directory that its relative path started at."""
+    format: int = FORMAT
+    uuid: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells this run from an earlier one of the same id that `--delete` removed, and from one in another root."""
+    retired: list[str] = field(default_factory=list)
+    """The uuids of those earlier runs."""
+    status: Status = "running"
+    error: str | None = None
+    step: int = 0
+    total_steps: int = 0
+    checkpoint: str | None = None
+    """The newest checkpoint's file name."""
+    best: Best | None = None
+    parent: str | None = None
+    """The id of the run, or the path of the file, that this run was finetuned from."""
+    source: dict[str, Any] | None = None
+    """That file, the config it gave, and which weights were loaded, ignored, missing and unused."""
+    precision: str = "fp32"
+    fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    """Digests of the task's modules."""
+    accepted: list[dict[str, Any]] = field(default_factory=list)
+    """Changes of data or code that `--accept-changes` let through."""
+    attempts: list[dict[str, Any]] = field(default_factory=list)
+    """Each launch: its command line, code, packages and hardware."""
+    tracking: str | None = None
+    """The MLflow URI last used, without its password; None for the root's own store."""
+    created: float = field(default_factory=time.time)
+    updated: float = field(default_factory=time.time)
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        try:
+            stored = json.loads(path.read_bytes())
+            check_format(stored["format"], path)
+            return cls.from_dict(stored)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Remove that one file and repeat the run's command to rebuild it."
+            ) from None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Record":
+        known = {key: value for key, value in stored.items() if key in cls.__dataclass_fields__}
+        known["best"] = stored.get("best") and Best(**stored["best"])
+        return cls(**known)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+class NewerFormatError(InputError):
+    """A file that a later release wrote."""
+
+
+def check_format(number: int, path: Path) -> None:
+    if number > FORMAT:
+        raise NewerFormatError(f"{path} has format {number}, and this release reads up to {FORMAT}. Upgrade runner.")

@@ -1,0 +1,37 @@
+"""The index's tables, as the newest revision in migrations/ leaves them."""
+
+import sqlalchemy as sa
+
+REVISION = "0001"
+
+metadata = sa.MetaData()
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("directory", sa.Text, primary_key=True),  # its name in the root
+    sa.Column("stamp", sa.Text, nullable=False),  # changes when the files that the row came from do
+    sa.Column("id", sa.Text, nullable=False, index=True),
+    sa.Column("name", sa.Text, index=True),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("step", sa.Integer, nullable=False),
+    sa.Column("task", sa.Text, nullable=False),
+    sa.Column("experiment", sa.Text, nullable=False),
+    sa.Column("parent", sa.Text),
+    sa.Column("metric", sa.Text),
+    sa.Column("mode", sa.Text),
+    sa.Column("value", sa.Float),
+    sa.Column("data", sa.Text),
+    sa.Column("created", sa.Float, nullable=False),
+    sa.Column("mlflow_run_id", sa.Text),
+    sa.Column("record", sa.JSON, nullable=False),
+)
+
+# One row for each figure of a run's best evaluation.
+scores = sa.Table(
+    "scores",
+    metadata,
+    sa.Column("directory", sa.Text, primary_key=True),
+    sa.Column("metric", sa.Text, primary_key=True),
+    sa.Column("value", sa.Float, nullable=False),
+)
