@@ -1,0 +1,41 @@
+"""The command line. Commands parse, call and print; each imports what it needs only when it runs."""
+
+import sys
+import traceback
+from typing import Any
+
+import click
+
+from runner.cli import configs, models, runs, tracking, training
+from runner.config.secrets import redact
+from runner.errors import RunnerError
+
+
+class Runner(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except RunnerError as error:
+            click.echo(redact(" ".join([f"Error: {error}", *getattr(error, "__notes__", ())])), err=True)
+            sys.exit(error.exit_code)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            sys.exit(130)
+        except Exception:
+            click.echo(redact(traceback.format_exc()), err=True, nl=False)
+            sys.exit(1)
+
+
+@click.group(cls=Runner, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="runner")
+@click.option("--root", metavar="DIR", hidden=True)
+def main(root: str | None) -> None:
+    """Train PyTorch models from configs. The same command is always safe to run again."""
+
+
+for module in (training, configs, runs, models, tracking):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            main.add_command(command)

@@ -1,0 +1,122 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from runner.config.settings import Settings
+
+Function = Callable[..., Any]
+
+_SHORTHANDS = {
+    "batch_size": "train/batch_size",
+    "learning_rate": "optim/lr",
+    "epochs": "train/epochs",
+    "name": "run/name",
+}
+
+
+class Several(click.Option):
+    """An option that repeats, and also takes several values in a row."""
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Turns `-c a b` into `-c a -c b`. Where the command has arguments of its own, a run of values needs `=`s."""
+        several = {name for parameter in self.params if isinstance(parameter, Several) for name in parameter.opts}
+        has_arguments = any(isinstance(parameter, click.Argument) for parameter in self.params)
+        spelt_out: list[str] = []
+        current, awaits_first = None, False
+        for word in args:
+            if awaits_first:
+                awaits_first = False
+            elif word.startswith("-"):
+                name, equals, _ = word.partition("=")
+                current = name if name in several else None
+                awaits_first = bool(current) and not equals
+            elif current and ("=" in word or not has_arguments):
+                spelt_out.append(current)
+            else:
+                current = None
+            spelt_out.append(word)
+        return super().parse_args(ctx, spelt_out)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if "logging_file" not in ctx.params:  # else the command sets up logging itself
+            from runner.logs import Logging
+
+            Logging().apply()
+        return super().invoke(ctx)
+
+
+def command(name: str | None = None) -> Callable[[Function], click.Command]:
+    """A command with `--root`, which its function gets as an absolute path."""
+
+    def resolve(ctx: click.Context, parameter: click.Parameter, value: str | None) -> Path:
+        from runner.store.directory import resolve_root
+
+        return resolve_root(value or ctx.find_root().params.get("root"))
+
+    def decorate(function: Function) -> click.Command:
+        made = click.command(name, cls=Command)(function)
+        text = "Where the runs are.  [default: $RUNNER_ROOT, else ./runs]"
+        made.params.append(click.Option(["--root"], metavar="DIR", callback=resolve, help=text))
+        return made
+
+    return decorate
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+run_argument = click.argument("reference", metavar="RUN")
+modify = click.option(
+    "-m",
+    "--modify",
+    cls=Several,
+    multiple=True,
+    metavar="SECTION/KEY=VALUE...",
+    help="Change settings. With nothing after the =, the default returns.",
+)
+
+
+def layered_config(function: Function) -> Function:
+    """`-c`, `-m` and the shorthand flags. The function gets them as `layers`."""
+
+    @click.option(
+        "-c",
+        "--config",
+        "files",
+        cls=Several,
+        multiple=True,
+        metavar="FILE...",
+        help="INI or YAML files; later ones win.",
+    )
+    @modify
+    @click.option("-b", "--batch-size", metavar="N", help="train/batch_size")
+    @click.option("-lr", "--learning-rate", metavar="RATE", help="optim/lr")
+    @click.option("-e", "--epochs", metavar="N", help="train/epochs")
+    @click.option("-r", "--name", metavar="NAME", help="run/name")
+    @functools.wraps(function)
+    def gathered(files: tuple[str, ...], modify: tuple[str, ...], **others: Any) -> Any:
+        flags = {name: value for name in _SHORTHANDS if (value := others.pop(name)) is not None}
+        return function(layers=Layers(files, modify, flags), **others)
+
+    return gathered
+
+
+class Layers:
+    """A command's config options, not yet read."""
+
+    def __init__(self, files: tuple[str, ...], modify: tuple[str, ...], flags: dict[str, str]) -> None:
+        self.files, self.modify, self.flags = files, modify, flags
+
+    def read(self, default_file: bool = True) -> "Settings":
+        from runner.config.layers import default_files, read_layers
+        from runner.config.settings import Setting, overlay
+
+        files = self.files or (default_files() if default_file else ())
+        flags = {_SHORTHANDS[name]: Setting(value, f"--{name.replace('_', '-')}") for name, value in self.flags.items()}
+        return overlay(read_layers(files, self.modify), flags)

@@ -1,0 +1,69 @@
+"""ui, sync and reindex: the copies of the runs."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from runner.cli import options
+from runner.cli.printing import note, print_json, print_table
+from runner.engine import signals
+from runner.errors import RunnerError
+
+
+@options.command()
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 5000, or the next that is free]")
+def ui(root: Path, port: int | None) -> None:
+    """Start MLflow's UI on loopback, and print the address of the runs table."""
+    from runner.store import tracking
+    from runner.store.ui import runs_table, serving
+
+    target = tracking.choose(root, None) or tracking.Target(root, None)
+    if target.uri and target.uri.startswith("http"):
+        note("MLFLOW_TRACKING_URI names a server, which has its own UI:")
+        click.echo(runs_table(str(target), root, target))
+        return
+    note(f"Starting MLflow on {target} ...")
+    with suppress(KeyboardInterrupt), signals.exiting(), serving(root, target, port) as (address, server):
+        click.echo(runs_table(address, root, target))
+        note("Ctrl-C stops it.")
+        raise RunnerError(f"MLflow's server ended with status {server.wait()}.")
+
+
+@options.command()
+@click.argument("references", metavar="[RUN]...", nargs=-1)
+@click.option("--to", "uri", metavar="URI", help="The MLflow server or database.  [default: each run's own]")
+@options.as_json
+def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool) -> None:
+    """Copy to MLflow whatever it lacks of these runs, or of all."""
+    from runner.store import index, queries, syncing
+    from runner.store.directory import RunDirectory
+
+    named = [queries.find(root, reference) for reference in references]
+    results = syncing.sync(named or [RunDirectory(run.dir) for run in reversed(queries.list_runs(root))], uri)
+    if as_json:
+        print_json(results)
+    elif results:
+        print_table(["id", "to", "result"], [(r["id"], r["to"], r["error"] or "up to date") for r in results])
+    else:
+        note(f"No runs in {root}.")
+    if results:
+        index.update(root)
+    if failed := [result for result in results if result["error"]]:
+        raise RunnerError(
+            f"{len(failed)} of {len(results)} runs did not reach MLflow at {failed[0]['to']} ({failed[0]['error']}). "
+            "Repeat this when it is back, or give its full URI with --to."
+        )
+
+
+@options.command()
+@options.as_json
+def reindex(root: Path, as_json: bool) -> None:
+    """Rebuild the index from the run directories."""
+    from runner.store import index
+
+    count = index.rebuild(root)
+    if as_json:
+        print_json({"runs": count})
+    else:
+        click.echo(f"Indexed {count} run{'' if count == 1 else 's'}.")

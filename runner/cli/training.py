@@ -1,0 +1,135 @@
+"""train, resume and finetune."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from runner.cli import options
+from runner.cli.options import Function, Layers
+from runner.cli.printing import print_run
+from runner.engine import signals
+
+if TYPE_CHECKING:
+    from runner.engine.request import Request
+
+MakeRequest = Callable[[], "Request"]
+
+
+def launches(function: Function) -> Function:
+    """The options of a command that trains. The function returns a maker of the request, for rank 0 to call."""
+
+    @click.option(
+        "--until", metavar="INTERVAL", help="Pause at this step, epoch or elapsed time: '2 epochs', '30 min'."
+    )
+    @click.option("-d", "--delete", is_flag=True, help="Delete the run and start it over.")
+    @click.option("--accept-changes", is_flag=True, help="Go on although the data or the task's code has changed.")
+    @click.option("-q", "--quiet", is_flag=True, help="Show only warnings, errors and the result.")
+    @click.option("--logging", "logging_file", type=Path, metavar="FILE", help="A logging config, like logging.yml.")
+    @options.as_json
+    @functools.wraps(function)
+    def launch_it(
+        until: str | None,
+        delete: bool,
+        accept_changes: bool,
+        quiet: bool,
+        logging_file: Path | None,
+        as_json: bool,
+        **rest: Any,
+    ) -> None:
+        from runner.config.intervals import Interval
+        from runner.errors import InputError
+        from runner.logs import Logging
+
+        logging = Logging(logging_file, quiet)
+        logging.apply()
+        try:
+            pause = None if until is None else Interval.parse(until)
+        except ValueError as error:
+            raise InputError(f"--until {until}: {error}.") from None
+        make_request = function(**rest)
+        with signals.exiting(), redirect_stdout(sys.stderr):  # what a task prints is no result
+            from runner.engine.launch import launch
+            from runner.engine.request import Options
+
+            outcome = launch(make_request, Options(delete, accept_changes, pause, logging))
+        if outcome.leads:
+            print_run(outcome.run, as_json)
+        if outcome.signal:
+            sys.exit(128 + outcome.signal)
+
+    return launch_it
+
+
+@options.command()
+@options.layered_config
+@launches
+def train(root: Path, layers: Layers) -> MakeRequest:
+    """Train a run, or resume it. With no -c, ./config.ini is read."""
+    settings = layers.read()
+
+    def make() -> "Request":
+        from runner.engine.request import training
+
+        return training(root, settings)
+
+    return make
+
+
+@options.command()
+@options.run_argument
+@options.modify
+@launches
+def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
+    """Carry on with a run, from its stored config. -m changes settings outside the id."""
+    from runner.config.layers import read_layers
+    from runner.store import lock, queries
+
+    settings = read_layers((), modify)
+
+    def make() -> "Request":
+        from runner.engine.request import resumption
+
+        directory = queries.find(root, reference)
+        lock.refuse_if_held(directory.path)
+        return resumption(directory, settings)
+
+    return make
+
+
+@options.command()
+@click.option(
+    "-f",
+    "--from",
+    "source",
+    metavar="RUN|FILE",
+    help="The weights.  [default: the best finished run that is no finetune]",
+)
+@click.option(
+    "-i",
+    "--ignore",
+    cls=options.Several,
+    multiple=True,
+    metavar="REGEX...",
+    help="Weights to leave out, matched from the start of their names.",
+)
+@options.layered_config
+@launches
+def finetune(root: Path, source: str | None, ignore: tuple[str, ...], layers: Layers) -> MakeRequest:
+    """Train a new run from another's best weights, with these settings laid over its config."""
+    from runner.config.settings import Setting
+
+    settings = layers.read(default_file=False)
+    if ignore:
+        settings["finetune/ignore"] = Setting(list(ignore), "--ignore")
+
+    def make() -> "Request":
+        from runner.engine.finetuning import finetuning
+
+        return finetuning(root, source, settings, bool(layers.files))
+
+    return make

@@ -1,0 +1,177 @@
+"""Load batches: each rank's share of each step, with every sample's randomness fixed by the seed."""
+
+import functools
+import math
+import multiprocessing
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from threadpoolctl import ThreadpoolController
+from torch.utils.data import DataLoader, Dataset
+
+from runner.engine import seeding, signals
+from runner.engine.group import Group
+from runner.engine.task import Task
+from runner.engine.timeline import Timeline
+from runner.errors import InputError, RunFailedError, RunnerError
+from runner.orphans import die_with
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    dataset: Dataset[Any]
+    size: int
+
+
+def open_split(task: Task, name: str, seed: int) -> Split | None:
+    seeding.seed_host(seed, "dataset")  # the same for each split, so that a random division of one set is a division
+    dataset: Any = task.dataset(name)
+    if dataset is None:
+        return None
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not (
+        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    ):
+        raise InputError(
+            f"{type(task).__name__}.dataset({name!r}) returned a {type(dataset).__name__}. "
+            "Return a map-style data set, with __len__ and __getitem__."
+        )
+    if not len(dataset):
+        raise InputError(f"The {name} split has no samples. Check the data, or return None for a split that is absent.")
+    return Split(name, dataset, len(dataset))
+
+
+class Order(NamedTuple):
+    """What one process loads in one go."""
+
+    step: int | None
+    epoch: int
+    parts: list[tuple[list[int], float]]
+    """The indices of each piece, and its weight."""
+
+
+class Piece(NamedTuple):
+    """What one call of `forward` or `predict` gets."""
+
+    batch: Any
+    indices: list[int]
+    weight: float
+    """Its samples' share of the global batch."""
+
+
+def training_orders(timeline: Timeline, first_step: int, group: Group) -> Iterator[Order]:
+    for step, epoch, indices in timeline.batches(first_step):
+        mine = _divide(indices, group.size)[group.rank]
+        parts = [(part, len(part) / len(indices)) for part in _divide(mine, timeline.train.accumulate) if part]
+        # A rank that a short batch leaves empty must still join the gradient's reduction, so it weighs a stand-in 0.
+        yield Order(step, epoch, parts or [(indices[:2], 0.0)])
+
+
+def evaluation_orders(split: Split, batch_size: int, limit: int | None, group: Group) -> list[Order]:
+    """Whole batches are dealt out in turn, so no sample is repeated to make the ranks' shares even."""
+    count = min(limit or split.size, split.size)
+    indices = [position * split.size // count for position in range(count)]
+    batches = [indices[start : start + batch_size] for start in range(0, count, batch_size)]
+    return [Order(None, 0, [(batch, len(batch) / count)]) for batch in batches[group.rank :: group.size]]
+
+
+def _divide(indices: list[int], parts: int) -> list[list[int]]:
+    edges = [math.ceil(len(indices) * part / parts) for part in range(parts + 1)]
+    return [indices[start:end] for start, end in pairwise(edges)]
+
+
+@dataclass(frozen=True)
+class Fetcher(Dataset[Any]):
+    split: Split
+    collate: Callable[[list[Any], int | None], Any]
+    seed: int
+
+    def fetch(self, order: Order) -> list[Piece]:
+        pieces = []
+        for indices, weight in order.parts:
+            samples = [self._sample(index, order.epoch) for index in indices]
+            seeding.seed_host(self.seed, "collate", -1 if order.step is None else order.step)
+            pieces.append(Piece(self.collate(samples, order.step), indices, weight))
+        return pieces
+
+    def __getitem__(self, order: Order) -> list[Piece] | RunnerError:
+        try:
+            return self.fetch(order)
+        except RunnerError as error:
+            return error  # raised in a worker, its message would be buried in a traceback
+
+    def _sample(self, index: int, epoch: int) -> Any:
+        seeding.seed_host(self.seed, self.split.name, epoch, index)
+        try:
+            return self.split.dataset[index]
+        except RunnerError as error:
+            raise RunFailedError(f"Sample {index} of the {self.split.name} split failed to load: {error}") from None
+        except Exception as error:
+            error.add_note(f"Sample {index} of the {self.split.name} split failed to load.")
+            raise
+
+
+@contextmanager
+def loading(fetcher: Fetcher, orders: Iterable[Order], workers: int, pin: bool) -> Iterator[Iterator[list[Piece]]]:
+    """The pieces of each order. One set of workers serves them all, across epochs."""
+    if not workers:
+        yield (_fetch_as_a_worker_would(fetcher, order) for order in orders)
+        return
+    others = set(multiprocessing.active_children())
+    with signals.blocked(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            fetcher,
+            batch_size=None,
+            sampler=orders,
+            collate_fn=lambda pieces: pieces,
+            num_workers=workers,
+            pin_memory=pin,
+            worker_init_fn=functools.partial(_start_worker, os.getpid()),
+            multiprocessing_context="fork",
+            generator=torch.Generator(),
+        )
+        stream: Any = iter(loader)
+    started = set(multiprocessing.active_children()) - others
+    try:
+        yield map(_unwrap, stream)
+    finally:
+        stream._shutdown_workers()
+        for worker in started:  # torch ends one that hangs with a SIGTERM, which these workers do not see
+            worker.kill()
+
+
+def _start_worker(parent: int, number: int) -> None:
+    die_with(parent)
+
+
+def _unwrap(loaded: list[Piece] | RunnerError) -> list[Piece]:
+    if isinstance(loaded, RunnerError):
+        raise loaded
+    return loaded
+
+
+def _fetch_as_a_worker_would(fetcher: Fetcher, order: Order) -> list[Piece]:
+    """On one thread: a sum over a large tensor rounds differently on two, and `system/workers` must change nothing."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return fetcher.fetch(order)
+    for pool in _thread_pools():
+        pool.set_num_threads(1)
+    try:
+        return fetcher.fetch(order)
+    finally:
+        for pool in _thread_pools():
+            pool.set_num_threads(threads)
+
+
+@functools.cache
+def _thread_pools() -> Sequence[Any]:
+    """OpenMP is told directly, because torch.set_num_threads also throws away the compiled CPU kernels."""
+    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)

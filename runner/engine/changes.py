@@ -1,0 +1,129 @@
+"""Notice data or task code that changed under a run's id."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from runner.config.merged import digest
+from runner.engine.batches import Split
+from runner.engine.job import Materials
+from runner.engine.recipe import BUILT_IN, Recipe
+from runner.store.record import Record
+
+
+def fingerprints(materials: Materials) -> dict[str, dict[str, Any]]:
+    splits = [split for split in (materials.train, materials.val) if split]
+    return {split.name: {"samples": split.size, "digest": _fingerprint(materials, split)} for split in splits}
+
+
+def code_digests(recipe: Recipe, earlier: set[str]) -> dict[str, str]:
+    """By file, for the task's module and the project's modules that it imports, however late.
+
+    Modules that are loaded now but are not among the `earlier` ones count too: they were imported by a computed name.
+    """
+    if recipe.config.task.name in BUILT_IN:
+        return {}
+    modules = [
+        sys.modules[recipe.task_class.__module__],
+        *(sys.modules.get(name) for name in sorted(sys.modules.keys() - earlier)),
+    ]
+    waiting = [(str(getattr(m, "__name__", "")), Path(file)) for m in modules if (file := _source_file(m))]
+    own_file = waiting[0][1] if _source_file(modules[0]) else None
+    found: dict[Path, tuple[str, str]] = {}
+    while waiting:
+        name, path = waiting.pop(0)
+        if path in found or not (path == own_file or _is_project_file(path)):
+            continue
+        try:
+            tree = ast.parse(path.read_bytes())
+        except (OSError, SyntaxError, ValueError):
+            continue
+        is_package = path.name == "__init__.py"
+        label = (
+            path.name
+            if "." not in name and not is_package
+            else name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+        )
+        found[path] = label, hashlib.sha256(_without_prose(tree).encode()).hexdigest()[:16]
+        waiting += [
+            module
+            for target in _imports(tree, name if is_package else name.rpartition(".")[0])
+            for module in _find(target)
+        ]
+    return dict(sorted(found.values()))
+
+
+def project_folder(recipe: Recipe) -> Path:
+    """Where the git commit is looked up: at a user's task, else in the working directory."""
+    file = _source_file(sys.modules[recipe.task_class.__module__])
+    return Path(file).parent if file and _is_project_file(Path(file)) else Path.cwd()
+
+
+def compare(record: Record, data: dict[str, dict[str, Any]], code: dict[str, str]) -> list[str]:
+    """What changed, in words."""
+    changes = []
+    for name in record.fingerprints | data:
+        before, now = (found.get(name, {"samples": 0, "digest": None}) for found in (record.fingerprints, data))
+        if before["samples"] != now["samples"]:
+            changes.append(f"the {name} data changed from {before['samples']} to {now['samples']} samples")
+        elif before != now:
+            changes.append(f"the {name} data changed (it still has {now['samples']} samples)")
+    # A module that comes or goes does so through an edit to one that stays.
+    return changes + [f"the code in {file} changed" for file in code if record.code.get(file, code[file]) != code[file]]
+
+
+def _fingerprint(materials: Materials, split: Split) -> str:
+    own, config = materials.task.fingerprint(split.name), materials.recipe.config
+    return digest(str(own) if own is not None else [config.task.name, config.identity.get("data"), split.size])[:16]
+
+
+def _source_file(module: object) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) and file.endswith(".py") else None
+
+
+def _is_project_file(path: Path) -> bool:
+    if {"site-packages", "dist-packages"} & set(path.parts) or not path.is_absolute():
+        return False
+    return not (path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(Path(__file__).parents[1]))
+
+
+def _without_prose(tree: ast.Module) -> str:
+    """The code without comments, docstrings or layout."""
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [s for s in body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
+    return ast.unparse(tree)
+
+
+def _imports(tree: ast.Module, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _find(dotted: str) -> Iterator[tuple[str, Path]]:
+    """The files that importing this name would run, found without running them."""
+    parts, search = dotted.split("."), None
+    for length in range(1, len(parts) + 1):
+        name = ".".join(parts[:length])
+        try:
+            spec = importlib.util.find_spec(name) if search is None else PathFinder.find_spec(name, search)
+            search = list(spec.submodule_search_locations or ()) if spec else []
+        except (ImportError, ValueError, KeyError):
+            return
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            yield name, Path(spec.origin)
+        if not search:
+            return

@@ -1,0 +1,78 @@
+"""Checkpoint files: dicts that `torch.load(weights_only=True)` opens."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from runner.engine.task import Task
+from runner.errors import InputError
+from runner.store import atomic
+from runner.store.record import FORMAT, Best, Record, check_format
+
+State = dict[str, Any]
+
+
+class DamagedError(InputError):
+    """A checkpoint that is cut short, corrupt or absent."""
+
+
+def save(path: Path, state: Mapping[str, Any]) -> None:
+    with atomic.replacing(path) as file:
+        watched = _Watched(file)
+        try:
+            torch.save({"format": FORMAT, **state}, watched)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            raise watched.error or error from None
+
+
+def load(path: Path, verify: bool = True) -> State:
+    """torch.load would not notice a changed byte inside a tensor, so the archive's checksums are tested first."""
+    try:
+        if verify:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise ValueError("a checksum is wrong")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        number = int(state["format"])
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        reason = "it does not exist" if isinstance(error, FileNotFoundError) else str(error).partition("\n")[0][:100]
+        raise DamagedError(f"{path} cannot be opened ({reason}).") from None
+    check_format(number, path)
+    return dict(state)
+
+
+def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
+    """Enough to rebuild the task and predict, with no data set and no run directory."""
+    model = task.state_dict()  # kept as it is, for the layers' version numbers that it carries
+    for name, value in model.items():
+        model[name] = value.cpu() if isinstance(value, torch.Tensor) else value
+    described = {"id": record.id, "config": record.config, "bases": record.bases, "info": info}
+    return {"model": model, "step": step, "progress": vars(task.progress), **described}
+
+
+def save_best(path: Path, state: State, best: Best) -> None:
+    """best.pt: the weights of a checkpoint without its optimizer, and their scores."""
+    kept = {key: state[key] for key in ("model", "step", "progress", "id", "config", "bases", "info")}
+    classes = {"classes": state["info"]["classes"]} if "classes" in state["info"] else {}
+    save(path, {**kept, **classes, "scores": best.scores, "best": vars(best)})
+
+
+class _Watched:
+    """torch turns a failed write into an error about file positions; this keeps the real one, such as a full disk."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.flush = file.flush
+        self.error: OSError | None = None
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise

@@ -1,0 +1,111 @@
+"""Score a task on a split, each sample once and in order, and draw its pictures."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from runner.config.merged import Config
+from runner.engine import seeding
+from runner.engine.batches import Fetcher, Piece, Split, evaluation_orders, loading
+from runner.engine.devices import Placement, to_device
+from runner.engine.group import ALONE, Group
+from runner.engine.losses import as_terms, weighted_sum
+from runner.engine.task import Task, defines
+from runner.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Scores = dict[str, float]
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Leaves the task in eval mode."""
+
+    task: Task
+    split: Split
+    config: Config
+    placement: Placement
+    group: Group = ALONE
+
+    @property
+    def batch_size(self) -> int:
+        train = self.config.train
+        return self.config.eval.batch_size or math.ceil(train.batch_size / self.placement.processes / train.accumulate)
+
+    def score(self, limit: int | None = None, interrupted: Callable[[], int] = lambda: 0) -> Scores | None:
+        """The same on every rank; None if one of them was interrupted."""
+        orders = evaluation_orders(self.split, self.batch_size, limit, self.group)
+        self.task.eval()
+        self.group.share_buffers(self.task)
+        mine: list[tuple[int, float, list[dict[str, Any]]]] = []
+        workers = min(self.placement.workers, len(orders))
+        with loading(self._fetcher(), orders, workers, self.placement.kind == "cuda") as stream:
+            for (piece,) in stream:
+                if interrupted():
+                    break
+                mine.append((piece.indices[0], *self._examine(piece)))
+        if self.group.largest(len(mine) < len(orders))[0]:
+            return None
+        batches = sorted(batch for rank in self.group.collect(mine) for batch in rank)
+        scores = {}
+        if self._wants_loss:
+            scores["loss"] = sum(loss for _, loss, _ in batches)
+        if self._predicts and self.group.leads:
+            scores |= _as_scores(self.task.score([record for _, _, records in batches for record in records]))
+        return self.group.share(scores)
+
+    def draw(self) -> "dict[str, Image]":
+        """Always of the same samples, so that pictures can be compared over time."""
+        if not defines(type(self.task), "draw"):
+            return {}
+        self.task.eval()
+        (piece,) = self._fetcher().fetch(evaluation_orders(self.split, self.batch_size, self.batch_size, ALONE)[0])
+        with torch.no_grad(), self.placement.autocast():
+            return self.task.draw(self._on_device(piece))
+
+    @property
+    def _predicts(self) -> bool:
+        return defines(type(self.task), "score")
+
+    @property
+    def _wants_loss(self) -> bool:
+        return self.config.eval.metric == "loss" or not self._predicts
+
+    def _fetcher(self) -> Fetcher:
+        return Fetcher(self.split, self.task.collate, self.config.train.seed)
+
+    def _on_device(self, piece: Piece) -> Any:
+        device = self.placement.device(self.group.local_rank)
+        seeding.seed_all(self.config.train.seed, "evaluate", piece.indices[0], device=device)
+        return to_device(piece.batch, device)
+
+    def _examine(self, piece: Piece) -> tuple[float, list[dict[str, Any]]]:
+        """The batch's part of the split's loss, and its records."""
+        batch, loss, records = self._on_device(piece), 0.0, []
+        with torch.no_grad(), self.placement.autocast():
+            if self._predicts:
+                records = self.task.predict(batch)
+                if not isinstance(records, list) or len(records) != len(piece.indices):
+                    found = f"{len(records)} records" if isinstance(records, list) else f"a {type(records).__name__}"
+                    raise InputError(
+                        f"The task's predict returned {found} for {len(piece.indices)} samples. "
+                        "Return a list with one record for each sample."
+                    )
+            if self._wants_loss:
+                loss = piece.weight * weighted_sum(as_terms(self.task(batch)), self.config.loss).item()
+        return loss, records if self.placement.kind == "cpu" else to_device(records, CPU)
+
+
+def _as_scores(returned: Any) -> Scores:
+    if not isinstance(returned, Mapping):
+        raise InputError(f"The task's score returned {returned!r:.80}. Return a dict of named numbers.")
+    try:
+        return {str(name): float(value) for name, value in returned.items()}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The task's score returned something that is no number ({error}).") from None

@@ -1,0 +1,101 @@
+"""The processes that train one run together. A group of one does without torch.distributed."""
+
+import os
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+# Rank 0 may read a large data set or score a large split while the others wait. A rank that dies is noticed at once.
+_PATIENCE = timedelta(hours=3)
+_PEER_LOST = re.compile(r"by peer|Connection (closed|reset)|Broken pipe|Socket closed", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @staticmethod
+    def is_waiting() -> bool:
+        """Whether a launcher such as torchrun started this process as one of a group."""
+        return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+    @classmethod
+    def join(cls) -> "Group":
+        """Messages go over gloo on any device, so that they never wait for a GPU."""
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=_PATIENCE)
+        return cls(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+
+    @property
+    def leads(self) -> bool:
+        """Only rank 0 writes to the run."""
+        return self.rank == 0
+
+    def wrap(self, task: nn.Module, device: torch.device, sync_batchnorm: bool) -> nn.Module:
+        """The module whose `forward` and `backward` keep the ranks in step."""
+        if self.size == 1:
+            return task
+        gradients = None
+        if device.type == "cuda":
+            gradients = dist.new_group(backend="nccl", timeout=_PATIENCE)
+            if sync_batchnorm:
+                nn.SyncBatchNorm.convert_sync_batchnorm(task, gradients)
+        # Looking for unused weights lets a task leave a term out, as it can on one process. It also stops DDP from
+        # reordering its buckets after the first step, which would change the rounding of a resumed run.
+        return DistributedDataParallel(task, process_group=gradients, find_unused_parameters=True)
+
+    def share(self, value: T) -> T:
+        """Rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def everyone(self, value: T) -> list[T]:
+        """Each rank's value, by rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Each rank's value on rank 0, and nothing on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.gather_object(value, values if self.leads else None)
+        return values if self.leads else []
+
+    def largest(self, *numbers: float) -> list[float]:
+        """Each number's maximum over the ranks."""
+        if self.size == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def share_buffers(self, task: nn.Module) -> None:
+        """Give every rank rank 0's BatchNorm statistics, which are the ones that get saved."""
+        if self.size > 1:
+            for buffer, value in zip(task.buffers(), self.share([b.cpu() for b in task.buffers()]), strict=True):
+                if not self.leads:
+                    buffer.copy_(value)
+
+    def lost_a_peer(self, error: BaseException) -> bool:
+        """Whether the error only follows from another rank's end."""
+        is_network = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(str(error)))
+        return self.size > 1 and (isinstance(error, dist.DistError) or is_network)
+
+
+ALONE = Group()

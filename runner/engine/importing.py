@@ -1,0 +1,79 @@
+"""Import the class that `file.py:Class` or `package.module:Class` names."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from runner.config.paths import locate
+from runner.errors import InputError, suggest
+
+
+def normalise(reference: str) -> str:
+    """One spelling for each reference, since it is hashed."""
+    where, colon, name = reference.rpartition(":")
+    if not colon:
+        return reference.lower()
+    return f"{Path(where) if where.endswith('.py') else where}:{name}"
+
+
+def import_class(reference: str, base: Path, key: str) -> type:
+    where, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(locate(where, base, key), key) if where.endswith(".py") else _import_module(where, base)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot import {key} = {reference}: {_cause(error)}") from error
+    found = getattr(module, name, None)
+    if not isinstance(found, type):
+        classes = [label for label, value in vars(module).items() if isinstance(value, type)]
+        raise InputError(f"{key} = {reference}: {where} has no class {name}. {suggest(name, classes)}")
+    return found
+
+
+def _import_module(name: str, base: Path) -> ModuleType:
+    for folder in (base, Path.cwd()):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path, key: str) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}. A relative path starts at the working directory.")
+    source = path.read_bytes()
+    # The name follows the content: an edited file is imported afresh, and none can shadow a real module.
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
+    if name not in sys.modules:
+        for folder in (path.parent, Path.cwd()):  # as for a script, its neighbours can be imported
+            if str(folder) not in sys.path:
+                sys.path.insert(0 if folder == path.parent else len(sys.path), str(folder))
+        importlib.invalidate_caches()
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:  # compiled here, because cached bytecode misses an edit that keeps the size and the second
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return f"{error.msg} in {error.filename}, line {error.lineno}. Mend that line."
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.StackSummary.from_list(
+        [f for f in frames if f.filename != __file__ and "importlib" not in f.filename]
+    )
+    place = f" in {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+    remedy = (
+        "Install it, or start in the folder that holds it." if isinstance(error, ModuleNotFoundError) else "Mend it."
+    )
+    return f"{type(error).__name__}: {error}{place}. {remedy}"

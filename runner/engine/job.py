@@ -1,0 +1,54 @@
+"""What the process that holds the lock hands to each rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.intervals import Interval
+from runner.config.settings import Settings
+from runner.engine import seeding
+from runner.engine.batches import Split, open_split
+from runner.engine.devices import Placement
+from runner.engine.recipe import Recipe
+from runner.engine.task import Task, defines
+from runner.errors import InputError
+from runner.logs import Logging
+from runner.store.directory import RunDirectory
+from runner.store.record import Record
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    directory: RunDirectory
+    record: Record
+    info: dict[str, Any]
+    checkpoint: Path | None
+    placement: Placement
+    until: Interval | None
+    logging: Logging
+
+
+@dataclass(frozen=True)
+class Materials:
+    """A built task and its data."""
+
+    recipe: Recipe
+    task: Task
+    train: Split
+    val: Split | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, info: dict[str, Any]) -> "Materials":
+        task_class, name = recipe.task_class, recipe.task_class.__name__
+        for method in ("dataset", "forward", *(["predict"] if defines(task_class, "score") else [])):
+            if not defines(task_class, method):
+                raise InputError(f"The task {name} has no {method} method. Add one; see runner.Task.")
+        task, seed = recipe.build(info), recipe.config.train.seed
+        if (train := open_split(task, "train", seed)) is None:
+            raise InputError(f"{name}.dataset('train') returned None. Return the training set.")
+        return cls(recipe, task, train, open_split(task, "val", seed))
+
+    def load_pretrained(self) -> None:
+        seeding.seed_all(self.recipe.config.train.seed, "pretrained")
+        self.task.load_pretrained()

@@ -1,0 +1,149 @@
+"""From a request to a trained run: check, lock, recover, train, record how it ended."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import torch
+import yaml
+
+from runner import logs
+from runner.engine import announcing, changes, checkpoints, failures, preflight, recovery, signals
+from runner.engine.group import ALONE, Group
+from runner.engine.job import Job
+from runner.engine.loop import train_job
+from runner.engine.preflight import Cleared
+from runner.engine.request import Options, Outcome, Request
+from runner.engine.torchrun import Torchrun
+from runner.errors import InputError
+from runner.store import atomic, index, lock, mirror, provenance, tracking
+from runner.store.directory import RunDirectory
+from runner.store.record import NewerFormatError, Record
+from runner.store.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def launch(make_request: Callable[[], Request], options: Options) -> Outcome:
+    """Under torchrun every rank calls this, and only rank 0 makes the request, locks and writes."""
+    if not Group.is_waiting():
+        return _lead(make_request, options, None)
+    return Torchrun(Group.join()).take_part(lambda team: _lead(make_request, options, team))
+
+
+def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun | None) -> Outcome:
+    modules, processes = set(sys.modules), team.group.size if team else None
+    request = make_request()
+    directory = request.directory
+    lock.refuse_if_held(directory.path)
+    target = tracking.choose(directory.root, request.recipe.config.tracking.mlflow)
+    stored = _read(directory, options)
+    cleared = preflight.clear(request, options, stored, processes, modules)
+    if cleared.record.status == "finished" and not cleared.accepted:
+        return _already_finished(directory, cleared.record, target)
+    try:
+        directory.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {directory.path}: {error.strerror}. Choose another --root.") from None
+    with lock.holding(directory.path):
+        if (current := _read(directory, options)) != stored:  # another launch got in between
+            cleared = preflight.clear(request, options, current, processes, modules)
+        if cleared.record.status == "finished":
+            if cleared.accepted:
+                directory.write(cleared.record)
+            return _already_finished(directory, cleared.record, target)
+        cleared.record.tracking = target.public_uri if target else None
+        try:
+            number = _attempt(request, options, cleared, target, team)
+        except atomic.WriteError as error:
+            raise failures.explain(error) from None
+    return Outcome(Run.read(directory), number)
+
+
+def _read(directory: RunDirectory, options: Options) -> Record | None:
+    try:
+        return directory.read() if directory.exists() else None
+    except InputError as error:
+        if options.delete and not isinstance(error, NewerFormatError):
+            return None
+        raise
+
+
+def _already_finished(directory: RunDirectory, record: Record, target: tracking.Target | None) -> Outcome:
+    log.info("Run %s is already finished, so there is nothing to do. --delete starts it over.", record.id)
+    if target and tracking.is_behind(directory, record, target):  # as when it was killed while MLflow caught up
+        with mirror.following(directory, target):
+            pass
+    index.update(directory.root)
+    return Outcome(Run.read(directory))
+
+
+def _attempt(
+    request: Request, options: Options, cleared: Cleared, target: tracking.Target | None, team: Torchrun | None
+) -> int:
+    """One launch's work under the lock. Returns the number of the signal that paused it, or 0."""
+    directory = request.directory
+    with ExitStack() as afterwards, signals.catching() as stop:
+        if options.delete or directory.half_deleted:
+            cleared.record.retired = directory.delete()
+        with logs.also_to(directory.log_file):
+            job = _begin(request, options, cleared)
+            afterwards.callback(index.update, directory.root)
+            afterwards.enter_context(mirror.following(directory, target))
+            try:
+                announcing.start(directory, cleared)
+                number = _train(job, cleared, team, stop)
+            except BaseException as error:
+                _record_failure(directory, error)
+                raise
+            if (record := directory.read()).status == "running":  # the ranks were signalled as they started
+                record.status = "paused"
+                directory.write(record)
+            announcing.end(record)
+    return 0 if record.status == "finished" else number
+
+
+def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
+    directory, record, config = request.directory, cleared.record, request.recipe.config
+    checkpoint = recovery.recover(directory, record)
+    failures.forget(directory)
+    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, changes.project_folder(request.recipe))
+    attempt["hardware"] |= {"device": cleared.placement.kind, "gpus": cleared.placement.gpus()}
+    attempt |= {"step": record.step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}
+    record.attempts.append(attempt)
+    record.status, record.error = "running", None
+    checkpoints.save(directory.info_file, {"info": cleared.info})
+    atomic.write_text(directory.config_file, yaml.safe_dump(record.config, sort_keys=False, allow_unicode=True))
+    directory.write(record)
+    directory.tidy()
+    if cleared.transferred:  # from here on the run needs its source no more
+        checkpoint = directory.checkpoint_file(0)
+        checkpoints.save(checkpoint, checkpoints.weights_state(record, cleared.info, cleared.materials.task, 0))
+        record.checkpoint = checkpoint.name
+        directory.write(record)
+    settings = {key: setting for key, setting in config.settings.items() if key != "tracking/mlflow"}
+    return Job(settings, directory, record, cleared.info, checkpoint, cleared.placement, options.until, options.logging)
+
+
+def _train(job: Job, cleared: Cleared, team: Torchrun | None, stop: signals.StopRequest) -> int:
+    if team:
+        return team.train(job, cleared.materials, stop)
+    if job.placement.processes == 1:
+        return train_job(job, ALONE, stop, cleared.materials)
+    from runner.engine.ranks import train_on_ranks  # the elastic launcher is slow to import
+
+    return train_on_ranks(job, stop)
+
+
+def _record_failure(directory: RunDirectory, error: BaseException) -> None:
+    interrupted = isinstance(error, KeyboardInterrupt)
+    error = failures.explain(error)
+    if not interrupted:
+        log.error("%s", failures.describe(error), extra=logs.FILE_ONLY)
+    with suppress(OSError):  # with the disk full it stays "running", which reads as crashed
+        record = directory.read()
+        if record.status != "finished":
+            record.status, record.error = ("paused", None) if interrupted else ("failed", failures.summarise(error))
+            directory.write(record)
+    failures.forget(directory)

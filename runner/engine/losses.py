@@ -1,0 +1,35 @@
+"""From a task's named terms to the one loss."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from runner.errors import InputError, suggest
+
+
+def as_terms(returned: Any) -> Mapping[str, Tensor]:
+    """What `forward` returned, checked."""
+    terms = {"loss": returned} if isinstance(returned, Tensor) else returned
+    if not isinstance(terms, Mapping) or not terms:
+        raise InputError(f"The task's forward returned {returned!r:.80}. Return a dict of named loss terms.")
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.numel() != 1:
+            found = f"has the shape {tuple(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
+            raise InputError(f"The loss term {name!r} {found}. Make it a scalar tensor: the mean over the batch.")
+    return terms
+
+
+def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
+    first, *rest = (term if (w := weights.get(name.lower(), 1)) == 1 else term * w for name, term in terms.items())
+    return sum(rest, first)
+
+
+def check_names(weights: Iterable[str], terms: Iterable[str]) -> None:
+    known = [term.lower() for term in terms]
+    for name in weights:
+        if name not in known:
+            raise InputError(
+                f"loss/{name}: the task has no such loss term. {suggest(name, known)} "
+                "A task whose terms come and go lists them all in `loss_weights`."
+            )

@@ -1,0 +1,46 @@
+"""Values in the forms that `torch.load(weights_only=True)` accepts."""
+
+import dataclasses
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from runner.errors import InputError
+
+
+def is_portable(value: Any) -> bool:
+    if type(value) is dict:
+        return all(is_portable(key) and is_portable(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(map(is_portable, value))
+    return type(value) in (Tensor, str, int, float, bool, type(None))
+
+
+def portable(value: Any, source: str | None) -> Any:
+    """A copy made of tensors, numbers, text, lists and dicts.
+
+    Anything else is an error that names `source`, or without one becomes its `repr`.
+    """
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(Tensor).to("cpu", copy=True)
+    if isinstance(value, np.ndarray | np.generic):
+        return portable(value.tolist(), source)
+    if isinstance(value, Enum):
+        return portable(value.value, source)
+    if isinstance(value, PurePath):
+        return str(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {portable(key, source): portable(item, source) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(portable(item, source) for item in value)
+    if is_portable(value):
+        return value
+    if source is None:
+        return repr(value)
+    raise InputError(f"{source} holds a {type(value).__name__}. Use tensors, numbers, text, lists and dicts.")

@@ -1,0 +1,147 @@
+"""Everything that can be checked before a run's directory is touched."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.engine import changes, checkpoints, optimizers
+from runner.engine.batches import Fetcher, training_orders
+from runner.engine.devices import Placement, place, to_device
+from runner.engine.evaluation import Evaluator
+from runner.engine.freezing import freeze
+from runner.engine.group import ALONE, Group
+from runner.engine.job import Materials
+from runner.engine.losses import as_terms, check_names
+from runner.engine.recipe import missing_paths_explained
+from runner.engine.recorder import require_metric
+from runner.engine.request import Options, Request
+from runner.engine.timeline import Timeline
+from runner.engine.weights import WeightsFile, transfer
+from runner.errors import InputError
+from runner.store.directory import RunDirectory
+from runner.store.record import Record
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """A run that is fit to start, resume or be called finished."""
+
+    materials: Materials
+    info: dict[str, Any]
+    placement: Placement
+    record: Record
+    """As it should be written. For a run that exists, the stored one brought up to date."""
+    accepted: list[str]
+    """Changes of data or code that the user let through."""
+    transferred: bool
+    """The task holds a finetune's first weights, which no checkpoint has yet."""
+
+
+def clear(
+    request: Request, options: Options, stored: Record | None, processes: int | None, modules: set[str]
+) -> Cleared:
+    """`processes` is the size of a group that exists already; `modules` names those loaded before the task's."""
+    recipe, directory, config = request.recipe, request.directory, request.recipe.config
+    keeps = not (options.delete or directory.half_deleted)
+    old = stored if keeps else None
+    has_weights = keeps and bool(directory.checkpoints() or (old and old.checkpoint))
+    finished = old is not None and old.status == "finished"
+    precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
+    placement = place(config.system, precision, processes)
+    if placement.processes > 1 and not processes and recipe.task_class.__module__ == "__main__":
+        raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
+
+    with missing_paths_explained(config):
+        info = _stored_info(directory) if has_weights else recipe.describe()
+        materials = Materials.of(recipe, info)
+        data = changes.fingerprints(materials)
+    code = changes.code_digests(recipe, modules)
+    changed = changes.compare(old, data, code) if old and has_weights else []
+    if changed and not options.accept_changes:
+        raise InputError(
+            f"Since run {config.id} began, {' and '.join(changed)}. Add --accept-changes to go on with the run all the "
+            "same, -m task/version=NEW to start another, or --delete to start it over."
+        )
+
+    record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.identity)
+    record.fingerprints, record.code = data, (record.code if has_weights else {}) | code
+    if changed:
+        record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
+    if finished:
+        return Cleared(materials, info, placement, record, changed, False)
+
+    labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
+    record.config = config.values | {"run": config.values["run"] | labels}  # a name outlasts the flag that gave it
+    record.bases, record.precision = config.bases, placement.precision
+    record.total_steps = Timeline.of(config.train, materials.train.size).total_steps
+    freeze(materials.task, config.train.freeze)
+    if not has_weights:
+        optimizers.build(recipe.optimizer_class, config, materials.task)
+        _rehearse(materials, info, placement)
+    if config.finetune.source:
+        _start_from_source(request, record, stored, materials if not has_weights else None)
+    elif not has_weights:
+        materials.load_pretrained()
+    return Cleared(materials, info, placement, record, changed, bool(config.finetune.source) and not has_weights)
+
+
+def _stored_info(directory: RunDirectory) -> dict[str, Any]:
+    for path in (directory.info_file, directory.best_file, *reversed(directory.checkpoints().values())):
+        with suppress(checkpoints.DamagedError):
+            return dict(checkpoints.load(path)["info"])
+    raise InputError(f"None of the checkpoints of {directory.path} opens. Restore one, or start over with --delete.")
+
+
+def _start_from_source(request: Request, record: Record, stored: Record | None, fresh: Materials | None) -> None:
+    """Record the parent and, for a run with no weights of its own yet, load the source's."""
+    finetune = request.recipe.config.finetune
+    if source := request.source:
+        if fresh or not record.source:
+            record.parent = source.parent
+            record.source = {"path": str(source.file.path), "inherited": source.inherited, "chosen": source.chosen}
+    elif stored and stored.source:
+        record.parent, record.source = stored.parent, stored.source
+    if fresh is None:
+        return
+    if record.source is None:
+        raise InputError(
+            "This config is a finetune's, and names its source only by a digest. Use `runner finetune --from`."
+        )
+    file = source.file if source else WeightsFile.read(Path(record.source["path"]))
+    if not source and file.digest() != finetune.source:
+        raise InputError(
+            f"{file.path} no longer holds the weights that this run began from. Use `runner finetune --from`."
+        )
+    record.source = record.source | transfer(file, fresh.task, finetune.ignore)
+
+
+def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) -> None:
+    """Only running a task shows its loss terms and scores, so a spare copy is run if the config names any."""
+    recipe, config = materials.recipe, materials.recipe.config
+    check_terms = config.loss and not recipe.task_class.loss_weights
+    check_metric = config.eval.metric not in (recipe.task_class.metric, "loss")
+    if not (check_terms or check_metric):
+        return
+    device = placement.device(0)
+    task = recipe.build(info).to(device)
+    if check_terms:
+        order = next(
+            training_orders(Timeline.of(config.train, materials.train.size), 0, Group(size=placement.processes))
+        )
+        piece = Fetcher(materials.train, task.collate, config.train.seed).fetch(order)[0]
+        with placement.autocast():
+            check_names(config.loss, as_terms(task(to_device(piece.batch, device))))
+    if check_metric and materials.val:
+        evaluator = Evaluator(task, materials.val, config, placement, ALONE)
+        scores = None
+        with suppress(Exception):  # a score may need the whole split
+            scores = evaluator.score(evaluator.batch_size)
+        if config.eval.metric not in (scores or {}):
+            require_metric(config.eval.metric, evaluator.score(config.eval.limit) or {})
+    if placement.kind == "cuda":
+        task.cpu()
+        torch.cuda.empty_cache()

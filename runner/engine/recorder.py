@@ -1,0 +1,108 @@
+"""Everything that training writes to the run directory, in an order that a kill at any point leaves recoverable.
+
+A checkpoint is the commit: it holds the evaluation of its step, and best.pt, the journal and run.json follow from it.
+"""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from runner.config.merged import Config, digest
+from runner.engine import checkpoints
+from runner.engine.evaluation import Scores
+from runner.engine.task import Task
+from runner.errors import InputError, RunFailedError, abridge, suggest
+from runner.store import atomic
+from runner.store.directory import RunDirectory
+from runner.store.journal import Journal
+from runner.store.record import Best, Record
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """Rank 0 has the only one."""
+
+    def __init__(
+        self, directory: RunDirectory, record: Record, config: Config, info: dict[str, Any], task: Task, offset: int
+    ) -> None:
+        self.directory, self.record, self.config, self.info, self.task = directory, record, config, info, task
+        self.journal = Journal(directory.journal_file, offset)
+        self._never_finite = non_finite(task.state_dict())  # such as an attention mask
+
+    def pictures(self, step: int, pictures: "Mapping[str, Image]") -> None:
+        for name, picture in pictures.items():
+            if not (path := self.directory.picture_file(name, step)).exists():
+                with atomic.replacing(path) as file:
+                    picture.save(file, "PNG", compress_level=3)
+
+    def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
+        state = self.weights(step)
+        if spoilt := non_finite(state["model"]) - self._never_finite:
+            raise RunFailedError(
+                f"By step {step} these weights are not finite, so they were not saved: {abridge(sorted(spoilt))}. "
+                "Lower optim/lr, or set train/clip."
+            )
+        best = self.record.best
+        # A step is evaluated a second time only after falling back from a damaged checkpoint; the first score stands.
+        if scores is not None and (best is None or not self.journal.has(f"val/{best.metric}", step)):
+            candidate = self.candidate(step, scores)
+            best = candidate if candidate and candidate.beats(best) else best
+        path = self.directory.checkpoint_file(step)
+        extras = {"journal": self.journal.sync(), "scores": scores, "best": best and vars(best)}
+        checkpoints.save(path, {**state, **training, **extras})
+        if best and best is not self.record.best:
+            checkpoints.save_best(self.directory.best_file, state, best)
+        if scores is not None:
+            self.journal.append(step, evaluation_metrics(scores, best))
+            shown = "  ".join(f"{name} {value:.4g}" for name, value in list(scores.items())[:8])
+            log.info("step %d  val: %s%s", step, shown, "  (new best)" if best is not self.record.best else "")
+        self.record.step, self.record.checkpoint, self.record.best = step, path.name, best
+        self.directory.write(self.record)
+        for old in list(self.directory.checkpoints().values())[: -self.config.save.keep]:
+            old.unlink(missing_ok=True)
+
+    def rescore(self, step: int, scores: Scores) -> None:
+        """Give best.pt, whose weights the task holds, its scores on validation data that has changed."""
+        self.record.best = self.candidate(step, scores)
+        if self.record.best:
+            checkpoints.save_best(self.directory.best_file, self.weights(step), self.record.best)
+        self.directory.write(self.record)
+
+    def weights(self, step: int) -> checkpoints.State:
+        return checkpoints.weights_state(self.record, self.info, self.task, step)
+
+    def candidate(self, step: int, scores: Scores) -> Best | None:
+        metric = self.config.eval.metric
+        require_metric(metric, scores)
+        finite = {name: value for name, value in scores.items() if math.isfinite(value)}
+        if metric not in finite:
+            return None
+        return Best(metric, self.config.eval.mode, finite[metric], step, finite, validation_key(self.record))
+
+
+def validation_key(record: Record) -> str:
+    """Equal for runs that are scored on the same samples."""
+    val, limit = record.fingerprints["val"], record.config["eval"]["limit"]
+    return digest([val["digest"], min(limit or val["samples"], val["samples"])])[:12]
+
+
+def require_metric(metric: str, scores: Scores) -> None:
+    if metric not in scores:
+        raise InputError(f"eval/metric = {metric} is not among the task's scores. {suggest(metric, {*scores, 'loss'})}")
+
+
+def evaluation_metrics(scores: Scores, best: Best | None) -> dict[str, float]:
+    metrics = {f"val/{name}": value for name, value in scores.items()}
+    return metrics | ({f"best/{best.metric}": best.value} if best else {})
+
+
+def non_finite(model: Mapping[str, Any]) -> set[str]:
+    tensors = {name: value for name, value in model.items() if isinstance(value, torch.Tensor) and not value.is_sparse}
+    return {name for name, tensor in tensors.items() if tensor.is_floating_point() and not tensor.isfinite().all()}

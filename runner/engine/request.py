@@ -1,0 +1,84 @@
+"""What a command asks to be trained."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.intervals import Interval
+from runner.config.merged import as_text, differences
+from runner.config.settings import Settings, from_stored, overlay
+from runner.config.standard import outside_the_id
+from runner.engine.recipe import Recipe, configure
+from runner.engine.weights import WeightsFile
+from runner.errors import InputError, abridge
+from runner.logs import Logging
+from runner.store.directory import RunDirectory
+from runner.store.run import Run
+
+
+@dataclass(frozen=True)
+class Options:
+    delete: bool = False
+    accept_changes: bool = False
+    until: Interval | None = None
+    logging: Logging = Logging()  # noqa: RUF009 (frozen)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a new finetune takes its weights from."""
+
+    file: WeightsFile
+    parent: str
+    """A run's id, or the file's path."""
+    inherited: dict[str, Any]
+    """The `config` and `bases` that the command's own settings were laid over."""
+    chosen: bool
+    """As the best run, because the command named none."""
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    directory: RunDirectory
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: Run
+    signal: int = 0
+    """The number of the signal that paused it."""
+    leads: bool = True
+    """False on the other ranks of a torchrun group, which leave the reporting to rank 0."""
+
+
+def training(root: Path, settings: Settings) -> Request:
+    recipe = configure(settings)
+    return Request(recipe, RunDirectory(root / recipe.config.id))
+
+
+def resumption(directory: RunDirectory, modifications: Settings) -> Request:
+    """The run again, from its stored config."""
+    record = directory.read()
+    stored = from_stored(record.config, str(directory.config_file), record.bases)
+    if record.tracking and record.config["tracking"]["mlflow"] is not None:
+        stored = overlay(stored, from_stored({"tracking": {"mlflow": record.tracking}}, "the last launch", {}))
+    recipe = configure(overlay(stored, modifications))
+    if recipe.config.id == record.id:
+        return Request(recipe, directory)
+    changed = differences(record.identity, recipe.config.identity)
+    if any(not outside_the_id(key, patience=True) for key in modifications):
+        raise InputError(
+            f"That would be another run than {record.id}: {describe_differences(changed)}. "
+            f"`resume` changes only settings outside the id; use `runner train -c {directory.config_file} -m ...`."
+        )
+    raise InputError(
+        f"The task's options changed since run {record.id} began: {describe_differences(changed)}. "
+        "Declare a new option with runner.added(default), so that earlier runs keep their ids."
+    )
+
+
+def describe_differences(changed: dict[str, tuple[Any, Any]]) -> str:
+    pairs = [f"{key} {as_text(old)[:40]} -> {as_text(new)[:40]}" for key, (old, new) in changed.items()]
+    return abridge(pairs, 8)

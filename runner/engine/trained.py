@@ -1,0 +1,114 @@
+"""Use a trained model: from a run, or from a checkpoint on its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.settings import Settings, from_stored, overlay
+from runner.config.validation import written_text
+from runner.engine import checkpoints
+from runner.engine.batches import open_split
+from runner.engine.devices import Placement, place
+from runner.engine.evaluation import Evaluator, Scores
+from runner.engine.recipe import BUILT_IN, Recipe, configure, missing_paths_explained
+from runner.engine.task import Progress, Task
+from runner.errors import InputError, abridge
+from runner.store import queries
+from runner.store.directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class Trained:
+    recipe: Recipe
+    task: Task
+    state: checkpoints.State
+    run: RunDirectory | None
+
+    def placed(self) -> Placement:
+        """Move the task to this machine's device. On the CPU, half precision is used only if the config says bf16."""
+        config = self.recipe.config
+        precision: str = config.train.precision
+        if precision != "bf16" and place(config.system, "auto", processes=1).kind == "cpu":
+            precision = "fp32"
+        elif precision == "auto" and self.run:
+            precision = self.run.read().precision
+        placement = place(config.system, precision, processes=1)
+        self.task.to(placement.device(0))
+        return placement
+
+    def score(self, split_name: str) -> Scores:
+        config = self.recipe.config
+        with missing_paths_explained(config):
+            split = open_split(self.task, split_name, config.train.seed)
+        if split is None:
+            raise InputError(f"The data has no {split_name} split. Choose another with --split.")
+        return Evaluator(self.task, split, config, self.placed()).score() or {}
+
+
+def open_trained(
+    root: Path,
+    reference: str | Path,
+    at: str | int | None = None,
+    settings: Settings | None = None,
+    trust: bool = False,
+) -> Trained:
+    """`at` is a checkpoint's step, `last`, or None for the best weights."""
+    path = Path(reference).expanduser()
+    if not (path.is_file() or path.suffix == ".pt"):
+        run = queries.find(root, str(reference))
+        return rebuild(weights_path(run, at), run, settings or {}, trust)
+    if at is not None:
+        raise InputError(f"{path} is one checkpoint, so --at has nothing to choose from. Name the run instead.")
+    return rebuild(path, run_holding(path), settings or {}, trust)
+
+
+def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: bool = False) -> Trained:
+    state = checkpoints.load(path)
+    record = run.read() if run else None
+    config, bases = (record.config, record.bases) if record else (state["config"], state["bases"])
+    # How it was optimised and on what machine says nothing about using it here.
+    config = {name: values for name, values in config.items() if name not in ("optim", "system")}
+    if names_foreign_code(config) and not (run or trust or written_text(settings, "task/name")):
+        raise InputError(
+            f"{path} names the task {config['task']['name']}, and loading it would run that code. "
+            "If you trust it, add --trust (from Python, trust=True)."
+        )
+    recipe = configure(overlay(from_stored(config, str(path), bases), settings))
+    task = recipe.build(state["info"], needs_data=False)
+    try:
+        task.load_state_dict(state["model"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None
+    task.progress = Progress(**state["progress"])
+    return Trained(recipe, task.eval(), state, run)
+
+
+def weights_path(run: RunDirectory, at: str | int | None) -> Path:
+    saved = run.checkpoints()
+    if at in (None, "best") and run.best_file.exists():
+        return run.best_file
+    if not saved:
+        raise InputError(
+            f"Run {run.path.name} has saved no weights yet. Train it further: runner resume {run.path.name}"
+        )
+    if at in (None, "best", "last"):  # a run that was never scored has no better weights than its last
+        return saved[max(saved)]
+    if not str(at).isdecimal() or int(str(at)) not in saved:
+        raise InputError(
+            f"Run {run.path.name} has no checkpoint at {at}. Choose best, last or {abridge(map(str, saved), 20)}."
+        )
+    return saved[int(str(at))]
+
+
+def run_holding(file: Path) -> RunDirectory | None:
+    """The run whose best.pt or checkpoint this is."""
+    file = file.resolve()
+    run = RunDirectory(file.parent.parent if file.parent.name == "checkpoints" else file.parent)
+    return run if run.exists() and (file == run.best_file or file in run.checkpoints().values()) else None
+
+
+def names_foreign_code(config: dict[str, dict[str, Any]]) -> list[str]:
+    """The settings that would import something other than the runner's and torch's own classes."""
+    keys = [] if config["task"]["name"] in BUILT_IN else ["task/name"]
+    return keys + (["optim/name"] if ":" in str(config.get("optim", {}).get("name", "")) else [])

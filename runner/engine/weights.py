@@ -1,0 +1,129 @@
+"""Read weights from a file of anyone's making, and carry them into a task."""
+
+import argparse
+import difflib
+import hashlib
+import pickle
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PosixPath
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.engine import checkpoints
+from runner.engine.patterns import matching
+from runner.errors import InputError, abridge
+
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)")
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path
+    tensors: dict[str, Tensor]
+    own: checkpoints.State | None
+    """The whole checkpoint, if the runner wrote it."""
+
+    @classmethod
+    def read(cls, path: Path) -> "WeightsFile":
+        content = _unpack(path)
+        is_own = isinstance(content, dict) and {"format", "id", "model", "config", "info"} <= content.keys()
+        own = checkpoints.load(path) if is_own else None
+        inner = (
+            [content.get(key) for key in ("model", "state_dict", "model_state_dict")]
+            if isinstance(content, Mapping)
+            else []
+        )
+        for candidate in [*inner, content]:
+            if isinstance(candidate, Mapping) and (
+                tensors := {str(name): value for name, value in candidate.items() if isinstance(value, Tensor)}
+            ):
+                return cls(path, tensors, own)
+        held = (
+            f"the keys {abridge(map(str, content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+        )
+        raise InputError(
+            f"{path} holds {held}, and no weights. Save a state dict, bare or under `model` or `state_dict`."
+        )
+
+    def digest(self) -> str:
+        """Of the weights alone, so that it does not depend on the file's name, format or other contents."""
+        hasher = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            hasher.update(tensor.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.hexdigest()
+
+
+def transfer(source: WeightsFile, task: nn.Module, ignore: Sequence[str]) -> dict[str, list[str]]:
+    """Load what fits and is not ignored. Returns the names that were loaded, ignored, missing and unused."""
+    wanted = {name: value for name, value in task.state_dict().items() if isinstance(value, Tensor)}
+    offered = {_unwrapped(name, wanted): tensor for name, tensor in source.tensors.items()}
+    ignored = matching(ignore, wanted | offered, "--ignore")
+    shared = [name for name in wanted if name in offered]
+    loaded = [name for name in shared if name not in ignored]
+    if misfits := [name for name in loaded if offered[name].shape != wanted[name].shape]:
+        shapes = (f"{n} is {tuple(offered[n].shape)} there and {tuple(wanted[n].shape)} here" for n in misfits)
+        patterns = shlex.join(dict.fromkeys([*ignore, *map(_pattern_for, misfits)]))
+        raise InputError(
+            f"Some weights of {source.path} do not fit: {abridge(shapes, 3)}. Leave them out with --ignore {patterns}"
+        )
+    if shared and not loaded:
+        raise InputError(
+            f"--ignore leaves nothing to load from {source.path}. Narrow it; the names are {abridge(shared)}."
+        )
+    if not loaded:
+        pairs = (f"{n} (nearest: {difflib.get_close_matches(n, wanted, 1, 0)[0]})" for n in list(offered)[:3] if wanted)
+        raise InputError(
+            f"Nothing in {source.path} loads, because no name matches the task's. It has {', '.join(pairs)}. "
+            "Rename its weights, or choose another source."
+        )
+    task.load_state_dict({name: offered[name] for name in loaded}, strict=False)
+    return {
+        "loaded": loaded,
+        "ignored": [name for name in wanted | offered if name in ignored],
+        "missing": [name for name in wanted if name not in offered and name not in ignored],
+        "unused": [name for name in offered if name not in wanted and name not in ignored],
+    }
+
+
+def _unpack(path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace, PosixPath]):  # common, and only data
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise InputError(
+                f"{path} holds a Python object ({found[1]}), and unpickling it could run code. If you trust the file, "
+                "load it yourself and save only its state dict."
+            ) from None
+        reason = (
+            error.strerror
+            if isinstance(error, FileNotFoundError | PermissionError)
+            else "it is damaged, or no checkpoint"
+        )
+        raise InputError(
+            f"Cannot read weights from {path}: {reason}. Give a .pt, .pth, .ckpt or .safetensors file."
+        ) from None
+
+
+def _unwrapped(name: str, wanted: Mapping[str, Tensor]) -> str:
+    """Without the prefixes of DistributedDataParallel and torch.compile, unless the task itself has them."""
+    while name not in wanted and _WRAPPERS.match(name):
+        name = _WRAPPERS.sub("", name)
+    return name
+
+
+def _pattern_for(name: str) -> str:
+    layer = name.rpartition(".")[0]
+    if name.startswith("head"):
+        return "head.*"
+    return re.escape(f"{layer}.") + ".*" if layer else re.escape(name) + "$"
