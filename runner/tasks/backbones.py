@@ -1,6 +1,7 @@
 """Networks that turn uint8 images into feature maps: a small built-in one, or any of timm's."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class Residual(nn.Module):
         self.branch = convolution(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.branch.forward(x)
+        change: Tensor = self.branch(x)
+        return x + change
 
 
 class SmallBackbone(Backbone):
@@ -51,7 +53,7 @@ class SmallBackbone(Backbone):
         super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
         widths = [width, 2 * width, 3 * width, 4 * width]
         entries = [convolution(3, width, kernel=5, stride=4)]
-        entries += [convolution(inputs, outputs, stride=2) for inputs, outputs in zip(widths, widths[1:], strict=False)]
+        entries += [convolution(inputs, outputs, stride=2) for inputs, outputs in pairwise(widths)]
         self.stages = nn.ModuleList(
             nn.Sequential(entry, *(Residual(channels) for _ in range(blocks)))
             for entry, channels, blocks in zip(entries, widths, (depth - 1, depth, depth, depth), strict=True)
@@ -97,8 +99,8 @@ class TimmBackbone(Backbone):
         except (AssertionError, RuntimeError, ValueError) as error:
             _, rows, columns = self.net.pretrained_cfg["input_size"]
             raise InputError(
-                f"model/backbone {self.name} cannot take data/size {width}x{height}: {error} "
-                f"It was made for {columns}x{rows}; try that, or a multiple of 32."
+                f"model/backbone {self.name} cannot take data/size {width}x{height} ({error}). "
+                f"It was made for {columns}x{rows}; try that, a multiple of 32, or another backbone."
             ) from error
         self.train()
         weights = [weight for weight in self.parameters() if weight.requires_grad]
@@ -123,7 +125,7 @@ def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
     except Exception as error:  # each model family, and the hub's client, has errors of its own
         if pretrained:
             raise InputError(
-                f"Cannot get the pretrained weights of {name}: {error} "
+                f"Cannot get the pretrained weights of {name} ({error}). "
                 "Check the network or the Hugging Face cache, or set model/pretrained=false."
             ) from error
         raise InputError(

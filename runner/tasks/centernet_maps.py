@@ -11,6 +11,8 @@ from runner.tasks.detector import Detections
 SPREAD = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
 NARROWEST = 0.4  # cells, the least standard deviation
 TAUGHT = 0.05  # the height of a Gaussian down to which cells learn its box
+VOTE_REACH = 2  # cells from a peak
+VOTE_IOU = 0.6  # with the peak's box, for a cell to have a vote
 EPSILON = 1e-7
 
 
@@ -75,30 +77,47 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
 
 def giou(a: Tensor, b: Tensor) -> Tensor:
     """The generalised IoU of corresponding corners (..., 4). torchvision's would cost seconds to import."""
-    shared = _area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
+    shared, union = _shared_and_union(a, b)
     hull = _area(a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:]))
-    union = _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
     return shared / (union + EPSILON) - (hull - union) / (hull + EPSILON)
 
 
 def decode(maps: Maps, stride: int, most: int, threshold: float) -> list[Detections]:
     """The `most` highest peaks of each image's heatmaps that score above `threshold`, with boxes in pixels."""
     peaks = maps.logits == F.max_pool2d(maps.logits, 3, stride=1, padding=1)
-    heat = torch.where(peaks, maps.logits.sigmoid(), 0).flatten(1)
-    boxes = (_corners(maps.centres, maps.sides) * stride).flatten(1, 2)  # (batch, cells, 4)
     found = []
-    for corners, scores, places in zip(boxes, *heat.topk(min(most, heat.shape[1])), strict=True):
-        chosen = corners[places % len(corners)]
-        keep = (scores > threshold) & chosen.isfinite().all(1)
-        found.append(Detections(chosen[keep], scores[keep], places[keep] // len(corners)))
+    for heat, is_peak, corners in zip(maps.logits.sigmoid(), peaks, _corners(maps.centres, maps.sides), strict=True):
+        scores, places = torch.where(is_peak, heat, 0).flatten().topk(min(most, heat.numel()))
+        labels, rows, columns = torch.unravel_index(places, heat.shape)
+        boxes = _vote(heat, corners, labels, rows, columns) * stride
+        keep = (scores > threshold) & boxes.isfinite().all(1)
+        found.append(Detections(boxes[keep], scores[keep], labels[keep]))
     return found
 
 
+def _vote(heat: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Average each peak's box with those of nearby cells that agree with it, weighted by their heat."""
+    steps = torch.arange(-VOTE_REACH, VOTE_REACH + 1, device=heat.device)
+    y = (rows[:, None, None] + steps[:, None]).clamp(0, heat.shape[1] - 1)
+    x = (columns[:, None, None] + steps).clamp(0, heat.shape[2] - 1)
+    votes = corners[y, x]  # (peaks, window, window, 4)
+    shared, union = _shared_and_union(votes, corners[rows, columns][:, None, None])
+    weights = (heat[labels[:, None, None], y, x].square() * (shared >= VOTE_IOU * union))[..., None]
+    return (weights * votes).sum((1, 2)) / weights.sum((1, 2))
+
+
 def _bells(centres: Tensor, deviations: Tensor, count: int) -> Tensor:
-    """Gaussians along one axis, (objects, count), each exactly 1 in the cell of its centre."""
-    distances = torch.arange(count, device=centres.device) - centres.floor().clamp(0, count - 1)[:, None]
+    """Gaussians along one axis, (objects, count), each scaled to be exactly 1 in the cell of its centre."""
+    # Kept off the borders between cells, so that one cell alone is the nearest.
+    centres = centres.floor() + centres.frac().clamp(0.01, 0.99)
+    squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[:, None]) / deviations[:, None]).square()
     # The floor keeps products of two bells away from denormal numbers, which are slow.
-    return (-0.5 * (distances / deviations[:, None]).square()).clamp(min=-20).exp()
+    return (0.5 * (squares.amin(1, keepdim=True) - squares)).clamp(min=-20).exp()
+
+
+def _shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    shared = _area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
+    return shared, _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
 
 
 def _corners(centres: Tensor, sides: Tensor) -> Tensor:
