@@ -65,12 +65,16 @@ class Piece(NamedTuple):
     """Its samples' share of the global batch."""
 
 
-def training_orders(timeline: Timeline, first_step: int, group: Group) -> Iterator[Order]:
+def training_orders(timeline: Timeline, first_step: int, group: Group, task: Task) -> Iterator[Order]:
+    train = timeline.train
+    needs_pairs = any(isinstance(module, torch.nn.BatchNorm1d) for module in task.modules())
     for step, epoch, indices in timeline.batches(first_step):
-        mine = _divide(indices, group.size)[group.rank]
-        parts = [(part, len(part) / len(indices)) for part in _divide(mine, timeline.train.accumulate) if part]
+        # BatchNorm1d refuses a lone sample, so an epoch's short batch is not cut that fine.
+        least = 2 if needs_pairs and len(indices) < train.batch_size else 1
+        mine = _divide(indices, group.size, least)[group.rank]
+        parts = [(part, len(part) / len(indices)) for part in _divide(mine, train.accumulate, least) if part]
         # A rank that a short batch leaves empty must still join the gradient's reduction, so it weighs a stand-in 0.
-        yield Order(step, epoch, parts or [(indices[:2], 0.0)])
+        yield Order(step, epoch, parts or [(indices[:least], 0.0)])
 
 
 def evaluation_orders(split: Split, batch_size: int, limit: int | None, group: Group) -> list[Order]:
@@ -81,8 +85,10 @@ def evaluation_orders(split: Split, batch_size: int, limit: int | None, group: G
     return [Order(None, 0, [(batch, len(batch) / count)]) for batch in batches[group.rank :: group.size]]
 
 
-def _divide(indices: list[int], parts: int) -> list[list[int]]:
-    edges = [math.ceil(len(indices) * part / parts) for part in range(parts + 1)]
+def _divide(indices: list[int], parts: int, least: int) -> list[list[int]]:
+    """Evenly, with the last parts left empty where there are not `least` samples for each."""
+    filled = max(min(parts, len(indices) // least), 1)
+    edges = [math.ceil(len(indices) * min(part, filled) / filled) for part in range(parts + 1)]
     return [indices[start:end] for start, end in pairwise(edges)]
 
 

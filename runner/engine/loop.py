@@ -51,7 +51,7 @@ class Loop:
 
     def run(self) -> int:
         """Train until the run is finished or paused. Returns the number of the signal that paused it, or 0."""
-        placement, orders = self.job.placement, training_orders(self.timeline, self.step, self.group)
+        placement, orders = self.job.placement, training_orders(self.timeline, self.step, self.group, self.task)
         try:
             with (
                 kernels(self.config.system.deterministic),
@@ -86,6 +86,8 @@ class Loop:
         except NonFiniteError as error:
             figures = self._skip_or_fail(error, pieces)
         except Exception as error:
+            if "more than 1 value per channel" in str(error):
+                error.add_note("BatchNorm got a lone sample. Set train/drop_last, or give each process a larger batch.")
             if not self.group.lost_a_peer(error):
                 error.add_note(
                     dumps.write(self.job, self.stepper, self.step, {self.group.rank: dumps.packed(pieces)}, error)

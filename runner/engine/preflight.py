@@ -129,9 +129,8 @@ def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) 
     device = placement.device(0)
     task = recipe.build(info).to(device)
     if check_terms:
-        order = next(
-            training_orders(Timeline.of(config.train, materials.train.size), 0, Group(size=placement.processes))
-        )
+        timeline = Timeline.of(config.train, materials.train.size)
+        order = next(training_orders(timeline, 0, Group(size=placement.processes), task))
         piece = Fetcher(materials.train, task.collate, config.train.seed).fetch(order)[0]
         with placement.autocast():
             check_names(config.loss, as_terms(task(to_device(piece.batch, device))))

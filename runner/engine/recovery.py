@@ -20,6 +20,12 @@ def recover(directory: RunDirectory, record: Record) -> Path | None:
     path, state = _newest_whole(directory, record)
     if path is None:
         return None
+    if (
+        record.checkpoint
+        and record.step > state["step"]
+        and not any(path.parent.glob(f"{Path(record.checkpoint).stem}.*"))
+    ):
+        log.warning("The checkpoint %s is gone, so the run falls back to %s.", record.checkpoint, path.name)
     record.step, record.checkpoint = state["step"], path.name
     record.best = _recover_best(directory, state)
     if state.get("scores") is not None:

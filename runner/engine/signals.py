@@ -26,12 +26,12 @@ class StopRequest:
         return self._number
 
     def handle(self, number: int, frame: FrameType | None) -> None:
-        if self._number and number == signal.SIGINT:
+        earlier, self._number = self._number, self._number or number
+        if earlier and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if not self._number and not self._relay:
+        if not earlier and not self._relay:
             with suppress(OSError):  # print and logging take locks, which the interrupted code may hold
                 os.write(2, b"\nStopping after this step. Ctrl-C again stops at once, without saving.\n")
-        self._number = self._number or number
 
 
 @contextmanager

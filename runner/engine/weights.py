@@ -68,10 +68,13 @@ def transfer(source: WeightsFile, task: nn.Module, ignore: Sequence[str]) -> dic
     loaded = [name for name in shared if name not in ignored]
     if misfits := [name for name in loaded if offered[name].shape != wanted[name].shape]:
         shapes = (f"{n} is {tuple(offered[n].shape)} there and {tuple(wanted[n].shape)} here" for n in misfits)
-        patterns = shlex.join(dict.fromkeys([*ignore, *map(_pattern_for, misfits)]))
-        raise InputError(
-            f"Some weights of {source.path} do not fit: {abridge(shapes, 3)}. Leave them out with --ignore {patterns}"
-        )
+        patterns = list(dict.fromkeys([*ignore, *map(_pattern_for, misfits)]))
+        remedy = f"Leave them out with --ignore {shlex.join(patterns)}"
+        if matching(patterns, wanted | offered, "--ignore") >= set(shared):
+            remedy = (
+                "No layer fits whole, so --ignore would leave nothing. Configure the source's model, or choose another."
+            )
+        raise InputError(f"Some weights of {source.path} do not fit: {abridge(shapes, 3)}. {remedy}")
     if shared and not loaded:
         raise InputError(
             f"--ignore leaves nothing to load from {source.path}. Narrow it; the names are {abridge(shared)}."
