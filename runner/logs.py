@@ -2,8 +2,9 @@
 
 import logging
 import logging.config
+import logging.handlers
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +97,28 @@ class Logging:
 
 
 @contextmanager
-def also_to(path: Path) -> Iterator[None]:
+def remembered() -> Iterator[list[logging.LogRecord]]:
+    """Keep what is logged before a run has a directory, for its train.log."""
+    handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logging.getLogger().addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+@contextmanager
+def muted(level: int) -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(level, before))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
+def also_to(path: Path, earlier: Iterable[logging.LogRecord] = ()) -> Iterator[None]:
     """Append the log to a file, with the runner's INFO lines even where the other handlers are spared them."""
     own = logging.getLogger("runner")
     level, effective = own.level, own.getEffectiveLevel()
@@ -110,6 +132,8 @@ def also_to(path: Path) -> Iterator[None]:
     own.setLevel(min(effective, logging.INFO))
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for record in earlier:
+        handler.handle(record)
     loggers = [logging.getLogger()] + ([] if own.propagate else [own])
     for logger in loggers:
         logger.addHandler(handler)

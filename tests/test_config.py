@@ -62,8 +62,8 @@ def id_of(project, *arguments):
 
 def test_ids_are_pinned(project):
     """Users' runs are found by these hashes. A change here orphans them all."""
-    assert id_of(project) == "PIN1"
-    assert id_of(project, "-m", "task/name=centernet", "data/root=BCCD") == "PIN2"
+    assert id_of(project) == "929835201850"
+    assert id_of(project, "-m", "task/name=centernet", "data/root=BCCD") == "b17541246584"
 
 
 def test_later_layers_win_and_origins_are_told(project):

@@ -51,6 +51,7 @@ def test_best_ranks_only_comparable_runs(project, ids):
     assert scores == sorted(scores, reverse=True)
     assert "--experiment" in project.refuses("best", "--path")
     assert project("best", "--path", "--experiment", "runner").stdout == f"{project.root / ids['near']}/best.pt\n"
+    assert listed(project, "best", "--like", ids["far"]) == [ids["near"]]
     assert "Did you mean accuracy" in project.refuses("best", "--metric", "acuracy")
 
 

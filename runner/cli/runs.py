@@ -13,11 +13,15 @@ from runner.cli.printing import note, print_json, print_run, print_table
 from runner.errors import InputError
 
 if TYPE_CHECKING:
+    from runner.store.queries import Filter
     from runner.store.run import Run
 
 
 def filters(function: Function) -> Function:
     statuses = click.Choice(["running", "finished", "paused", "failed", "crashed"])
+    function = click.option("--like", metavar="RUN", help="Only runs with this one's validation data and metric.")(
+        function
+    )
     function = click.option("--task", metavar="NAME", help="Only runs of this task.")(function)
     function = click.option("--experiment", metavar="NAME", help="Only runs of this experiment.")(function)
     return click.option("--status", type=statuses, help="Only runs with this status.")(function)
@@ -30,7 +34,7 @@ def ls(root: Path, as_json: bool, **where: Any) -> None:
     """List the runs, newest first."""
     from runner.store import queries
 
-    found = queries.list_runs(root, queries.Filter(**where))
+    found = queries.list_runs(root, _filter(root, **where))
     if as_json:
         print_json([run.to_json() for run in found])
     elif found:
@@ -51,7 +55,7 @@ def best(root: Path, metric: str | None, top: int, only_path: bool, as_json: boo
     """Show the best run of each set that has the same validation data and metric."""
     from runner.store import queries
 
-    rankings = queries.rank(root, metric, top, queries.Filter(**where))
+    rankings = queries.rank(root, metric, top, _filter(root, **where))
     if only_path:
         if not rankings:
             raise InputError(f"No scored run in {root} fits, so there is no best checkpoint. See `runner ls`.")
@@ -59,7 +63,7 @@ def best(root: Path, metric: str | None, top: int, only_path: bool, as_json: boo
             tops = ", ".join(f"{ranking.runs[0].id} ({ranking.metric})" for ranking in rankings)
             raise InputError(
                 f"There are {len(rankings)} sets of runs that cannot be compared, led by {tops}. "
-                "Narrow them to one with --experiment, --task or --metric."
+                "Narrow them to one with --like RUN, --experiment or --task."
             )
         click.echo((rankings[0].runs[0].best or {})["path"])
     elif as_json:
@@ -113,6 +117,15 @@ def show(root: Path, reference: str, as_json: bool) -> None:
         if rows:
             click.echo()
             print_table(headers, rows)
+
+
+def _filter(root: Path, like: str | None, **where: Any) -> "Filter":
+    from runner.store import queries
+
+    best = queries.find(root, like).read().best if like else None
+    if like and not best:
+        raise InputError(f"--like {like}: that run has no score yet, so none can be compared with it.")
+    return queries.Filter(like=best, **where)
 
 
 def _table(found: "list[Run]", metric: str | None) -> None:

@@ -31,7 +31,9 @@ def start(directory: RunDirectory, cleared: Cleared) -> None:
         log.info("Finetuning from %s", record.parent)
         for kind in ("loaded", "ignored", "missing", "unused"):
             names = record.source[kind]
-            log.info("  %s %d%s", kind, len(names), f": {abridge(names, 6)}" if names else "")
+            log.info(
+                "  %s %d%s", kind, len(names), f": {abridge(names, 3 if kind == 'loaded' else 8)}" if names else ""
+            )
     weights = list(materials.task.parameters())
     count, frozen = sum(w.numel() for w in weights), sum(w.numel() for w in weights if not w.requires_grad)
     log.info(

@@ -87,7 +87,7 @@ def _attempt(
     with ExitStack() as afterwards, signals.catching() as stop:
         if options.delete or directory.half_deleted:
             cleared.record.retired = directory.delete()
-        with logs.also_to(directory.log_file):
+        with logs.also_to(directory.log_file, cleared.logged):
             job = _begin(request, options, cleared)
             afterwards.callback(index.update, directory.root)
             afterwards.enter_context(mirror.following(directory, target))

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 
+from runner import logs
 from runner.engine import checkpoints, dumps
 from runner.engine.batches import Fetcher, Piece, loading, training_orders
 from runner.engine.devices import kernels
@@ -206,7 +207,8 @@ class Loop:
 def train_job(job: Job, group: Group, stop: StopRequest, materials: Materials | None = None) -> int:
     """Train as one rank. Without `materials` from the checks before the launch, this process builds its own."""
     if materials is None:
-        materials = Materials.of(configure(job.settings), job.info)
+        with logs.muted(logging.WARNING):  # the checks have reported the data's problems already
+            materials = Materials.of(configure(job.settings), job.info)
         if job.checkpoint is None:
             materials.load_pretrained()
     return Loop(job, materials, group, stop).run()

@@ -1,5 +1,6 @@
 """Everything that can be checked before a run's directory is touched."""
 
+import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from runner import logs
 from runner.engine import changes, checkpoints, optimizers
 from runner.engine.batches import Fetcher, training_orders
 from runner.engine.devices import Placement, place, to_device
@@ -39,6 +41,8 @@ class Cleared:
     """Changes of data or code that the user let through."""
     transferred: bool
     """The task holds a finetune's first weights, which no checkpoint has yet."""
+    logged: list[logging.LogRecord]
+    """What the task said about its data."""
 
 
 def clear(
@@ -55,7 +59,7 @@ def clear(
     if placement.processes > 1 and not processes and recipe.task_class.__module__ == "__main__":
         raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
 
-    with missing_paths_explained(config):
+    with missing_paths_explained(config), logs.remembered() as lines:
         info = _stored_info(directory) if has_weights else recipe.describe()
         materials = Materials.of(recipe, info)
         data = changes.fingerprints(materials)
@@ -72,7 +76,7 @@ def clear(
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
     if finished:
-        return Cleared(materials, info, placement, record, changed, False)
+        return Cleared(materials, info, placement, record, changed, False, lines)
 
     labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
     record.config = config.values | {"run": config.values["run"] | labels}  # a name outlasts the flag that gave it
@@ -86,7 +90,8 @@ def clear(
         _start_from_source(request, record, stored, materials if not has_weights else None)
     elif not has_weights:
         materials.load_pretrained()
-    return Cleared(materials, info, placement, record, changed, bool(config.finetune.source) and not has_weights)
+    transferred = bool(config.finetune.source) and not has_weights
+    return Cleared(materials, info, placement, record, changed, transferred, lines)
 
 
 def _stored_info(directory: RunDirectory) -> dict[str, Any]:

@@ -51,7 +51,6 @@ def _train(scratch: Path, stop: signals.StopRequest) -> bool:
                 stack.enter_context(logs.also_to(job.directory.log_file))
             else:
                 logging.disable(logging.INFO)
-            logging.getLogger("runner.data").setLevel(logging.ERROR)  # the launcher has reported the data's problems
             number = train_job(job, group, stop)
         if number and group.leads:
             atomic.write_text(scratch / "signal", str(number))

@@ -80,5 +80,5 @@ def resumption(directory: RunDirectory, modifications: Settings) -> Request:
 
 
 def describe_differences(changed: dict[str, tuple[Any, Any]]) -> str:
-    pairs = [f"{key} {as_text(old)[:40]} -> {as_text(new)[:40]}" for key, (old, new) in changed.items()]
+    pairs = [f"{key} {as_text(old)[:24]} -> {as_text(new)[:24]}" for key, (old, new) in changed.items()]
     return abridge(pairs, 8)

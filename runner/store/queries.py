@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from runner.errors import InputError, abridge, suggest
 from runner.store import index
 from runner.store.directory import RunDirectory
-from runner.store.record import Record
+from runner.store.record import Best, Record
 from runner.store.run import Run
 from runner.store.tables import runs, scores
 
@@ -23,6 +23,8 @@ class Filter:
     experiment: str | None = None
     task: str | None = None
     finetuned: bool | None = None
+    like: Best | None = None
+    """Only runs whose scores can be compared with this one."""
 
     def clauses(self) -> list[Any]:
         stored_status = "running" if self.status == "crashed" else self.status
@@ -30,6 +32,8 @@ class Filter:
         clauses = [column == value for column, value in wanted.items() if value is not None]
         if self.finetuned is not None:
             clauses.append(runs.c.parent.is_not(None) if self.finetuned else runs.c.parent.is_(None))
+        if self.like:
+            clauses += [runs.c.data == self.like.data, runs.c.metric == self.like.metric]
         return clauses
 
 

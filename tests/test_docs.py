@@ -1,0 +1,48 @@
+"""The docs say what the code does."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from runner.cli import main
+
+CHECKOUT = Path(__file__).parents[1]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_reference_is_current():
+    generated = runpy.run_path(str(CHECKOUT / "docs/generate.py"))
+    assert generated["PAGE"].read_text() == generated["page"](), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists()
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if line.startswith("runner "):
+            name, *arguments = shlex.split(line, comments=True)[1:]
+            with main.make_context("runner", [name]) as context:
+                main.commands[name].make_context(name, arguments, parent=context)
+
+
+def test_the_example_task_learns(project):
+    page = CHECKOUT / "docs/tasks.md"
+    Path("config.ini").unlink()
+    Path("parity.py").write_text(blocks(page, "python")[0])
+    run = project.json(*shlex.split(blocks(page, "sh")[0])[1:], MLFLOW_TRACKING_URI="off")
+    assert run["best"]["value"] == 1
+
+
+@pytest.mark.parametrize("recipe", sorted(CHECKOUT.glob("configs/*.ini")), ids=lambda path: path.stem)
+def test_init_writes_each_recipe(project, recipe):
+    assert "exists already" in project.refuses("init", recipe.stem)
+    project("init", recipe.stem, "-o", "mine.ini")
+    assert project("id", "-c", "mine.ini").stdout == project("id", "-c", recipe).stdout
