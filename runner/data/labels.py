@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,15 @@ class Box(NamedTuple):
     name: str
     corners: Corners
     difficult: bool = False
+    crowd: bool = False
+    area: float | None = None  # of its mask, where the file states one
 
 
 class LabelledImage(NamedTuple):
     name: str  # the path below the data set's root
     file_bytes: int
     boxes: Sequence[Box]
+    size: tuple[int, int] = (0, 0)  # width, height
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,11 @@ class Labels:
     corners: NDArray[np.float32]  # (boxes, 4)
     class_ids: NDArray[np.int64]  # (boxes,), into `classes`
     difficult: NDArray[np.bool_]  # (boxes,)
+    crowd: NDArray[np.bool_]  # (boxes,)
+    areas: NDArray[np.float64]  # (boxes,), for COCO's size classes
+    sizes: NDArray[np.int64]  # (images, 2), width and height
+    image_ids: NDArray[Any]  # (images,), as COCO results must name them
+    category_ids: Mapping[str, int]  # by class, likewise
     problems: tuple[str, ...] = ()  # what was left out or is in doubt, each naming its file
 
     @classmethod
@@ -50,6 +58,11 @@ class Labels:
             corners=np.array([box.corners for box in boxes], np.float32).reshape(-1, 4),
             class_ids=np.array([ids[box.name] for box in boxes], np.int64),
             difficult=np.array([box.difficult for box in boxes], np.bool_),
+            crowd=np.array([box.crowd for box in boxes], np.bool_),
+            areas=np.array([_area(box) for box in boxes], np.float64),
+            sizes=np.array([image.size for image in images], np.int64).reshape(-1, 2),
+            image_ids=np.arange(1, len(images) + 1),
+            category_ids={name: i + 1 for name, i in ids.items()},
             problems=tuple(problems),
         )
 
@@ -72,6 +85,8 @@ class Labels:
             corners=self.corners[keep],
             class_ids=class_ids[keep],
             difficult=self.difficult[keep],
+            crowd=self.crowd[keep],
+            areas=self.areas[keep],
         )
 
     def digest(self) -> str:
@@ -81,3 +96,8 @@ class Labels:
         for array in (used.file_bytes, used.starts, used.corners, used.class_ids, used.difficult):
             digest.update(array.astype("<f8").tobytes())
         return digest.hexdigest()
+
+
+def _area(box: Box) -> float:
+    left, top, right, bottom = box.corners
+    return (right - left) * (bottom - top) if box.area is None else box.area

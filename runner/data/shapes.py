@@ -19,7 +19,7 @@ class Shapes:
         if split not in COUNTS:
             return None
         names = (f"{split}/{index:04}" for index in range(COUNTS[split]))
-        return Labels.pack([LabelledImage(name, 0, _lay_out(_generator(name))) for name in names])
+        return Labels.pack([LabelledImage(name, 0, _lay_out(_generator(name)), (SIDE, SIDE)) for name in names])
 
     def remedy(self, split: str) -> str:
         return f"Its splits are {', '.join(COUNTS)}."

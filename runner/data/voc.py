@@ -131,7 +131,7 @@ class VocFolder:
             else:
                 corners = ", ".join(f"{value:g}" for value in box.corners)
                 problems.append(f"{where}: left out the {box.name} box ({corners}), which has no area in the image")
-        return LabelledImage(self._name(picture), picture.stat().st_size, boxes)
+        return LabelledImage(self._name(picture), picture.stat().st_size, boxes, (width, height))
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from runner import Section
 from runner.data.augment import Augment
-from runner.data.detection import Batch, DetectionData
+from runner.data.detection import Batch
+from runner.data.section import DetectionData
 from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, convolution
 from runner.tasks.centernet_maps import Maps, decode, losses, read_maps
 from runner.tasks.detector import Detections, Detector

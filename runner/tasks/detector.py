@@ -1,24 +1,17 @@
 """What detectors share: data, records, scores and pictures. A subclass adds `forward` and `detect`."""
 
-import functools
-import logging
 from typing import Any, NamedTuple
 
 from PIL.Image import Image
 from torch import Tensor
 
-from runner import InputError, Task
+from runner import Task
 from runner.data.augment import Augment
-from runner.data.detection import Batch, DetectionData, DetectionSet, Sample, collate
-from runner.data.labels import Labels
-from runner.data.sources import Source, open_source
-from runner.errors import abridge, suggest
+from runner.data.detection import Batch, DetectionSet, Sample, collate
+from runner.data.section import DetectionData
+from runner.data.splits import Splits, find_classes
 from runner.tasks.box_pictures import PICTURED, truth_and_predictions
 from runner.tasks.box_scores import coco_scores
-
-log = logging.getLogger(__name__)
-
-REPORTED = 20  # problems of a split that are warnings; the rest are logged at debug level
 
 
 class Detections(NamedTuple):
@@ -37,37 +30,28 @@ class Detector(Task):
         self.data = data
         self.augment = augment
         self.classes: list[str] = list(info["classes"])
-        self._splits: dict[str, Labels | None] = {}
+        self.splits = Splits(data, self.classes)
 
     def detect(self, images: Tensor) -> list[Detections]:
         """Find the objects in uint8 images of shape (batch, 3, height, width)."""
         raise NotImplementedError
 
+    def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
+        """Named maps from 0 to 1, each (batch, rows, columns) over the whole input, to be drawn on top of it."""
+        return {}
+
     @classmethod
     def describe(cls, data: DetectionData) -> dict[str, Any]:
-        source = open_source(data.root)
-        found: set[str] = set()
-        for split in ("train", "val"):
-            labels = source.labels(split)
-            if labels is None:
-                raise InputError(f"data/root {data.root} has no {split} split. {source.remedy(split)}")
-            if not labels.classes:
-                why = f" ({abridge(labels.problems, 2)})" if labels.problems else ""
-                raise InputError(f"The {split} split of {data.root} has no objects{why}. Add labelled images to it.")
-            found.update(labels.classes)
-        for name in data.classes:
-            if name not in found:
-                raise InputError(f"data/classes names {name}, which is not in {data.root}. {suggest(name, found)}")
-        return {"classes": list(data.classes or sorted(found))}
+        return {"classes": find_classes(data)}
 
     def dataset(self, split: str) -> DetectionSet | None:
-        labels = self._labels(split)
+        labels = self.splits.labels(split)
         if labels is None:
             return None
-        return DetectionSet(self._source, labels, self.data.size, self.augment if split == "train" else None)
+        return DetectionSet(self.splits.source, labels, self.data.size, self.augment if split == "train" else None)
 
     def fingerprint(self, split: str) -> str | None:
-        labels = self._labels(split)
+        labels = self.splits.labels(split)
         return None if labels is None else labels.digest()
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
@@ -97,37 +81,5 @@ class Detector(Task):
 
     def draw(self, batch: Batch) -> dict[str, Image]:
         records = self.predict(batch)[:PICTURED]
-        images = [self._source.pixels(record["image"]) for record in records]
+        images = [self.splits.source.pixels(record["image"]) for record in records]
         return {"detections": truth_and_predictions(images, records, self.classes)}
-
-    @functools.cached_property
-    def _source(self) -> Source:
-        return open_source(self.data.root)
-
-    def _labels(self, split: str) -> Labels | None:
-        if split not in self._splits:
-            labels = self._source.labels(split)
-            self._splits[split] = None if labels is None else self._in_own_classes(labels, split)
-        return self._splits[split]
-
-    def _in_own_classes(self, labels: Labels, split: str) -> Labels:
-        where, problems = f"The {split} split of {self.data.root}", labels.problems
-        unknown = [name for name in labels.classes if name not in self.classes]
-        if unknown and len(unknown) == len(labels.classes):
-            raise InputError(
-                f"{where} has only {abridge(unknown)}, and the model detects {abridge(self.classes)}. "
-                "Use data of those classes, or finetune with --ignore 'head.*'."
-            )
-        if unknown and not self.data.classes:
-            problems = (f"left out the boxes of {abridge(unknown)}, which the model does not detect", *problems)
-        if problems:
-            _report(where, problems)
-        return labels.select(self.classes)
-
-
-@functools.cache  # a command may build its task several times
-def _report(where: str, problems: tuple[str, ...]) -> None:
-    for number, problem in enumerate(problems):
-        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
-    if len(problems) > REPORTED:
-        log.warning("%s has %d more problems, which are logged at debug level", where, len(problems) - REPORTED)

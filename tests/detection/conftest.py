@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from runner.data.augment import Augment
-from runner.data.detection import DetectionData
+from runner.data.section import DetectionData
 from runner.tasks.centernet import CenterNet, CenterNetModel
 
 REAL_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"

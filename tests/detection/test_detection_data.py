@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from runner import InputError
 from runner.data.augment import Augment, Scene, augment, crop, recolour, stretch
-from runner.data.detection import DetectionData
+from runner.data.section import DetectionData
 from runner.data.shapes import Shapes
 
 
