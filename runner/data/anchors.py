@@ -1,0 +1,64 @@
+"""Anchor boxes, clustered from a data set's boxes by k-means with IoU as the likeness."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+CLUSTERED = 20_000  # boxes at most; more would not move the anchors
+ROUNDS = 100  # at most
+
+
+def fit_anchors(sides: NDArray[np.floating[Any]], count: int) -> NDArray[np.float64]:
+    """`count` widths and heights that fit `sides` (boxes, 2), smallest area first.
+
+    The result does not depend on the boxes' order. With fewer distinct boxes than anchors, anchors repeat.
+    """
+    boxes = np.asarray(sides, np.float64).reshape(-1, 2)
+    boxes = boxes[(np.isfinite(boxes) & (boxes > 0)).all(1)]
+    if not len(boxes):
+        raise ValueError("anchors need at least one box with an area")
+    boxes = _spread(_by_area(boxes), min(len(boxes), CLUSTERED))
+    # k-means finds only a local optimum, so it starts both from the common boxes and from the outlying ones.
+    fits = [_k_means(boxes, start) for start in (_spread(boxes, count), _farthest(boxes, count))]
+    return _by_area(max(fits, key=lambda anchors: mean_iou(boxes, anchors)))
+
+
+def mean_iou(sides: NDArray[np.floating[Any]], anchors: NDArray[np.floating[Any]]) -> float:
+    """How well anchors fit: the mean IoU of each box with its best anchor, when their centres coincide."""
+    return float(_ious(sides, anchors).max(1).mean())
+
+
+def _k_means(boxes: NDArray[np.float64], anchors: NDArray[np.float64]) -> NDArray[np.float64]:
+    for _ in range(ROUNDS):
+        nearest = _ious(boxes, anchors).argmax(1)
+        members = np.bincount(nearest, minlength=len(anchors))[:, None]
+        totals = np.stack([np.bincount(nearest, side, len(anchors)) for side in boxes.T], 1)
+        moved = np.where(members > 0, totals / np.maximum(members, 1), anchors)
+        if np.allclose(moved, anchors, rtol=1e-4, atol=0):
+            return moved
+        anchors = moved
+    return anchors
+
+
+def _spread(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """The middle box of each of `count` equal parts."""
+    return boxes[(2 * np.arange(count) + 1) * len(boxes) // (2 * count)]
+
+
+def _farthest(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """The median box, and then each time the box that the chosen ones fit worst."""
+    chosen = [len(boxes) // 2]
+    while len(chosen) < count:
+        chosen.append(int(_ious(boxes, boxes[chosen]).max(1).argmin()))
+    return boxes[chosen]
+
+
+def _by_area(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    return boxes[np.lexsort((boxes[:, 0], boxes.prod(1)))]
+
+
+def _ious(sides: NDArray[np.floating[Any]], anchors: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
+    shared = np.minimum(sides[:, :1], anchors[:, 0]) * np.minimum(sides[:, 1:], anchors[:, 1])  # (boxes, anchors)
+    ious: NDArray[np.floating[Any]] = shared / (sides.prod(1)[:, None] + anchors.prod(1) - shared)
+    return ious
