@@ -1,22 +1,22 @@
-"""Fitting an image and its boxes to the network's input, plainly or at random."""
+"""Random views of training images."""
 
 import math
 import random
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated
 
-import torch
 from pydantic import Field, field_validator
 from torch import Tensor
-from torch.nn import functional as F
 
-from runner import Section
+from runner import Section, added
+from runner.data.colour import blur, recolour, shift_hue
+from runner.data.scene import Fit, Outline, Scene, Size, crop, flip, join, placement, rotate, stretch, transpose
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Zoom = Annotated[float, Field(ge=0.1, le=4)]
 
-PADDING = 114  # a mid grey
-THINNEST = 2  # input pixels; what a crop leaves of a box must be at least this wide and high
+SEAMS = 0.25, 0.75  # where a mosaic's tiles may meet, as fractions of the input's size
 
 
 class Augment(Section):
@@ -34,6 +34,20 @@ class Augment(Section):
     """A box is dropped when the crop leaves less than this fraction of its area."""
     colour: Fraction = 0.2
     """The greatest relative change of brightness, of contrast and of saturation."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = added(0.0)
+    """The greatest shift of hue, as a fraction of the colour wheel."""
+    blur: Fraction = added(0.0)
+    """The probability of a Gaussian blur."""
+    blur_sigma: Annotated[float, Field(ge=0.1, le=16)] = added(1.5)
+    """The greatest standard deviation of that blur, in input pixels."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = added(0.0)
+    """The greatest rotation either way, in degrees."""
+    outline: Outline = added("ellipse")
+    """What a rotated box is fitted to: the `ellipse` inside the old box, or the whole `rectangle`, which grows."""
+    transpose: Fraction = added(0.0)
+    """The probability of swapping x and y. With both flips it gives every quarter turn, and boxes stay exact."""
+    mosaic: Fraction = added(0.0)
+    """The probability that the input is four tiles, cut from this image and from three others."""
 
     @field_validator("scale")
     @classmethod
@@ -43,63 +57,57 @@ class Augment(Section):
         return scale
 
 
-@dataclass(frozen=True)
-class Scene:
-    image: Tensor  # uint8 (3, height, width)
-    boxes: Tensor  # float32 (boxes, 4), corners in this image's pixels
-    labels: Tensor  # int64 (boxes,)
+def augment(scene: Scene, size: Size, fit: Fit, settings: Augment, another: Callable[[], Scene]) -> Scene:
+    """A random view. It draws from `random`, which the runner seeds for each sample; `another` fills a mosaic.
+
+    An added option draws no number while it is off, so that runs which began without it resume exactly.
+    """
+    if not _happens(settings.mosaic):
+        view = _view(scene, size, size, fit, settings)
+    else:
+        x, y = (round(side * random.uniform(*SEAMS)) for side in size)
+        scenes = [scene, another(), another(), another()]
+        random.shuffle(scenes)
+        rows = [
+            join([_view(scenes.pop(), size, (width, height), fit, settings) for width in (x, size[0] - x)], axis=0)
+            for height in (y, size[1] - y)
+        ]
+        view = join(rows, axis=1)
+    return replace(view, image=_retouch(view.image, settings))
 
 
-def stretch(scene: Scene, size: tuple[int, int]) -> Scene:
-    """Resize to (width, height), whatever the aspect ratio."""
-    height, width = scene.image.shape[1:]
-    if (width, height) == size:
-        return scene
-    image = F.interpolate(scene.image[None], size[::-1], mode="bilinear", antialias=True)[0]
-    return Scene(image, scene.boxes * torch.tensor([size[0] / width, size[1] / height] * 2), scene.labels)
-
-
-def augment(scene: Scene, size: tuple[int, int], settings: Augment) -> Scene:
-    """A random view of (width, height). It draws from `random`, which the runner seeds for each sample."""
+def _view(scene: Scene, size: Size, window: Size, fit: Fit, settings: Augment) -> Scene:
+    """A random `window` onto the scene, where a zoom of 1 is its scale in an input of `size`."""
     zoom = math.exp(random.uniform(*map(math.log, settings.scale)))
-    zoomed = round(size[0] * zoom), round(size[1] * zoom)
-    left, top = (_crop_start(have, want, settings.shift) for have, want in zip(zoomed, size, strict=True))
-    scene = crop(stretch(scene, zoomed), (left, top), size, settings.min_visible)
+    _, (width, height) = placement(scene.size, size, fit)
+    scene = stretch(scene, (max(round(width * zoom), 1), max(round(height * zoom), 1)))
+    if _happens(settings.transpose):
+        scene = transpose(scene)
+    left, top = (_crop_start(have, want, settings.shift) for have, want in zip(scene.size, window, strict=True))
+    if settings.rotation:
+        width, height = scene.size
+        scene = rotate(scene, random.uniform(-settings.rotation, settings.rotation), settings.outline)
+        left, top = left + (scene.size[0] - width) // 2, top + (scene.size[1] - height) // 2
+    scene = crop(scene, (left, top), window, settings.min_visible)
     if random.random() < settings.horizontal_flip:
         scene = flip(scene, axis=0)
     if random.random() < settings.vertical_flip:
         scene = flip(scene, axis=1)
-    if settings.colour:
-        gains = (1 + random.uniform(-settings.colour, settings.colour) for _ in range(3))
-        scene = replace(scene, image=recolour(scene.image, *gains))
     return scene
 
 
-def crop(scene: Scene, start: tuple[int, int], size: tuple[int, int], min_visible: float) -> Scene:
-    """The window of (width, height) at (left, top), padded where it leaves the image."""
-    (left, top), (width, height) = start, size
-    margins = -left, left + width - scene.image.shape[2], -top, top + height - scene.image.shape[1]
-    whole = scene.boxes - torch.tensor(start * 2)
-    boxes = whole.clamp(min=0).minimum(torch.tensor(size * 2))
-    sides, whole_sides = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
-    keep = (sides.prod(1) >= min_visible * whole_sides.prod(1)) & (sides >= whole_sides.clamp(max=THINNEST)).all(1)
-    return Scene(F.pad(scene.image, margins, value=PADDING), boxes[keep], scene.labels[keep])
+def _retouch(image: Tensor, settings: Augment) -> Tensor:
+    if settings.colour:
+        image = recolour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
+    if settings.hue:
+        image = shift_hue(image, random.uniform(-settings.hue, settings.hue))
+    if _happens(settings.blur):
+        image = blur(image, random.uniform(0.1, settings.blur_sigma))
+    return image
 
 
-def flip(scene: Scene, axis: int) -> Scene:
-    """Mirror x (axis 0) or y (axis 1)."""
-    boxes = scene.boxes.clone()
-    boxes[:, [axis, axis + 2]] = scene.image.shape[2 - axis] - scene.boxes[:, [axis + 2, axis]]
-    return Scene(scene.image.flip(2 - axis), boxes, scene.labels)
-
-
-def recolour(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
-    """Apply three gains, for each of which 1 changes nothing."""
-    gain = brightness * contrast
-    mean = int(image.sum()) / image.numel()  # an integer sum does not depend on the number of threads
-    pixels = image.float()
-    grey = (pixels[0] + pixels[1] + pixels[2]) * (gain * (1 - saturation) / 3) + brightness * (1 - contrast) * mean
-    return pixels.mul_(gain * saturation).add_(grey).round_().clamp_(0, 255).to(torch.uint8)
+def _happens(probability: float) -> bool:
+    return probability > 0 and random.random() < probability
 
 
 def _crop_start(have: int, want: int, shift: float) -> int:

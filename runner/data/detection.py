@@ -1,5 +1,6 @@
 """A detector's samples and batches."""
 
+import random
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner.data.augment import Augment, Scene, augment, stretch
+from runner.data.augment import Augment, augment
+from runner.data.images import Pixels
 from runner.data.labels import Labels
+from runner.data.scene import Fit, Scene, fit_into, placement
+from runner.data.section import DetectionData
 from runner.data.sources import Source
 
 
@@ -26,11 +30,14 @@ class Original:
     crowd: NDArray[np.bool_]
     areas: NDArray[np.float64]
     image_id: int | str
+    fit: Fit = "stretch"  # how the image was put into the input
 
     def restore(self, boxes: Tensor, input_size: tuple[int, int]) -> Tensor:
         """Take corners from the pixels of an input that was not augmented to the original's, and clip them."""
+        start, inner = placement(self.size, input_size, self.fit)
         limits = boxes.new_tensor(self.size * 2)
-        return (boxes * limits / boxes.new_tensor(input_size * 2)).clamp(min=0).minimum(limits)
+        boxes = (boxes - boxes.new_tensor(start * 2)) * limits / boxes.new_tensor(inner * 2)
+        return boxes.clamp(min=0).minimum(limits)
 
 
 Sample = tuple[Scene, Original]
@@ -47,22 +54,52 @@ class Batch(TypedDict):
 class DetectionSet(Dataset[Sample]):
     source: Source
     labels: Labels
-    size: tuple[int, int]
+    data: DetectionData
     augment: Augment | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> Sample:
+        scene, original = self._read(index)
+        if self.augment is None:
+            return fit_into(scene, self.data.size, self.data.fit), original
+        return augment(scene, self.data.size, self.data.fit, self.augment, self._another), original
+
+    def _another(self) -> Scene:
+        return self._read(random.randrange(len(self)))[0]
+
+    def _read(self, index: int) -> Sample:
         labels, name, rows = self.labels, str(self.labels.names[index]), self.labels.rows(index)
         pixels = self.source.pixels(name)
-        size = pixels.shape[1], pixels.shape[0]
-        columns = labels.corners, labels.class_ids, labels.difficult, labels.crowd, labels.areas
-        corners, class_ids, difficult, crowd, areas = (column[rows] for column in columns)
-        original = Original(name, size, corners, class_ids, difficult, crowd, areas, labels.image_ids[index].item())
-        image = torch.from_numpy(pixels).permute(2, 0, 1)
-        scene = Scene(image, torch.tensor(original.boxes), torch.tensor(original.labels))
-        return augment(scene, self.size, self.augment) if self.augment else stretch(scene, self.size), original
+        original = Original(
+            name=name,
+            size=(pixels.shape[1], pixels.shape[0]),
+            boxes=labels.corners[rows],
+            labels=labels.class_ids[rows],
+            difficult=labels.difficult[rows],
+            crowd=labels.crowd[rows],
+            areas=labels.areas[rows],
+            image_id=labels.image_ids[index].item(),
+            fit=self.data.fit,
+        )
+        return _scene(pixels, original), original
+
+
+def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
+    """A sample of an image that belongs to no data set."""
+    original = Original(
+        name=name,
+        size=(pixels.shape[1], pixels.shape[0]),
+        boxes=np.zeros((0, 4), np.float32),
+        labels=np.zeros(0, np.int64),
+        difficult=np.zeros(0, np.bool_),
+        crowd=np.zeros(0, np.bool_),
+        areas=np.zeros(0),
+        image_id=name,
+        fit=data.fit,
+    )
+    return fit_into(_scene(pixels, original), data.size, data.fit), original
 
 
 def collate(samples: list[Sample]) -> Batch:
@@ -73,3 +110,10 @@ def collate(samples: list[Sample]) -> Batch:
         labels=[scene.labels for scene in scenes],
         originals=[original for _, original in samples],
     )
+
+
+def _scene(pixels: Pixels, original: Original) -> Scene:
+    """A crowd region is no object to learn."""
+    image = torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1)
+    objects = ~original.crowd
+    return Scene(image, torch.tensor(original.boxes[objects]), torch.tensor(original.labels[objects]))

@@ -48,7 +48,7 @@ class Detector(Task):
         labels = self.splits.labels(split)
         if labels is None:
             return None
-        return DetectionSet(self.splits.source, labels, self.data.size, self.augment if split == "train" else None)
+        return DetectionSet(self.splits.source, labels, self.data, self.augment if split == "train" else None)
 
     def fingerprint(self, split: str) -> str | None:
         labels = self.splits.labels(split)
