@@ -6,20 +6,40 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from runner import Section
+from runner import Section, added
 
 Side = Annotated[int, Field(ge=64, le=4096)]
+Url = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9+.-]+://")]  # as a Path it would lose a slash
+Format = Literal["auto", "voc", "coco", "yolo"]
+
+SPLITS = ("train", "val", "test")
 
 
 class DetectionData(Section):
     """Where the images and labels are, and how the network sees them."""
 
-    root: Annotated[Literal["generated:shapes"] | Path, Field(union_mode="left_to_right")]
-    """A Pascal VOC folder, or `generated:shapes` for a built-in set that needs no download."""
+    root: Annotated[Literal["generated:shapes"] | Url | Path, Field(union_mode="left_to_right")]
+    """A Pascal VOC, COCO or YOLO folder; its data.yaml, obj.data or JSON file; a zip or tar archive of it, or that
+    archive's URL; or `generated:shapes` for a built-in set that needs no download."""
     size: tuple[Side, Side] = (512, 512)
-    """The network's input in pixels, width first: `320`, `320 240` or `320x240`. Images are stretched to it."""
+    """The network's input in pixels, width first: `320`, `320 240` or `320x240`."""
     classes: tuple[str, ...] = ()
     """The classes to detect, in this order; other objects are background. By default all of them, sorted by name."""
+    fit: Literal["stretch", "letterbox"] = added("stretch")
+    """How an image is brought to `size`: stretched, or scaled with its aspect ratio kept and padded."""
+    format: Format = added("auto")
+    """The format of the labels. It needs naming only where a folder holds several."""
+    splits: tuple[str, ...] = added(())
+    """Which parts of the set make each split, as in `train=VOC2007/trainval+VOC2012/trainval, val=VOC2007/test`.
+    `runner data` lists the parts. A split that is not named here is found by its usual names."""
+    sha256: str | None = added(None)
+    """The SHA-256 that the archive of `root` must have."""
+
+    @property
+    def parts(self) -> dict[str, list[str]]:
+        """`splits` as the names of each split's parts."""
+        pairs = (entry.partition("=") for entry in self.splits)
+        return {split: names.split("+") for split, _, names in pairs}
 
     @field_validator("size", mode="before")
     @classmethod
@@ -36,3 +56,29 @@ class DetectionData(Section):
         if repeated := sorted({name for name in classes if classes.count(name) > 1}):
             raise ValueError(f"name {', '.join(repeated)} only once")
         return classes
+
+    @field_validator("splits", mode="before")
+    @classmethod
+    def _one_entry_a_split(cls, splits: Any) -> list[str]:
+        """In one spelling and order, so that equal choices have equal ids."""
+        if isinstance(splits, dict):
+            splits = [f"{k}={'+'.join(map(str, v)) if isinstance(v, list) else v}" for k, v in splits.items()]
+        words = splits if isinstance(splits, list | tuple) else str(splits).split(",")
+        text = re.sub(r"\s*([=+])\s*", r"\1", "\n".join(str(word).strip() for word in words))
+        entries: dict[str, str] = {}
+        for entry in text.splitlines():
+            split, _, joined = entry.partition("=")
+            split, names = split.lower(), [name.replace("\\", "/").strip("/") for name in joined.split("+")]
+            if split not in SPLITS or not all(names):
+                raise ValueError(f"write train, val or test, then = and its parts, as in train=a+b, not {entry!r}")
+            if split in entries:
+                raise ValueError(f"name {split} only once, and join its parts with +")
+            entries[split] = "+".join(names)
+        return [f"{split}={entries[split]}" for split in SPLITS if split in entries]
+
+    @field_validator("sha256")
+    @classmethod
+    def _hex_digest(cls, digest: str | None) -> str | None:
+        if digest is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
+            raise ValueError("write the 64 hex digits that `sha256sum FILE` prints")
+        return digest and digest.lower()
