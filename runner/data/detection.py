@@ -1,14 +1,15 @@
 """A detector's samples and batches."""
 
+import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from runner.data.augment import Augment, augment
 from runner.data.images import Pixels
@@ -16,6 +17,8 @@ from runner.data.labels import Labels
 from runner.data.scene import Fit, Scene, fit_into, placement
 from runner.data.section import DetectionData
 from runner.data.sources import Source
+
+REMEMBERED = 256 * 2**20  # bytes; a split whose decoded images fit in this is decoded only once
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Original:
     difficult: NDArray[np.bool_]
     crowd: NDArray[np.bool_]
     areas: NDArray[np.float64]
-    image_id: int | str
+    image_id: int | str | None  # None outside any data set
     fit: Fit = "stretch"  # how the image was put into the input
 
     def restore(self, boxes: Tensor, input_size: tuple[int, int]) -> Tensor:
@@ -56,6 +59,7 @@ class DetectionSet(Dataset[Sample]):
     labels: Labels
     data: DetectionData
     augment: Augment | None = None
+    _decoded: dict[str, Pixels] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,7 +75,7 @@ class DetectionSet(Dataset[Sample]):
 
     def _read(self, index: int) -> Sample:
         labels, name, rows = self.labels, str(self.labels.names[index]), self.labels.rows(index)
-        pixels = self.source.pixels(name)
+        pixels = self._pixels(name)
         original = Original(
             name=name,
             size=(pixels.shape[1], pixels.shape[0]),
@@ -85,6 +89,18 @@ class DetectionSet(Dataset[Sample]):
         )
         return _scene(pixels, original), original
 
+    def _pixels(self, name: str) -> Pixels:
+        # Loader workers would each grow a copy, and their decoding does not hold up training.
+        if not self._is_small or get_worker_info() is not None:
+            return self.source.pixels(name)
+        if name not in self._decoded:
+            self._decoded[name] = self.source.pixels(name)
+        return self._decoded[name]
+
+    @functools.cached_property
+    def _is_small(self) -> bool:
+        return bool(self.labels.sizes.all() and 3 * self.labels.sizes.prod(1).sum() <= REMEMBERED)
+
 
 def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
     """A sample of an image that belongs to no data set."""
@@ -96,7 +112,7 @@ def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
         difficult=np.zeros(0, np.bool_),
         crowd=np.zeros(0, np.bool_),
         areas=np.zeros(0),
-        image_id=name,
+        image_id=None,
         fit=data.fit,
     )
     return fit_into(_scene(pixels, original), data.size, data.fit), original

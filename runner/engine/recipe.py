@@ -20,7 +20,11 @@ from runner.engine.portable import portable
 from runner.engine.task import Task, defines
 from runner.errors import InputError, suggest
 
-BUILT_IN = {"centernet": "runner.tasks.centernet:CenterNet"}
+BUILT_IN = {
+    "centernet": "runner.tasks.centernet:CenterNet",
+    "yolo2": "runner.tasks.yolo2:Yolo2",
+    "torchvision": "runner.tasks.torchvision_detector:TorchvisionDetector",
+}
 
 
 @dataclass(frozen=True)

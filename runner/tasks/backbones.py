@@ -69,7 +69,9 @@ class SmallBackbone(Backbone):
 
 
 class TimmBackbone(Backbone):
-    def __init__(self, name: str, size: tuple[int, int], stride: int) -> None:
+    def __init__(self, name: str, size: tuple[int, int], stride: int, built_in: Sequence[str] = (SMALL,)) -> None:
+        """`built_in` are the task's own backbones, which a misspelt name may have meant."""
+        _check_name(name, built_in)
         net = _create(name, size, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
         self.name, self.size, self.net = name, size, net
@@ -109,15 +111,20 @@ class TimmBackbone(Backbone):
             weight.requires_grad_(gradient is not None)
 
 
-def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
+def _check_name(name: str, built_in: Sequence[str]) -> None:
     import timm  # takes seconds, and imports torchvision
 
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
-        raise InputError(f"model/backbone {name} is unknown. {suggest(architecture, [SMALL, *timm.list_models()])}")
+        raise InputError(f"model/backbone {name} is unknown. {suggest(architecture, [*built_in, *timm.list_models()])}")
     tagged = timm.list_pretrained(f"{architecture}.*")
     if tag and name not in tagged:
         raise InputError(f"model/backbone {name} has an unknown tag. {suggest(name, tagged or [architecture])}")
+
+
+def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
+    import timm
+
     fixed = timm.models.get_pretrained_cfg_value(name, "fixed_input_size")
     options: dict[str, Any] = {"img_size": size[::-1]} if fixed else {}
     try:

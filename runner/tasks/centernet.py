@@ -110,8 +110,12 @@ class CenterNet(Detector):
     def detect(self, images: Tensor) -> list[Detections]:
         return decode(self.maps(images), self.settings.stride, self.settings.max_detections, self.settings.threshold)
 
+    @torch.no_grad()
+    def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.classes, self.maps(images).logits.sigmoid().unbind(1), strict=True))
+
     def maps(self, images: Tensor) -> Maps:
-        grid = tuple(math.ceil(side / self.settings.stride) for side in images.shape[2:])
+        grid = tuple((side + self.settings.stride - 1) // self.settings.stride for side in images.shape[2:])
         features = self.neck(self.backbone(images), grid)
         # In half precision neighbouring cells would tie, and both would count as peaks.
         with torch.autocast(images.device.type, enabled=False):

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from runner.tasks.detector import Detections
+from runner.tasks.overlaps import EPSILON, as_corners, giou, shared_and_union
 
 SPREAD = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
 NARROWEST = 0.4  # cells, the least standard deviation
 TAUGHT = 0.05  # the height of a Gaussian down to which cells learn its box
 VOTE_REACH = 2  # cells from a peak
 VOTE_IOU = 0.6  # with the peak's box, for a cell to have a vote
-EPSILON = 1e-7
 
 
 class Maps(NamedTuple):
@@ -62,7 +62,7 @@ def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor]) -> dict[str, T
     misses = (maps.centres - (wanted[..., :2] + wanted[..., 2:]) / 2).abs().mean(-1)
     return {
         "heatmap": focal_loss(maps.logits, heat) / objects,
-        "size": (weights * (1 - giou(_corners(maps.centres, maps.sides), wanted))).sum() / objects,
+        "size": (weights * (1 - giou(as_corners(maps.centres, maps.sides), wanted))).sum() / objects,
         "offset": (weights * misses).sum() / objects,
     }
 
@@ -75,20 +75,14 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
     return -torch.where(heat == 1, at_centre, elsewhere).sum()
 
 
-def giou(a: Tensor, b: Tensor) -> Tensor:
-    """The generalised IoU of corresponding corners (..., 4). torchvision's would cost seconds to import."""
-    shared, union = _shared_and_union(a, b)
-    hull = _area(a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:]))
-    return shared / (union + EPSILON) - (hull - union) / (hull + EPSILON)
-
-
 def decode(maps: Maps, stride: int, most: int, threshold: float) -> list[Detections]:
     """The `most` highest peaks of each image's heatmaps that score above `threshold`, with boxes in pixels."""
     peaks = maps.logits == F.max_pool2d(maps.logits, 3, stride=1, padding=1)
     found = []
-    for heat, is_peak, corners in zip(maps.logits.sigmoid(), peaks, _corners(maps.centres, maps.sides), strict=True):
+    for heat, is_peak, corners in zip(maps.logits.sigmoid(), peaks, as_corners(maps.centres, maps.sides), strict=True):
         scores, places = torch.where(is_peak, heat, 0).flatten().topk(min(most, heat.numel()))
-        labels, rows, columns = torch.unravel_index(places, heat.shape)
+        _, height, width = heat.shape
+        labels, rows, columns = places // (height * width), places // width % height, places % width
         boxes = _vote(heat, corners, labels, rows, columns) * stride
         keep = (scores > threshold) & boxes.isfinite().all(1)
         found.append(Detections(boxes[keep], scores[keep], labels[keep]))
@@ -101,7 +95,7 @@ def _vote(heat: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, columns: 
     y = (rows[:, None, None] + steps[:, None]).clamp(0, heat.shape[1] - 1)
     x = (columns[:, None, None] + steps).clamp(0, heat.shape[2] - 1)
     votes = corners[y, x]  # (peaks, window, window, 4)
-    shared, union = _shared_and_union(votes, corners[rows, columns][:, None, None])
+    shared, union = shared_and_union(votes, corners[rows, columns][:, None, None])
     weights = (heat[labels[:, None, None], y, x].square() * (shared >= VOTE_IOU * union))[..., None]
     return (weights * votes).sum((1, 2)) / weights.sum((1, 2))
 
@@ -113,17 +107,3 @@ def _bells(centres: Tensor, deviations: Tensor, count: int) -> Tensor:
     squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[:, None]) / deviations[:, None]).square()
     # The floor keeps products of two bells away from denormal numbers, which are slow.
     return (0.5 * (squares.amin(1, keepdim=True) - squares)).clamp(min=-20).exp()
-
-
-def _shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    shared = _area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
-    return shared, _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
-
-
-def _corners(centres: Tensor, sides: Tensor) -> Tensor:
-    return torch.cat([centres - sides / 2, centres + sides / 2], -1)
-
-
-def _area(top_left: Tensor, bottom_right: Tensor) -> Tensor:
-    width, height = (bottom_right - top_left).clamp(min=0).unbind(-1)
-    return width * height

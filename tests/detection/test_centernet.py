@@ -10,8 +10,9 @@ from pydantic import ValidationError
 
 from runner import InputError
 from runner.tasks.centernet import CenterNetModel
-from runner.tasks.centernet_maps import Maps, decode, focal_loss, giou, losses, read_maps, targets
+from runner.tasks.centernet_maps import Maps, decode, focal_loss, losses, read_maps, targets
 from runner.tasks.detector import Detections
+from runner.tasks.overlaps import giou
 
 
 def batch_of(task, split, indices):
@@ -19,8 +20,9 @@ def batch_of(task, split, indices):
     return task.collate([dataset[i] for i in indices], None)
 
 
-def test_importing_it_loads_no_slow_library():
-    code = "import sys, runner.tasks.centernet; print({'torchvision', 'timm', 'matplotlib'} & set(sys.modules))"
+def test_importing_the_detectors_loads_no_slow_library():
+    tasks = ", ".join(f"runner.tasks.{name}" for name in ("centernet", "yolo2", "torchvision_detector"))
+    code = f"import sys, {tasks}; print({{'torchvision', 'timm', 'matplotlib'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -58,6 +60,13 @@ def test_cells_near_a_peak_vote_if_they_agree_with_it():
     sides[0, 3, 2], sides[0, 3, 4] = 5, 1
     (found,) = decode(Maps(heat.logit(), centres, sides), stride=1, most=5, threshold=0.1)
     assert found.boxes.tolist() == [pytest.approx([1.4, 1.4, 5.6, 5.6])]
+
+
+def test_each_class_has_a_confidence_map_that_peaks_at_its_best_score(centernet):
+    task, images = centernet(info={"classes": ["a", "b"]}).eval(), torch.randint(255, (1, 3, 64, 96), dtype=torch.uint8)
+    maps, (found,) = task.confidence_maps(images), task.detect(images)
+    assert {name: heat.shape for name, heat in maps.items()} == {"a": (1, 8, 12), "b": (1, 8, 12)}
+    assert maps[task.classes[found.labels[0]]].max().item() == pytest.approx(found.scores[0].item())
 
 
 def test_the_focal_loss_is_the_papers():
@@ -130,9 +139,17 @@ def test_records_are_plain_data_in_the_original_pixels(knowing):
         "boxes": [pytest.approx(box) for box in boxes],
         "scores": [0.75, 0.25],
         "labels": ["cat", "dog"],
-        "truth": {"boxes": boxes, "labels": ["cat", "dog"], "difficult": [False, True]},
+        "image_id": 1,
+        "truth": {
+            "boxes": boxes,
+            "labels": ["cat", "dog"],
+            "difficult": [False, True],
+            "crowd": [False, False],
+            "areas": [1200, 2000],
+        },
     }
-    assert task.score([record]) == pytest.approx({"map": 1, "map50": 1, "map75": 1, "ap/cat": 1})
+    scores = task.score([record])
+    assert [scores[name] for name in ("map", "map50", "map75", "ap/cat")] == pytest.approx([1] * 4)
 
 
 def test_the_picture_shows_the_truth_beside_confident_predictions(knowing):

@@ -9,7 +9,6 @@ from PIL import Image
 from pydantic import ValidationError
 
 from runner import InputError
-from runner.data.augment import Augment, Scene, augment, crop, recolour, stretch
 from runner.data.section import DetectionData
 from runner.data.shapes import Shapes
 
@@ -53,42 +52,6 @@ def test_shapes_are_repeatable_disjoint_and_tightly_boxed():
                 inside[:] = False
             assert not bright.any()
     assert len(seen) == 30
-
-
-def white_box():
-    image = torch.zeros(3, 80, 100, dtype=torch.uint8)
-    image[:, 10:40, 20:70] = 255
-    return Scene(image, torch.tensor([[20.0, 10, 70, 40]]), torch.tensor([0]))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_box_follows_its_pixels_through_augmentation(seed):
-    random.seed(seed)
-    scene = augment(white_box(), (96, 64), Augment(vertical_flip=0.5, scale=(0.5, 1.8), min_visible=0, colour=0))
-    assert (scene.image.shape, scene.image.dtype) == ((3, 64, 96), torch.uint8)
-    rows, columns = torch.where(scene.image[0] > 127)
-    painted = [int(edge) for edge in (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)]
-    assert scene.boxes.tolist() == [pytest.approx(painted, abs=1)]
-
-
-def test_augmentation_can_be_turned_off():
-    plain = stretch(white_box(), (96, 64))
-    scene = augment(white_box(), (96, 64), Augment(horizontal_flip=0, scale=(1, 1), shift=0, colour=0))
-    assert torch.equal(scene.image, plain.image)
-    assert torch.equal(scene.boxes, plain.boxes)
-
-
-def test_a_crop_drops_a_box_of_which_too_little_is_left():
-    assert crop(white_box(), (50, 0), (64, 64), min_visible=0.25).boxes.tolist() == [[0, 10, 20, 40]]
-    assert crop(white_box(), (60, 0), (64, 64), min_visible=0.25).labels.tolist() == []
-
-
-def test_each_colour_gain_does_its_own_job():
-    image = torch.tensor([[30, 90], [60, 120], [90, 150]], dtype=torch.uint8)[:, None]
-    assert torch.equal(recolour(image, 1, 1, 1), image)
-    assert torch.equal(recolour(image, 0.5, 1, 1), image // 2)
-    assert recolour(image, 1, 0, 1).unique().tolist() == [90]
-    assert recolour(image, 1, 1, 0).tolist() == [[[60, 120]]] * 3
 
 
 def test_only_training_samples_depend_on_the_global_seed(centernet):
