@@ -111,4 +111,4 @@ class Toy(runner.Task):
         }
 
     def draw(self, batch):
-        return {"weights": Image.fromarray((self.head.weight.sigmoid() * 255).byte().cpu().numpy())}
+        return {"weights": Image.fromarray((self.head.weight.sigmoid() * 255).byte().cpu().numpy()).resize((900, 1))}

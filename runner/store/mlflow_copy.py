@@ -7,9 +7,11 @@ import hashlib
 import os
 import re
 import sqlite3
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +98,6 @@ class Copy:
         self.offset = int(run.data.tags.get("runner.journal", 0))
         self.tags = dict(run.data.tags)
         self.status = run.info.status
-        self.remote = dict(self._listing(None))
         self.sent_at: dict[str, float] = {}
         params = [Param(key_for(key), as_text(value)[:6000]) for key, value in _params(record).items()]
         for chunk in _chunks([param for param in params if param.key not in run.data.params], 100):
@@ -115,8 +116,10 @@ class Copy:
         self._send_metrics()
         self._send_tags(_tags(record, status, self.directory))
         with self._turn():
-            self._send_files(record, everything)
-            self._set_status(status, record)
+            try:
+                self._send_files(everything)
+            finally:  # the artifacts may be in a store of their own, which can fail alone
+                self._set_status(status, record)
             if everything:
                 self.state["stamp"] = stamp
             self._save()
@@ -171,16 +174,20 @@ class Copy:
             del self.tags[key]
         self.tags |= tags
 
-    def _send_files(self, record: Record, everything: bool) -> None:
+    @cached_property
+    def remote(self) -> dict[str, int]:
+        """The size of each artifact that the store has."""
+        return dict(self._listing(None))
+
+    def _send_files(self, everything: bool) -> None:
         directory = self.directory
         pictures = directory.pictures()
+        # MLflow names a picture itself, and writes the thumbnail last.
+        shown = {file.partition("+timestamp+")[0] for file in self.remote if file.endswith(".webp")}
         for name, step, path in pictures:
-            # MLflow names a picture itself, and writes the thumbnail last.
-            prefix = f"images/{name}+step+{step}+"
-            if not any(file.startswith(prefix) and file.endswith(".webp") for file in self.remote):
-                with Image.open(path) as picture:
-                    self.client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)
-                self.remote[f"{prefix}.webp"] = 0
+            if (stem := f"images/{name}+step+{step}") not in shown and (picture := _viewable(path)):
+                self.client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)
+                self.remote[f"{stem}+timestamp+.webp"] = 0
                 self.beat()
         if pictures:
             self._send_tags(self.tags | {"mlflow.loggedImages": "True"})
@@ -188,6 +195,8 @@ class Copy:
         files = {path.name: path for path in own}
         others = set(directory.artifacts.rglob("[!.]*")) - {path for _, _, path in pictures}
         files |= {str(path.relative_to(directory.artifacts)): path for path in sorted(others)}
+        # MLflow's own viewer opens at step 0, so each picture's latest state is also a plain artifact.
+        files |= {f"pictures/{name}.png": path for name, _, path in pictures}
         for name, path in files.items():
             if path.is_file() and (everything or time.monotonic() - self.sent_at.get(name, -1e9) > REFRESH_SECONDS):
                 self._send_file(name, path)
@@ -196,7 +205,10 @@ class Copy:
         stat = path.stat()
         version = [stat.st_size, stat.st_mtime_ns]
         if self.state["files"].get(name) != version or self.remote.get(name) != stat.st_size:
-            self.client.log_artifact(self.run_id, str(path), name.rpartition("/")[0] or None)
+            folder, _, file_name = name.rpartition("/")
+            with tempfile.TemporaryDirectory() as scratch:  # MLflow names an artifact after its file
+                Path(scratch, file_name).symlink_to(path)
+                self.client.log_artifact(self.run_id, str(Path(scratch, file_name)), folder or None)
             self.state["files"][name], self.remote[name] = version, stat.st_size
             self.sent_at[name] = time.monotonic()
             self.beat()
@@ -229,6 +241,17 @@ def key_for(name: str) -> str:
     if key == name and len(key) <= 250:
         return key
     return f"{key[:240]}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _viewable(path: Path) -> Image.Image | None:
+    """MLflow's thumbnailer fails on a picture that is a thin strip. A damaged one is left out."""
+    try:
+        with Image.open(path) as file:
+            picture = file.convert("RGB")
+    except (OSError, Image.DecompressionBombError):
+        return None
+    least = max(picture.size) // 100 + 1
+    return picture.crop((0, 0, max(picture.width, least), max(picture.height, least)))
 
 
 def _name(record: Record) -> str:

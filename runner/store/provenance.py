@@ -22,15 +22,12 @@ MAX_DIFF_CHARACTERS = 5_000_000
 
 def record_attempt(directory: RunDirectory, number: int, project: Path) -> dict[str, Any]:
     """Describe this launch, and keep its uncommitted changes and package list among the run's artifacts."""
-    suffix = "" if number == 1 else f"-{number}"
     packages = _packages()
-    atomic.write_text(
-        directory.artifacts / f"packages{suffix}.txt", "".join(f"{name}=={v}\n" for name, v in packages.items())
-    )
+    _keep(directory, "packages", number, ".txt", "".join(f"{name}=={version}\n" for name, version in packages.items()))
     git = None
     if commit := _git(project, "rev-parse", "HEAD").strip():
         diff = _git(project, "diff", "HEAD", "--no-color", "--no-ext-diff")
-        atomic.write_text(directory.artifacts / f"git{suffix}.diff", redact(diff[:MAX_DIFF_CHARACTERS]))
+        _keep(directory, "git", number, ".diff", redact(diff[:MAX_DIFF_CHARACTERS]))
         git = {"commit": commit, "branch": _git(project, "branch", "--show-current").strip(), "dirty": bool(diff)}
     program = Path(sys.argv[0])
     return {
@@ -50,6 +47,14 @@ def record_attempt(directory: RunDirectory, number: int, project: Path) -> dict[
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _keep(directory: RunDirectory, stem: str, number: int, suffix: str, text: str) -> None:
+    """A later launch gets a numbered file of its own, if it has something new to say."""
+    paths = [directory.artifacts / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in range(number, 0, -1)]
+    latest = next((path for path in paths if path.exists()), None)
+    if latest is None or latest.read_bytes() != text.encode(errors="backslashreplace"):
+        atomic.write_text(paths[0], text)
 
 
 def _packages() -> dict[str, str]:
