@@ -9,14 +9,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner.api import load, train
     from runner.config.section import Section, added
+    from runner.engine.graph import Graph
     from runner.engine.task import Task
     from runner.errors import InputError, LockedError, RunFailedError, RunnerError
 
-__all__ = ["InputError", "LockedError", "RunFailedError", "RunnerError", "Section", "Task", "added", "load", "train"]
+__all__ = [
+    "Graph",
+    "InputError",
+    "LockedError",
+    "RunFailedError",
+    "RunnerError",
+    "Section",
+    "Task",
+    "added",
+    "load",
+    "train",
+]
 
 _HOMES = {
     "Section": "runner.config.section",
     "added": "runner.config.section",
+    "Graph": "runner.engine.graph",
     "Task": "runner.engine.task",
     "load": "runner.api",
     "train": "runner.api",

@@ -83,10 +83,9 @@ def test_both_runs_show_in_mlflows_ui(installed, runs):
             search = page.get_by_placeholder("Search metric charts")
             search.fill("val/map50")
             expect(page.locator(".js-plotly-plot .scatterlayer path.js-line").first).to_be_attached()
-            search.fill(next(Path(parent["dir"]).glob("artifacts/images/*")).name)
-            page.wait_for_function(
-                "[...document.images].some(i => i.src.includes('get-artifact') && i.naturalWidth > 0)"
-            )
+            search.fill("detections")
+            loaded = "[...document.images].some(image => !image.src.startsWith('data:') && image.naturalWidth > 200)"
+            page.wait_for_function(loaded, timeout=60_000)
             browser.close()
     finally:
         os.kill(ui.pid, signal.SIGINT)

@@ -156,7 +156,11 @@ def test_intervals_in_steps_epochs_and_time(project):
     assert list(curve(run, "val/accuracy")) == [7, 12]
     assert list(curve(run, "train/loss")) == [5, 10, 12]
     assert [load(path)["step"] for path in sorted(Path(run["dir"]).glob("checkpoints/*"))] == [6, 7, 9, 12]
-    assert sorted(path.stem for path in Path(run["dir"]).glob("artifacts/images/weights/*")) == ["00000008", "00000012"]
+    assert sorted(path.stem for path in Path(run["dir"]).glob("artifacts/images/weights/*")) == [
+        "00000000",
+        "00000008",
+        "00000012",
+    ]
     run = project.train(
         "eval/every=0.01 s", "log/scalars=1 h", "log/images=off", flags=["-d"], TOY_STEP_SECONDS="0.011"
     )

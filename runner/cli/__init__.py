@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from runner.cli import configs, models, runs, tracking, training
+from runner.cli import configs, data, models, runs, tracking, training
 from runner.config.secrets import redact
 from runner.errors import RunnerError
+from runner.store.atomic import WriteError
 
 
 class Runner(click.Group):
@@ -20,6 +21,9 @@ class Runner(click.Group):
         except RunnerError as error:
             click.echo(redact(" ".join([f"Error: {error}", *getattr(error, "__notes__", ())])), err=True)
             sys.exit(error.exit_code)
+        except WriteError as error:
+            click.echo(f"Error: Cannot write {error.filename}: {error.strerror}.", err=True)
+            sys.exit(1)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             sys.exit(130)
@@ -35,7 +39,7 @@ def main(root: str | None) -> None:
     """Train PyTorch models from configs. The same command is always safe to run again."""
 
 
-for module in (training, configs, runs, models, tracking):
+for module in (training, configs, runs, models, data, tracking):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

@@ -1,38 +1,128 @@
-"""eval and replay: commands that run a trained model."""
+"""eval, predict, export and replay: commands that run a trained model."""
 
 import dataclasses
+import functools
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from runner.cli import options
-from runner.cli.printing import print_json, print_table
-from runner.errors import abridge
+from runner.cli.options import Function
+from runner.cli.printing import note, print_json, print_table
+from runner.errors import InputError, abridge
+
+if TYPE_CHECKING:
+    from runner.engine.trained import Trained
+
+FORMATS = ("safetensors", "onnx")
+
+
+def uses_a_model(function: Function) -> Function:
+    """RUN, or a checkpoint file, and the options that choose its weights. The function gets them as `trained`."""
+
+    @options.run_argument
+    @click.option("--at", metavar="STEP|last", help="Use this checkpoint instead of the best weights.")
+    @click.option("--trust", is_flag=True, help="Run the task that a checkpoint file names.")
+    @options.modify
+    @options.as_json
+    @functools.wraps(function)
+    def opened(root: Path, reference: str, at: str | None, trust: bool, modify: tuple[str, ...], **rest: Any) -> None:
+        from runner.config.layers import read_layers
+
+        threshold = rest.pop("threshold", None)
+        settings = read_layers((), [*modify, *([f"model/threshold={threshold}"] if threshold else [])])
+        from runner.engine.trained import open_trained
+
+        with redirect_stdout(sys.stderr):  # what a task prints is no result
+            trained = open_trained(root, reference, at, settings, trust)
+        function(trained, **rest)
+
+    return opened
 
 
 @options.command("eval")
-@options.run_argument
+@uses_a_model
 @click.option("--split", default="val", show_default=True, metavar="SPLIT", help="train, val or test.")
-@click.option("--at", metavar="STEP|last", help="Use this checkpoint instead of the best weights.")
-@click.option("--trust", is_flag=True, help="Run the task that a checkpoint file names.")
-@options.modify
-@options.as_json
-def eval_(
-    root: Path, reference: str, split: str, at: str | None, trust: bool, modify: tuple[str, ...], as_json: bool
-) -> None:
+@click.option(
+    "--predictions", type=Path, metavar="FILE", help="Write the predictions as JSON; a detector's as COCO results."
+)
+def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: bool) -> None:
     """Score a run's best weights, or a checkpoint file, on a split."""
-    from runner.config.layers import read_layers
-    from runner.engine.trained import open_trained
+    from runner.engine.assessing import assess
 
     with redirect_stdout(sys.stderr):
-        trained = open_trained(root, reference, at, read_layers((), modify), trust)
-        scores = trained.score(split)
+        result = assess(trained, split, predictions)
     if as_json:
-        print_json({"split": split, "step": trained.state["step"], "metrics": scores})
+        print_json(result)
     else:
-        print_table([f"{split}, step {trained.state['step']}", "value"], scores.items())
+        print_table([f"{split}, step {result['step']}", "value"], result["metrics"].items())
+
+
+@options.command()
+@uses_a_model
+@click.argument("files", metavar="IMAGE|FOLDER|VIDEO...", type=Path, nargs=-1, required=True)
+@click.option(
+    "-o", "--output", type=Path, default="predictions", show_default=True, metavar="DIR", help="Where to write."
+)
+@click.option("--threshold", metavar="SCORE", help="model/threshold: report and draw the boxes that score above this.")
+@click.option("--no-annotate", is_flag=True, help="Write only predictions.json.")
+def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annotate: bool, as_json: bool) -> None:
+    """Predict on files, and write predictions.json and annotated copies."""
+    from runner.deploy.predicting import Predictor
+
+    with redirect_stdout(sys.stderr):
+        summary = Predictor(trained, output, not no_annotate).run(files)
+    note(f"Wrote {summary.records} records and {summary.copies} annotated copies to {output}.")
+    click.echo(summary.file.read_text() if as_json else f"{summary.file}\n", nl=False)
+    if summary.unreadable:
+        raise InputError(f"These files could not be read, and were passed over: {abridge(summary.unreadable)}.")
+
+
+@options.command()
+@uses_a_model
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    default="export",
+    show_default=True,
+    metavar="PATH",
+    help="A folder, or a .safetensors or .onnx file.",
+)
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(FORMATS),
+    multiple=True,
+    help="[default: by the file's suffix, else all that the task offers]",
+)
+def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: bool) -> None:
+    """Write the weights as safetensors, and the model as ONNX that is checked against onnxruntime."""
+    from runner.deploy import exporting
+    from runner.engine.task import defines
+
+    if (suffix := output.suffix.lower()[1:]) in FORMATS:
+        if set(formats) - {suffix}:
+            raise InputError(f"{output} cannot hold {abridge(set(formats) - {suffix})}. Give a folder as --output.")
+        paths = {suffix: output}
+    else:
+        offered = FORMATS if defines(type(trained.task), "graph") else FORMATS[:1]
+        paths = {name: output / f"model.{name}" for name in formats or offered}
+    writers = {"safetensors": exporting.to_safetensors, "onnx": exporting.to_onnx}
+    with redirect_stdout(sys.stderr):
+        results = [writers[name](trained, path) for name, path in paths.items()]
+    if as_json:
+        print_json(results)
+        return
+    for result in results:
+        click.echo(result["path"])
+        if result.get("largest_error") is not None:
+            note(
+                f"onnxruntime agrees with torch to {result['largest_error']:.1e}, on {result['inputs_checked']} inputs."
+            )
 
 
 @options.command()

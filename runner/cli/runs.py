@@ -84,15 +84,14 @@ def show(root: Path, reference: str, as_json: bool) -> None:
     """Show a run: its scores, its launches and its config."""
     from runner.config.merged import as_text
     from runner.config.settings import flatten
-    from runner.store import queries
+    from runner.store import evaluations, queries
     from runner.store.run import Run
 
     directory = queries.find(root, reference)
-    run, record = Run.read(directory), directory.read()
+    run, record, evaluated = Run.read(directory), directory.read(), evaluations.recorded(directory)
     if as_json:
-        print_json(
-            run.to_json() | {key: getattr(record, key) for key in ("precision", "source", "attempts", "accepted")}
-        )
+        details = {key: getattr(record, key) for key in ("precision", "source", "attempts", "accepted")}
+        print_json(run.to_json() | details | {"evaluations": evaluated})
         return
     print_run(run, False, [("directory", run.dir), ("MLflow run", run.mlflow_run_id)])
     launches = [
@@ -108,7 +107,7 @@ def show(root: Path, reference: str, as_json: bool) -> None:
     ]
     accepted = [(_moment(change["time"]), change["step"], "; ".join(change["changes"])) for change in record.accepted]
     tables: list[tuple[list[str], list[Any]]] = [
-        (["score", "value"], list(run.best["scores"].items()) if run.best else []),
+        _scores(run, evaluated),
         (["launched", "at step", "host", "processes", "commit", "command"], launches),
         (["accepted", "at step", "change"], accepted),
         (["setting", "value"], [(key, as_text(value)) for key, value in flatten(run.config).items()]),
@@ -117,6 +116,14 @@ def show(root: Path, reference: str, as_json: bool) -> None:
         if rows:
             click.echo()
             print_table(headers, rows)
+
+
+def _scores(run: "Run", evaluated: list[dict[str, Any]]) -> tuple[list[str], list[Any]]:
+    """A column for the best weights' validation scores, and one for each `runner eval`."""
+    columns = {f"best: val, step {run.best['step']}": run.best["scores"]} if run.best else {}
+    columns |= {f"{result['split']}, step {result['step']}": result["metrics"] for result in evaluated}
+    names = dict.fromkeys(name for scores in columns.values() for name in scores)
+    return ["score", *columns], [[name, *(scores.get(name) for scores in columns.values())] for name in names]
 
 
 def _filter(root: Path, like: str | None, **where: Any) -> "Filter":

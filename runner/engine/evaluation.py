@@ -24,6 +24,14 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    scores: Scores
+    """The same on every rank."""
+    records: list[dict[str, Any]]
+    """Only rank 0 has them."""
+
+
+@dataclass(frozen=True)
 class Evaluator:
     """Leaves the task in eval mode."""
 
@@ -38,8 +46,13 @@ class Evaluator:
         train = self.config.train
         return self.config.eval.batch_size or math.ceil(train.batch_size / self.placement.processes / train.accumulate)
 
-    def score(self, limit: int | None = None, interrupted: Callable[[], int] = lambda: 0) -> Scores | None:
-        """The same on every rank; None if one of them was interrupted."""
+    def score(self, limit: int | None = None) -> Scores:
+        evaluation = self.evaluate(limit)
+        assert evaluation
+        return evaluation.scores
+
+    def evaluate(self, limit: int | None = None, interrupted: Callable[[], int] = lambda: 0) -> Evaluation | None:
+        """None if a rank was interrupted."""
         orders = evaluation_orders(self.split, self.batch_size, limit, self.group)
         self.task.eval()
         self.group.share_buffers(self.task)
@@ -53,12 +66,12 @@ class Evaluator:
         if self.group.largest(len(mine) < len(orders))[0]:
             return None
         batches = sorted(batch for rank in self.group.collect(mine) for batch in rank)
-        scores = {}
+        scores, records = {}, [record for _, _, some in batches for record in some]
         if self._wants_loss:
             scores["loss"] = sum(loss for _, loss, _ in batches)
         if self._predicts and self.group.leads:
-            scores |= _as_scores(self.task.score([record for _, _, records in batches for record in records]))
-        return self.group.share(scores)
+            scores |= _as_scores(self.task.score(records))
+        return Evaluation(self.group.share(scores), records)
 
     def draw(self) -> "dict[str, Image]":
         """Always of the same samples, so that pictures can be compared over time."""

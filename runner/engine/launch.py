@@ -72,9 +72,7 @@ def _read(directory: RunDirectory, options: Options) -> Record | None:
 
 def _already_finished(directory: RunDirectory, record: Record, target: tracking.Target | None) -> Outcome:
     log.info("Run %s is already finished, so there is nothing to do. --delete starts it over.", record.id)
-    if target and tracking.is_behind(directory, record, target):  # as when it was killed while MLflow caught up
-        with mirror.following(directory, target):
-            pass
+    mirror.catch_up(directory, record, target)  # it may have been killed while MLflow caught up
     index.update(directory.root)
     return Outcome(Run.read(directory))
 

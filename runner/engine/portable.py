@@ -1,6 +1,7 @@
 """Values in the forms that `torch.load(weights_only=True)` accepts."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import PurePath
@@ -44,3 +45,16 @@ def portable(value: Any, source: str | None) -> Any:
     if source is None:
         return repr(value)
     raise InputError(f"{source} holds a {type(value).__name__}. Use tensors, numbers, text, lists and dicts.")
+
+
+def as_json(value: Any) -> Any:
+    """A copy that JSON can hold: tensors become lists, and NaN and infinity null."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return as_json(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if is_portable(value) else as_json(portable(value, None))

@@ -141,11 +141,11 @@ def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) 
             check_names(config.loss, as_terms(task(to_device(piece.batch, device))))
     if check_metric and materials.val:
         evaluator = Evaluator(task, materials.val, config, placement, ALONE)
-        scores = None
+        scores = {}
         with suppress(Exception):  # a score may need the whole split
             scores = evaluator.score(evaluator.batch_size)
-        if config.eval.metric not in (scores or {}):
-            require_metric(config.eval.metric, evaluator.score(config.eval.limit) or {})
+        if config.eval.metric not in scores:
+            require_metric(config.eval.metric, evaluator.score(config.eval.limit))
     if placement.kind == "cuda":
         task.cpu()
         torch.cuda.empty_cache()

@@ -36,12 +36,6 @@ class Recorder:
         self.journal = Journal(directory.journal_file, offset)
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
 
-    def pictures(self, step: int, pictures: "Mapping[str, Image]") -> None:
-        for name, picture in pictures.items():
-            if not (path := self.directory.picture_file(name, step)).exists():
-                with atomic.replacing(path) as file:
-                    picture.save(file, "PNG", compress_level=3)
-
     def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
         state = self.weights(step)
         if spoilt := non_finite(state["model"]) - self._never_finite:
@@ -85,6 +79,14 @@ class Recorder:
         if metric not in finite:
             return None
         return Best(metric, self.config.eval.mode, finite[metric], step, finite, validation_key(self.record))
+
+
+def save_pictures(directory: RunDirectory, step: int, pictures: "Mapping[str, Image]") -> None:
+    """As with metrics, a step's first picture stands."""
+    for name, picture in pictures.items():
+        if not (path := directory.picture_file(name, step)).exists():
+            with atomic.replacing(path) as file:
+                picture.save(file, "PNG", compress_level=3)
 
 
 def validation_key(record: Record) -> str:

@@ -4,11 +4,14 @@ import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic.fields import FieldInfo
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
+
+from runner.engine.graph import Graph
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -93,6 +96,33 @@ class Task(nn.Module):
     def draw(self, batch: Any) -> "dict[str, Image]":
         """Named pictures of the model's work on a validation batch."""
         return {}
+
+    def draw_scores(self, records: list[dict[str, Any]]) -> "dict[str, Image]":
+        """Named pictures of a whole split, such as a confusion matrix."""
+        return {}
+
+    def results(self, records: list[dict[str, Any]], split: str) -> Any:
+        """What `runner eval --predictions` writes as JSON."""
+        return records
+
+    def read(self, path: Path) -> Any:
+        """One unlabelled sample, for `runner predict`."""
+        from PIL import Image, ImageOps
+
+        with Image.open(path) as image:
+            return self.read_image(ImageOps.exif_transpose(image).convert("RGB"), str(path))
+
+    def read_image(self, image: "Image", name: str) -> Any:
+        """The sample of an upright RGB image. With this in place of `read`, the runner opens images and videos."""
+        raise NotImplementedError
+
+    def annotate(self, image: "Image", record: dict[str, Any], scores: Mapping[str, float]) -> "Image":
+        """A copy of an image with its prediction drawn on it. `scores` are the weights' validation scores, if known."""
+        raise NotImplementedError
+
+    def graph(self) -> Graph | None:
+        """What `runner export` writes as ONNX."""
+        return None
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Record a training figure that is no loss, as `train/<name>`. Call it from `forward`."""

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.config.merged import differences
 from runner.config.settings import Settings, from_stored, overlay
+from runner.config.standard import outside_the_id
 from runner.config.validation import written_text
 from runner.engine import checkpoints
-from runner.engine.batches import open_split
 from runner.engine.devices import Placement, place
-from runner.engine.evaluation import Evaluator, Scores
-from runner.engine.recipe import BUILT_IN, Recipe, configure, missing_paths_explained
+from runner.engine.recipe import BUILT_IN, Recipe, configure
 from runner.engine.task import Progress, Task
 from runner.errors import InputError, abridge
 from runner.store import queries
@@ -23,6 +23,8 @@ class Trained:
     task: Task
     state: checkpoints.State
     run: RunDirectory | None
+    altered: set[str]
+    """The settings of the id to which the command gave other values."""
 
     def placed(self) -> Placement:
         """Move the task to this machine's device. On the CPU, half precision is used only if the config says bf16."""
@@ -35,14 +37,6 @@ class Trained:
         placement = place(config.system, precision, processes=1)
         self.task.to(placement.device(0))
         return placement
-
-    def score(self, split_name: str) -> Scores:
-        config = self.recipe.config
-        with missing_paths_explained(config):
-            split = open_split(self.task, split_name, config.train.seed)
-        if split is None:
-            raise InputError(f"The data has no {split_name} split. Choose another with --split.")
-        return Evaluator(self.task, split, config, self.placed()).score() or {}
 
 
 def open_trained(
@@ -81,7 +75,10 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None
     task.progress = Progress(**state["progress"])
-    return Trained(recipe, task.eval(), state, run)
+    changed = {key.lower() for key in differences(config, recipe.config.values)}
+    return Trained(
+        recipe, task.eval(), state, run, {key for key in changed & settings.keys() if not outside_the_id(key)}
+    )
 
 
 def weights_path(run: RunDirectory, at: str | int | None) -> Path:

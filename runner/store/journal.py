@@ -40,6 +40,21 @@ def read(path: Path, offset: int = 0) -> Iterator[Entry]:
                 continue
 
 
+def append_from_outside(path: Path, step: int, metrics: Mapping[str, float]) -> None:
+    """Add what the journal lacks of these, without the run's lock: one write to a file's end needs none."""
+    present = {key for entry in read(path) if entry.step == step for key in entry.metrics}
+    if new := {key: value for key, value in metrics.items() if key not in present}:
+        with path.open("a+b", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write((b"\n" if is_torn else b"") + _line(step, new))
+
+
+def _line(step: int, metrics: Mapping[str, float]) -> bytes:
+    values = {key: value if math.isfinite(value) else str(value) for key, value in metrics.items()}  # JSON has no NaN
+    return (json.dumps({"step": step, "time": round(time.time(), 3), **values}) + "\n").encode()
+
+
 class Journal:
     """Appends each step of each metric once: for a step that is redone after a crash, the first record stands."""
 
@@ -50,17 +65,16 @@ class Journal:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         self._drop_torn_line()
         for entry in read(path, offset):
-            self._last.update(dict.fromkeys(entry.metrics, entry.step))
+            self._last.update({key: max(entry.step, self._last.get(key, 0)) for key in entry.metrics})
 
     def has(self, key: str, step: int) -> bool:
         return self._last.get(key, -1) >= step
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity, so they are written as text.
-        new = {key: v if math.isfinite(v) else str(v) for key, v in metrics.items() if not self.has(key, step)}
+        new = {key: value for key, value in metrics.items() if not self.has(key, step)}
         if not new:
             return
-        line = (json.dumps({"step": step, "time": round(time.time(), 3), **new}) + "\n").encode()
+        line = _line(step, new)
         try:
             while line:
                 line = line[os.write(self._file, line) :]

@@ -13,7 +13,8 @@ import psutil
 
 from runner.resources import python_command
 from runner.store.directory import RunDirectory
-from runner.store.tracking import QUIET_MLFLOW, Target
+from runner.store.record import Record
+from runner.store.tracking import QUIET_MLFLOW, Target, is_behind
 
 log = logging.getLogger(__name__)
 
@@ -118,3 +119,10 @@ def deliver(target: Target, directories: Sequence[RunDirectory]) -> Mirror:
     mirror = Mirror(target, directories, follow=False)
     mirror.finish(SYNC_STALL_SECONDS)
     return mirror
+
+
+def catch_up(directory: RunDirectory, record: Record, target: Target | None) -> None:
+    """Copy what is new of a run that is not training, with as little patience as a run's end has."""
+    if target and is_behind(directory, record, target):
+        with following(directory, target):
+            pass

@@ -1,26 +1,42 @@
-"""COCO's mean average precision of a detector's records."""
+"""The scores of a detector's records: COCO's, Pascal VOC's, and those of the best threshold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import hotcoco
 import numpy as np
 
+from runner.tasks.box_matching import Floats, Matches, Record, match
+
 IOU_50, IOU_75 = 0, 5  # places among COCO's thresholds .50, .55, ... .95
+AREAS = ("small", "medium", "large")
+LIMITS = (1, 10, 100)  # detections of a class in an image
 
 
-def coco_scores(records: Sequence[dict[str, Any]], classes: Sequence[str]) -> dict[str, float]:
-    """`map`, `map50`, `map75` and `ap/<class>`. A class with no object to find has no AP and is in no mean."""
+def all_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
+    """The headline scores come first. A class with no object to find has no AP and is in no mean."""
+    coco, matches = coco_scores(records, classes), match(records, classes)
+    return (
+        {key: coco[key] for key in ("map", "map50", "map75")} | voc_scores(matches) | at_best_threshold(matches) | coco
+    )
+
+
+def coco_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
+    """COCO's twelve numbers, less those of a size that no object has, and each class's AP."""
     ids = {name: number for number, name in enumerate(classes, 1)}
+    # pycocotools breaks ties between scores by image id.
+    records = sorted(records, key=lambda record: (isinstance(record["image_id"], str), record["image_id"]))
     truths: list[dict[str, Any]] = []
     detections: list[dict[str, Any]] = []
-    for image_id, record in enumerate(records, 1):
+    for image, record in enumerate(records, 1):
         truth = record["truth"]
-        for box, name, difficult in zip(truth["boxes"], truth["labels"], truth["difficult"], strict=True):
+        columns = (truth[key] for key in ("boxes", "labels", "areas", "difficult", "crowd"))
+        for box, name, area, difficult, crowd in zip(*columns, strict=True):
             # A crowd region is COCO's only way to make an object neither a miss nor a false positive.
-            truths.append(_annotation(len(truths) + 1, image_id, ids[name], box) | {"iscrowd": int(difficult)})
-        for box, name, score in zip(record["boxes"], record["labels"], record["scores"], strict=True):
-            detections.append(_annotation(len(detections) + 1, image_id, ids[name], box) | {"score": score})
+            row = {"image_id": image, "category_id": ids[name], "bbox": _corner_and_size(box), "area": area}
+            truths.append(row | {"id": len(truths) + 1, "iscrowd": int(difficult or crowd)})
+        for row in _results(record, image, ids):
+            detections.append(row | {"id": len(detections) + 1, "area": row["bbox"][2] * row["bbox"][3]})
     common = {
         "images": [{"id": i, "width": r["width"], "height": r["height"]} for i, r in enumerate(records, 1)],
         "categories": [{"id": number, "name": name} for name, number in ids.items()],
@@ -31,16 +47,65 @@ def coco_scores(records: Sequence[dict[str, Any]], classes: Sequence[str]) -> di
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
-    # (IoU, recall, class, area, limit), of which all areas and 100 detections; -1 marks a class with no truth.
-    precision = np.asarray(evaluation.eval["precision"])[..., 0, -1]
-    ap = {name: precision[..., i].mean(1) for i, name in enumerate(classes) if precision[0, 0, i] >= 0}
-    mean = np.mean(list(ap.values()), axis=0) if ap else np.zeros(len(precision))
-    overall = {"map": float(mean.mean()), "map50": float(mean[IOU_50]), "map75": float(mean[IOU_75])}
-    return overall | {f"ap/{name}": float(values.mean()) for name, values in ap.items()}
+    precision = np.asarray(evaluation.eval["precision"])[..., -1]  # (IoU, recall, class, area)
+    recall = np.asarray(evaluation.eval["recall"])  # (IoU, class, area, limit)
+    parts = {
+        "map": precision[..., 0],
+        "map50": precision[IOU_50, ..., 0],
+        "map75": precision[IOU_75, ..., 0],
+        **{f"map_{size}": precision[..., i] for i, size in enumerate(AREAS, 1)},
+        **{f"mar{limit}": recall[:, :, 0, i] for i, limit in enumerate(LIMITS)},
+        **{f"mar_{size}": recall[:, :, i, -1] for i, size in enumerate(AREAS, 1)},
+        **{f"ap/{name}": precision[:, :, i, 0] for i, name in enumerate(classes)},
+        **{f"ap50/{name}": precision[IOU_50, :, i, 0] for i, name in enumerate(classes)},
+    }
+    defined = {key: float(part[part >= 0].mean()) for key, part in parts.items() if (part >= 0).any()}  # -1: no truth
+    return {"map": 0.0, "map50": 0.0, "map75": 0.0} | defined
 
 
-def _annotation(number: int, image_id: int, category_id: int, corners: Sequence[float]) -> dict[str, Any]:
+def voc_scores(matches: Matches) -> dict[str, float]:
+    """The mean of the 11-point AP of 2007, and of the area under the curve of later years."""
+    eleven, area = [], []
+    for label, total in enumerate(matches.objects.sum(0)):
+        if total:
+            found, precision = matches.curve(label)
+            best_ahead = envelope(precision)
+            # Recall is compared in whole numbers, since 6 * 0.1 is more than 0.6.
+            firsts = np.searchsorted(10 * found, np.arange(11) * total)
+            eleven.append(np.append(best_ahead, 0)[firsts].mean())
+            area.append(best_ahead @ np.diff(found, prepend=0) / total)
+    return {"map_voc07": float(np.mean(eleven or 0)), "map_voc12": float(np.mean(area or 0))}
+
+
+def at_best_threshold(matches: Matches) -> dict[str, float]:
+    """Precision, recall and F1 over all objects, of the detections that score `threshold` or more."""
+    total = int(matches.objects.sum())
+    if not matches.hits.any():
+        return {"precision": 0.0, "recall": 0.0, "f1": 0.0, "threshold": float(matches.scores.max(initial=0))}
+    found, kept = np.cumsum(matches.hits), np.arange(1, len(matches.hits) + 1)
+    can_cut = np.append(np.diff(matches.scores) < 0, True)  # no threshold parts equal scores
+    f1 = 2 * found / (kept + total)
+    cut = int((f1 * can_cut).argmax())
+    figures = {"precision": found[cut] / kept[cut], "recall": found[cut] / total, "f1": f1[cut]}
+    return {key: float(value) for key, value in (figures | {"threshold": matches.scores[cut]}).items()}
+
+
+def envelope(precision: Floats) -> Floats:
+    """At each recall, the best precision at that recall or a higher one."""
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
+def coco_results(records: Sequence[Record], category_ids: Mapping[str, int]) -> list[dict[str, Any]]:
+    """In the format that pycocotools' `loadRes` reads. A class that the data set does not know is left out."""
+    return [row for record in records for row in _results(record, record["image_id"], category_ids)]
+
+
+def _results(record: Record, image_id: int | str, ids: Mapping[str, int]) -> Iterator[dict[str, Any]]:
+    for box, name, score in zip(record["boxes"], record["labels"], record["scores"], strict=True):
+        if name in ids:
+            yield {"image_id": image_id, "category_id": ids[name], "bbox": _corner_and_size(box), "score": score}
+
+
+def _corner_and_size(corners: Sequence[float]) -> list[float]:
     left, top, right, bottom = corners
-    width, height = right - left, bottom - top
-    box = [left, top, width, height]
-    return {"id": number, "image_id": image_id, "category_id": category_id, "bbox": box, "area": width * height}
+    return [left, top, right - left, bottom - top]

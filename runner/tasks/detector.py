@@ -1,17 +1,24 @@
 """What detectors share: data, records, scores and pictures. A subclass adds `forward` and `detect`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
+from torch.nn import functional as F
 
-from runner import Task
+from runner import Graph, Task
 from runner.data.augment import Augment
-from runner.data.detection import Batch, DetectionSet, Sample, collate
+from runner.data.detection import Batch, DetectionSet, Original, Sample, collate, unlabelled
 from runner.data.section import DetectionData
 from runner.data.splits import Splits, find_classes
-from runner.tasks.box_pictures import PICTURED, truth_and_predictions
-from runner.tasks.box_scores import coco_scores
+from runner.tasks import box_pictures, box_scores
+from runner.tasks.box_export import DetectionGraph, detection_errors
+from runner.tasks.box_matching import confusion, match
+
+PICTURED = 4  # images on a sheet
 
 
 class Detections(NamedTuple):
@@ -59,27 +66,73 @@ class Detector(Task):
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
         height, width = batch["images"].shape[2:]
-        return [
-            {
-                "image": original.name,
-                "width": original.size[0],
-                "height": original.size[1],
-                "boxes": original.restore(found.boxes, (width, height)).tolist(),
-                "scores": found.scores.tolist(),
-                "labels": [self.classes[i] for i in found.labels.tolist()],
-                "truth": {
-                    "boxes": original.boxes.tolist(),
-                    "labels": [self.classes[i] for i in original.labels],
-                    "difficult": original.difficult.tolist(),
-                },
-            }
-            for original, found in zip(batch["originals"], self.detect(batch["images"]), strict=True)
-        ]
+        found = self.detect(batch["images"])
+        return [self._record(*pair, (width, height)) for pair in zip(batch["originals"], found, strict=True)]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
-        return coco_scores(records, self.classes)
+        return box_scores.all_scores(records, self.classes)
+
+    def results(self, records: list[dict[str, Any]], split: str) -> list[dict[str, Any]]:
+        labels = self.splits.labels(split)
+        assert labels is not None
+        return box_scores.coco_results(records, labels.category_ids)
 
     def draw(self, batch: Batch) -> dict[str, Image]:
-        records = self.predict(batch)[:PICTURED]
+        records, inputs = self.predict(batch), batch["images"][:PICTURED]
+        # Detectors differ widely in how confident they are, so the threshold is the best one for this batch.
+        threshold = box_scores.at_best_threshold(match(records, self.classes))["threshold"]
+        pictures = {"detections": self._beside_truth(records[:PICTURED], threshold)}
+        if maps := {name: found.float().cpu().numpy() for name, found in self.confidence_maps(inputs).items()}:
+            pictures["confidence"] = box_pictures.overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)
+        return pictures
+
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+        from runner.tasks import box_charts  # matplotlib is slow to import
+
+        matches = match(records, self.classes)
+        best = box_scores.at_best_threshold(matches)
+        threshold = best["threshold"]
+        missed, false = matches.mistakes(threshold)
+        worst = np.argsort(-(missed + false), kind="stable")[:PICTURED]
+        notes = [f"{missed[image]} missed, {false[image]} false" for image in worst]
+        counts = confusion(records, self.classes, threshold)
+        return {
+            "precision_recall": box_charts.precision_recall(matches, self.classes, best),
+            "confusion": box_charts.confusion_matrix(counts, self.classes, threshold),
+            "worst": self._beside_truth([records[image] for image in worst], threshold, notes),
+        }
+
+    def read_image(self, image: Image, name: str) -> Sample:
+        return unlabelled(np.array(image), name, self.data)
+
+    def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
+        return box_pictures.annotated(image, record, self.classes, scores.get("threshold", 0))
+
+    def graph(self) -> Graph:
+        width, height = self.data.size
+        blobs = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+        example = (255 * F.interpolate(blobs, (height, width), mode="bilinear")).to(torch.uint8)
+        outputs = ("boxes", "scores", "labels")
+        varying = dict.fromkeys(outputs, "detections")
+        return Graph(
+            DetectionGraph(self), {"image": example}, outputs, lambda b: [b["images"]], detection_errors, varying
+        )
+
+    def _record(self, original: Original, found: Detections, input_size: tuple[int, int]) -> dict[str, Any]:
+        record = {
+            "image": original.name,
+            "width": original.size[0],
+            "height": original.size[1],
+            "boxes": original.restore(found.boxes, input_size).tolist(),
+            "scores": found.scores.tolist(),
+            "labels": [self.classes[i] for i in found.labels.tolist()],
+        }
+        if original.image_id is None:
+            return record
+        truth = {key: getattr(original, key).tolist() for key in ("boxes", "difficult", "crowd", "areas")}
+        truth["labels"] = [self.classes[i] for i in original.labels]
+        return record | {"image_id": original.image_id, "truth": truth}
+
+    def _beside_truth(self, records: list[dict[str, Any]], threshold: float, notes: Sequence[str] = ()) -> Image:
         images = [self.splits.source.pixels(record["image"]) for record in records]
-        return {"detections": truth_and_predictions(images, records, self.classes)}
+        return box_pictures.truth_and_predictions(images, records, self.classes, threshold, notes)

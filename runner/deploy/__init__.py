@@ -1,0 +1,1 @@
+"""A trained model outside training: predictions for files, and exports."""

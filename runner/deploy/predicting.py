@@ -1,0 +1,125 @@
+"""Run a trained task over files, and write its records and annotated copies."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+
+from runner.data import images
+from runner.deploy import inputs, video
+from runner.engine.devices import to_device
+from runner.engine.portable import as_json
+from runner.engine.task import defines
+from runner.engine.trained import Trained
+from runner.errors import InputError
+from runner.store import atomic
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Record = dict[str, Any]
+BATCH = 8  # unless eval/batch_size says otherwise
+
+
+@dataclass
+class Summary:
+    file: Path
+    """The JSON list of records."""
+    records: int = 0
+    copies: int = 0
+    unreadable: list[str] = field(default_factory=list)
+
+
+class Predictor:
+    def __init__(self, trained: Trained, output: Path, annotate: bool) -> None:
+        self.task, self.output, self.summary = trained.task, output, Summary(output / "predictions.json")
+        self.placement, self.batch_size = trained.placed(), trained.recipe.config.eval.batch_size or BATCH
+        self.takes_images = defines(type(self.task), "read_image")
+        self.annotates = annotate and defines(type(self.task), "annotate")
+        # A threshold that the user chose replaces the one that validation found.
+        best = trained.run.read().best if trained.run else None
+        scores = trained.state.get("scores") or (best.scores if best else {})
+        self.scores = {} if "model/threshold" in trained.altered else scores
+        if not defines(type(self.task), "predict") or not (self.takes_images or defines(type(self.task), "read")):
+            raise InputError(f"{type(self.task).__name__} cannot predict on files. Give it `read(path)` and `predict`.")
+
+    def run(self, given: Sequence[Path]) -> Summary:
+        """A file that cannot be read is reported and passed over, so that it costs none of the others' results."""
+        suffixes = (*images.SUFFIXES, *inputs.VIDEO_SUFFIXES) if self.takes_images else None
+        files = inputs.gather(given, suffixes, self.output)
+        films = {path: name for path, name in files.items() if self.takes_images and inputs.is_video(path)}
+        stills = self._stills({path: name for path, name in files.items() if path not in films})
+        with atomic.replacing(self.summary.file) as file:  # written as it comes, since a video may be hours long
+            file.write(b"[")
+            for record in itertools.chain(stills, *itertools.starmap(self._film, films.items())):
+                file.write(f"{',' if self.summary.records else ''}\n{json.dumps(as_json(record))}".encode())
+                self.summary.records += 1
+            file.write(b"\n]\n")
+        return self.summary
+
+    def _stills(self, files: dict[Path, Path]) -> Iterator[Record]:
+        for batch in _batches(self._samples(files), self.batch_size):
+            for (path, image, _), record in zip(batch, self._predict([sample for *_, sample in batch]), strict=True):
+                record = {"file": str(path), **record}
+                if self.annotates:
+                    name = files[path] if path.suffix.lower() in (".jpg", ".jpeg") else files[path].with_suffix(".png")
+                    with atomic.replacing(self.output / name) as file:
+                        picture = self.task.annotate(image or _open(path), record, self.scores)
+                        picture.save(file, "PNG" if name.suffix == ".png" else "JPEG", quality=92)
+                    self.summary.copies += 1
+                yield record
+
+    def _samples(self, files: Iterable[Path]) -> Iterator[tuple[Path, Image.Image | None, Any]]:
+        for path in files:
+            try:
+                image = _open(path) if self.takes_images else None
+                reads_files = defines(type(self.task), "read")
+                yield (
+                    path,
+                    image,
+                    self.task.read(path) if reads_files or not image else self.task.read_image(image, str(path)),
+                )
+            except InputError as error:
+                self._pass_over(path, error)
+
+    def _film(self, path: Path, name: Path) -> Iterator[Record]:
+        try:
+            with ExitStack() as stack:
+                writer = (
+                    stack.enter_context(video.writing(self.output / name.with_suffix(".mp4")))
+                    if self.annotates
+                    else None
+                )
+                for batch in _batches(video.frames(path), self.batch_size):
+                    records = self._predict([self.task.read_image(frame.image, str(path)) for frame in batch])
+                    for frame, record in zip(batch, records, strict=True):
+                        if writer:
+                            writer.add(frame, self.task.annotate(frame.image, record, self.scores))
+                        yield {"file": str(path), "frame": frame.number, "seconds": frame.seconds, **record}
+            self.summary.copies += self.annotates
+        except InputError as error:
+            self._pass_over(path, error)
+
+    def _predict(self, samples: list[Any]) -> list[Record]:
+        with torch.no_grad(), self.placement.autocast():
+            return self.task.predict(to_device(self.task.collate(samples, None), self.placement.device(0)))
+
+    def _pass_over(self, path: Path, error: InputError) -> None:
+        log.warning("%s", error)
+        self.summary.unreadable.append(str(path))
+
+
+def _open(path: Path) -> Image.Image:
+    return Image.fromarray(images.read_image(path))
+
+
+def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    while batch := list(itertools.islice(items, size)):
+        yield batch

@@ -1,0 +1,46 @@
+"""What becomes of a step that fails: it is skipped, or it is dumped and ends the run."""
+
+import logging
+
+from runner.engine import dumps
+from runner.engine.batches import Piece
+from runner.engine.job import Job
+from runner.engine.step import Figures, NonFiniteError, Stepper
+from runner.errors import RunFailedError
+
+log = logging.getLogger(__name__)
+
+
+class Guard:
+    def __init__(self, job: Job, stepper: Stepper, skipped: tuple[int, int]) -> None:
+        self.job, self.stepper, self.group, self.train = job, stepper, stepper.group, stepper.config.train
+        self.skipped, self.in_a_row = skipped
+
+    def step(self, pieces: list[Piece], step: int) -> Figures:
+        try:
+            figures = self.stepper.step(pieces, step)
+            self.in_a_row = 0
+        except NonFiniteError as error:
+            figures = self._skip_or_fail(error, pieces, step)
+        except Exception as error:
+            if "more than 1 value per channel" in str(error):
+                error.add_note("BatchNorm got a lone sample. Set train/drop_last, or give each process a larger batch.")
+            if not self.group.lost_a_peer(error):
+                error.add_note(
+                    dumps.write(self.job, self.stepper, step, {self.group.rank: dumps.packed(pieces)}, error)
+                )
+            raise
+        return figures | {"skipped": self.skipped} if self.train.nonfinite == "skip" else figures
+
+    def _skip_or_fail(self, error: NonFiniteError, pieces: list[Piece], step: int) -> Figures:
+        skips = self.train.nonfinite == "skip"
+        self.skipped, self.in_a_row = self.skipped + 1, self.in_a_row + 1
+        if skips and self.in_a_row < self.train.nonfinite_limit:
+            if self.group.leads:
+                log.warning("Skipped step %d, because %s (%d skipped so far).", step + 1, error, self.skipped)
+            self.stepper.skip()
+            return {"lr": self.stepper.figures["lr"]}
+        by_rank = dict(enumerate(self.group.collect(dumps.packed(pieces))))
+        where = self.group.share(dumps.write(self.job, self.stepper, step, by_rank, error) if by_rank else "")
+        in_a_row = f", {self.in_a_row} steps in a row" if skips else ""
+        raise RunFailedError(f"Training diverged in step {step + 1}: {error} (not finite{in_a_row}). {where}")
