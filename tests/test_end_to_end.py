@@ -64,7 +64,7 @@ def test_the_installed_quickstart_learns_and_finetunes(installed, runs):
 def test_both_runs_show_in_mlflows_ui(installed, runs):
     from playwright.sync_api import expect, sync_playwright
 
-    parent, child = runs
+    _, child = runs
     ui = installed("ui", "--port", "0")
     try:
         address = ui.stdout.readline().strip()

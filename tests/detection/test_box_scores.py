@@ -9,20 +9,8 @@ from pycocotools.cocoeval import COCOeval
 from runner.tasks.box_matching import confusion, match
 from runner.tasks.box_scores import all_scores, coco_results, voc_scores
 
-TWELVE = [
-    "map",
-    "map50",
-    "map75",
-    "map_small",
-    "map_medium",
-    "map_large",
-    "mar1",
-    "mar10",
-    "mar100",
-    "mar_small",
-    "mar_medium",
-    "mar_large",
-]
+SIZES = ["_small", "_medium", "_large"]
+TWELVE = [f"map{end}" for end in ["", 50, 75, *SIZES]] + [f"mar{end}" for end in [1, 10, 100, *SIZES]]
 EASY, FAR, HUGE = [0, 0, 20, 20], [50, 50, 80, 80], [100, 100, 400, 400]
 
 

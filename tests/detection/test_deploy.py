@@ -40,7 +40,7 @@ def test_pictures_over_time(run):
         path.name: [int(file.stem) for file in sorted(path.iterdir())]
         for path in Path(run["dir"]).glob("artifacts/images/*")
     }
-    of_scores = dict.fromkeys(["precision_recall", "confusion", "worst"], [130])
+    of_scores = {name: [130] for name in ("precision_recall", "confusion", "worst")}
     assert found == {"detections": [0, 100, 130], "confidence": [0, 100, 130], **of_scores}
 
 
@@ -178,9 +178,10 @@ def test_a_users_task_predicts_and_exports(project):
     assert "--format safetensors" in project.refuses("export", mine["id"], "--format", "onnx")
     with Path("toys.py").open("a") as file:
         file.write(
-            "\n    def read(self, path):\n        return torch.tensor([float(x) for x in path.read_text().split()]), 0, 0\n"
+            "\n    def read(self, path):\n        "
+            "return torch.tensor([float(x) for x in path.read_text().split()]), 0, 0\n"
             "\n    def graph(self):\n"
-            "        return runner.Graph(nn.Sequential(self.backbone, self.head), {'x': torch.ones(1, 8)}, ['logits'])\n"
+            "        return runner.Graph(self.head, {'x': torch.ones(1, 16)}, ['logits'])\n"
         )
     Path("point.txt").write_text("-9 0 0 0 0 0 0 0")
     assert project.json("predict", mine["id"], "point.txt") == [{"file": "point.txt", "right": True, "index": 0}]
