@@ -130,6 +130,6 @@ def collate(samples: list[Sample]) -> Batch:
 
 def _scene(pixels: Pixels, original: Original) -> Scene:
     """A crowd region is no object to learn."""
-    image = torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1)
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
     objects = ~original.crowd
     return Scene(image, torch.tensor(original.boxes[objects]), torch.tensor(original.labels[objects]))

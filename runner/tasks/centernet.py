@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import Section
+from runner import Section, added
 from runner.data.augment import Augment
 from runner.data.detection import Batch
 from runner.data.section import DetectionData
@@ -19,6 +19,7 @@ from runner.tasks.detector import Detections, Detector
 
 PRIOR_SCORE = 0.02  # of every cell at the start, so that the background does not swamp the first steps
 PRIOR_SIDE = 32  # pixels, of every box at the start
+MIRRORED_AXES = {"off": (), "horizontal": ((0,),), "both": ((0,), (1,), (0, 1))}  # 0 is x, and 1 is y
 
 
 class CenterNetModel(Section):
@@ -40,6 +41,8 @@ class CenterNetModel(Section):
     """The most boxes reported for an image."""
     threshold: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """Only boxes that score above this are reported. Keep it low for mAP."""
+    mirror: Literal["off", "horizontal", "both"] = added("off")
+    """Detect on the mean of an image's maps and its mirror images'. `horizontal` takes 2 passes, and `both` 4."""
 
     @field_validator("stride")
     @classmethod
@@ -104,7 +107,7 @@ class CenterNet(Detector):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         boxes = [corners / self.settings.stride for corners in batch["boxes"]]
-        return losses(self.maps(batch["images"]), boxes, batch["labels"])
+        return losses(read_maps(*self._outputs(batch["images"])), boxes, batch["labels"])
 
     @torch.no_grad()
     def detect(self, images: Tensor) -> list[Detections]:
@@ -115,9 +118,24 @@ class CenterNet(Detector):
         return dict(zip(self.classes, self.maps(images).logits.sigmoid().unbind(1), strict=True))
 
     def maps(self, images: Tensor) -> Maps:
+        """What boxes are read from: the mean over the views that `model/mirror` asks for."""
+        views = [self._outputs(images), *(self._mirrored(images, axes) for axes in MIRRORED_AXES[self.settings.mirror])]
+        return read_maps(*(torch.stack(parts).mean(0) for parts in zip(*views, strict=True)))
+
+    def _mirrored(self, images: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """The outputs for mirrored images, mirrored back."""
+        dimensions = [3 - axis for axis in axes]
+        logits, offsets, log_sides = (part.flip(dimensions) for part in self._outputs(images.flip(dimensions)))
+        x_and_y = list(offsets.unbind(1))
+        for axis in axes:
+            overhang = logits.shape[3 - axis] - images.shape[3 - axis] / self.settings.stride  # of the last cell
+            x_and_y[axis] = -x_and_y[axis] - overhang
+        return logits, torch.stack(x_and_y, 1), log_sides
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, ...]:
         grid = tuple((side + self.settings.stride - 1) // self.settings.stride for side in images.shape[2:])
         features = self.neck(self.backbone(images), grid)
         # In half precision neighbouring cells would tie, and both would count as peaks.
         with torch.autocast(images.device.type, enabled=False):
             outputs = self.head(features.to(self.head.weight.dtype))
-        return read_maps(*outputs.split([len(self.classes), 2, 2], dim=1))
+        return tuple(outputs.split([len(self.classes), 2, 2], dim=1))

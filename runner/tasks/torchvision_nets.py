@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.models import detection, get_model
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.models.detection.ssdlite import SSDLiteHead
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, roi_align
 
 from runner import InputError
 from runner.tasks.backbones import Backbone
@@ -79,6 +80,28 @@ class Pyramid(nn.Module):
         return self.fpn(OrderedDict(zip(self.names, self.body(images), strict=True)))
 
 
+class TraceablePool(nn.Module):
+    """Pools regions as `inner` does, whose own trace holds the example's number of regions at each level."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, maps: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]) -> Any:
+        inner = self.inner
+        pooled = inner(maps, boxes, sizes)  # its first call also works out `scales` and `map_levels`
+        if not torch.onnx.is_in_onnx_export() or len(inner.scales) == 1:
+            return pooled
+        regions = torch.cat([F.pad(image, (1, 0), value=i) for i, image in enumerate(boxes)])
+        used, levels = [level for name, level in maps.items() if name in inner.featmap_names], inner.map_levels(boxes)
+        chosen = [(levels == level).nonzero()[:, 0] for level in range(len(used))]
+        parts = [
+            roi_align(level, regions[rows], inner.output_size, scale, inner.sampling_ratio)
+            for level, rows, scale in zip(used, chosen, inner.scales, strict=True)
+        ]
+        return torch.cat(parts)[torch.cat(chosen).argsort()]
+
+
 class Unchanged(nn.Module):
     """Stands in for torchvision's transform, which would resize and pad images that are already at `data/size`."""
 
@@ -104,6 +127,8 @@ class Normalised(Unchanged):
 
 def _adapted(net: Any, transform: Unchanged) -> Any:
     net.transform = transform
+    if hasattr(net, "rpn"):
+        net.roi_heads.box_roi_pool = TraceablePool(net.roi_heads.box_roi_pool)
     # Anchors take the type of the feature maps, and losses and boxes that of the heads' outputs.
     heads = [net.rpn.head, net.roi_heads.box_predictor] if hasattr(net, "rpn") else [net.head]
     for module in (net.backbone, *heads):

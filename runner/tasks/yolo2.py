@@ -128,6 +128,8 @@ class Yolo2(Detector):
     def __init__(
         self, data: DetectionData, model: Yolo2Model, augment: Augment, multiscale: Multiscale, info: dict[str, Any]
     ) -> None:
+        import torchvision  # noqa: F401 (for NMS; it cannot be imported for the first time while `detect` is traced)
+
         super().__init__(data, augment, info)
         _check_size(data.size, model.stride)
         self.settings, self.multiscale = model, multiscale

@@ -69,6 +69,22 @@ def test_each_class_has_a_confidence_map_that_peaks_at_its_best_score(centernet)
     assert maps[task.classes[found.labels[0]]].max().item() == pytest.approx(found.scores[0].item())
 
 
+@pytest.mark.parametrize(("mirror", "axis"), [("horizontal", 0), ("both", 0), ("both", 1)])
+def test_with_mirroring_a_mirrored_image_has_mirrored_maps(centernet, mirror, axis):
+    task, images = centernet(mirror=mirror), torch.randint(255, (2, 3, 64, 96), dtype=torch.uint8)
+    plain, mirrored = task.maps(images), task.maps(images.flip(3 - axis))
+    torch.testing.assert_close(mirrored.logits.flip(3 - axis), plain.logits)
+    centres = mirrored.centres.flip(2 - axis)[..., axis]
+    torch.testing.assert_close(images.shape[3 - axis] / 8 - centres, plain.centres[..., axis])
+
+
+def test_mirroring_allows_for_a_last_cell_that_overhangs_the_image(centernet):
+    task = centernet(mirror="horizontal")
+    task.head.weight.data.zero_()  # each view then puts a centre in the middle of its own cells
+    centres = task.maps(torch.zeros(1, 3, 64, 68, dtype=torch.uint8)).centres * 8
+    assert centres[0, 0, 1].tolist() == [(12 + 8) / 2, 4]
+
+
 def test_the_focal_loss_is_the_papers():
     wanted = -(0.2**2 * math.log(0.8) + 0.5**4 * 0.6**2 * math.log(0.4) + 0.1**2 * math.log(0.9))
     assert focal_loss(torch.tensor([0.8, 0.6, 0.1]).logit(), torch.tensor([1, 0.5, 0])).item() == pytest.approx(wanted)

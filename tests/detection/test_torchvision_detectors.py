@@ -1,4 +1,5 @@
 import copy
+import io
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from pydantic import ValidationError
 from runner import InputError
 from runner.data.augment import Augment
 from runner.data.section import DetectionData
+from runner.tasks.box_export import detection_errors
 from runner.tasks.torchvision_detector import FAMILIES, TorchvisionDetector, TorchvisionModel
 
 TINY = {"backbone": "small", "neck_width": 32}
@@ -77,6 +79,17 @@ def test_losses_and_boxes_are_float32_under_autocast(name):
     with torch.autocast("cpu", torch.bfloat16):
         results = [*task(batch).values(), task.eval().detect(batch["images"])[0].boxes]
     assert {result.dtype for result in results} == {torch.float32}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_faster_rcnn_takes_any_number_of_regions():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    task, traced = detector("fasterrcnn", **TINY), io.BytesIO()
+    task.net.roi_heads.box_roi_pool.inner.canonical_scale = 32  # so that small regions are spread over the levels
+    graph, image = task.eval().graph(), batch_of(task, "val", [0])["images"]
+    torch.onnx.export(graph.module.eval(), (graph.example["image"],), traced, input_names=["image"], dynamo=False)
+    outputs = onnxruntime.InferenceSession(traced.getvalue()).run(None, {"image": image.numpy()})
+    assert detection_errors(task.detect(image)[0], list(map(torch.tensor, outputs))).median() < 1e-5
 
 
 def test_a_published_model_finds_what_torchvisions_own_finds():
