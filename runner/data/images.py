@@ -1,10 +1,12 @@
 """Image files as upright RGB pixels."""
 
+import warnings
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from runner import InputError
 
@@ -12,28 +14,59 @@ Pixels = NDArray[np.uint8]
 """Shape (height, width, 3)."""
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
-UNREADABLE = (OSError, Image.DecompressionBombError)
+KINDS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # whatever the suffix says
+MAX_PIXELS = 80_000_000
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)  # Pillow raises each of these for damaged files
 
 
-def image_size(path: Path) -> tuple[int, int]:
-    """The width and height of what `read_image` returns, from the header alone."""
-    with Image.open(path) as image:
-        sideways = _orientation(image) in (5, 6, 7, 8)
-        return (image.height, image.width) if sideways else image.size
+class Header(NamedTuple):
+    size: tuple[int, int]  # width and height of what `read_image` returns
+    orientation: int  # EXIF's; from 5 to 8 the image is stored on its side
+
+
+def read_header(path: Path) -> Header:
+    """Decodes no pixels. Raises one of UNREADABLE."""
+    with path.open("rb") as file, _open(file) as image:
+        orientation = _orientation(image)
+        return Header((image.height, image.width) if orientation >= 5 else image.size, orientation)
 
 
 def read_image(path: Path) -> Pixels:
     try:
-        with Image.open(path) as image:
+        with path.open("rb") as file, _open(file) as image:
             if _orientation(image) != 1:
                 ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # `convert` would clip these at 255
-                return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-            return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+            return _rgb(image)
     except UNREADABLE as error:
         raise InputError(f"Cannot read the image {path}: {error}. Replace it, or take it out of its split.") from error
 
 
+def _open(file: BinaryIO) -> Image.Image:
+    """Given a path instead, Pillow maps an uncompressed TIFF into memory, and garbles one that lies on its side."""
+    too_large = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(file, formats=KINDS)
+    except Image.DecompressionBombError:
+        raise ValueError(too_large) from None
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(KINDS)}") from None
+    if image.width * image.height > MAX_PIXELS or image.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range" if image.mode == "F" else too_large)
+    return image
+
+
+def _rgb(image: Image.Image) -> Pixels:
+    if image.mode.startswith("I"):  # `convert` would clip these at 255
+        grey = np.asarray(image)
+        if grey.min() < 0 or grey.max() > 0xFFFF:
+            raise ValueError("its pixels do not fit 16 bits")
+        return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
+    image.info.pop("transparency", None)  # dropped like an alpha channel, and Pillow would warn of that
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
 def _orientation(image: Image.Image) -> int:
-    # Asking a PNG for EXIF that its header does not hold would decode the whole file.
-    return int(image.getexif().get(ExifTags.Base.Orientation, 1)) if "exif" in image.info else 1
+    # Asking a PNG for EXIF that its header does not hold would decode the whole file. Pillow turns a TIFF itself.
+    orientation = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 Corners = tuple[float, float, float, float]
 """Left, top, right and bottom in pixels, where (0, 0) is the image's top left corner."""
 
+PER_IMAGE = ("names", "file_bytes", "sizes", "image_ids")
+PER_BOX = ("corners", "class_ids", "difficult", "crowd", "areas")
+
 
 class Box(NamedTuple):
     name: str
@@ -22,7 +25,7 @@ class Box(NamedTuple):
 
 
 class LabelledImage(NamedTuple):
-    name: str  # the path below the data set's root
+    name: str  # the path from the data set's folder, or the whole path of an image outside it
     file_bytes: int
     boxes: Sequence[Box]
     size: tuple[int, int] = (0, 0)  # width, height
@@ -66,12 +69,35 @@ class Labels:
             problems=tuple(problems),
         )
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The images of each in turn, with classes matched by name. Ids are kept as they are, even if they clash."""
+        classes = sorted({name for part in parts for name in part.classes})
+        parts = [part.select(classes) for part in parts]
+        arrays = {field: np.concatenate([getattr(part, field) for part in parts]) for field in PER_IMAGE + PER_BOX}
+        return cls(
+            classes=tuple(classes),
+            starts=np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)])),
+            category_ids={name: i for part in reversed(parts) for name, i in part.category_ids.items()},
+            problems=tuple(problem for part in parts for problem in part.problems),
+            **arrays,
+        )
+
     def __len__(self) -> int:
         return len(self.names)
 
     def rows(self, index: int) -> slice:
         """Where the boxes of one image lie."""
         return slice(self.starts[index], self.starts[index + 1])
+
+    def only(self, images: NDArray[np.bool_]) -> Self:
+        """The marked images, and the classes that occur in them."""
+        counts = np.diff(self.starts)
+        boxes = np.repeat(images, counts)
+        arrays = {field: getattr(self, field)[images] for field in PER_IMAGE}
+        arrays |= {field: getattr(self, field)[boxes] for field in PER_BOX}
+        kept = replace(self, starts=np.concatenate([[0], np.cumsum(counts[images])]), **arrays)
+        return kept.select([self.classes[i] for i in np.unique(kept.class_ids)])
 
     def select(self, classes: Sequence[str]) -> Self:
         """The same images with only the boxes of `classes`, numbered in that order."""
@@ -90,10 +116,11 @@ class Labels:
         )
 
     def digest(self) -> str:
-        """A hash of the names, file sizes and boxes. The order of the classes does not enter it."""
+        """A hash of the file names, file sizes and boxes. Neither folders nor the order of the classes enter it."""
         used = self.select(sorted(self.classes[i] for i in np.unique(self.class_ids)))
-        digest = hashlib.sha256(json.dumps([used.classes, used.names.tolist()]).encode())
-        for array in (used.file_bytes, used.starts, used.corners, used.class_ids, used.difficult):
+        files = [name.rpartition("/")[2] for name in used.names.tolist()]
+        digest = hashlib.sha256(json.dumps([used.classes, files]).encode())
+        for array in (used.file_bytes, used.starts, used.corners, used.class_ids, used.difficult, used.crowd):
             digest.update(array.astype("<f8").tobytes())
         return digest.hexdigest()
 

@@ -15,6 +15,9 @@ OBJECT_SIDES = (18, 48)  # pixels
 
 
 class Shapes:
+    format = "generated"
+    notes: tuple[str, ...] = ()
+
     def labels(self, split: str) -> Labels | None:
         if split not in COUNTS:
             return None

@@ -1,22 +1,33 @@
-"""Which reader a `data/root` needs."""
+"""Open the data set of a `data` section, wherever it lies and whatever its format."""
 
-import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
+
+import numpy as np
 
 from runner import InputError
-from runner.data.images import Pixels
+from runner.data import archives, cache, choosing
+from runner.data.checking import UnlabelledError
+from runner.data.images import Pixels, read_image
 from runner.data.labels import Labels
+from runner.data.layouts import recognise
+from runner.data.parts import Layout
+from runner.data.section import DetectionData
 from runner.data.shapes import Shapes
-from runner.data.voc import VocFolder, read_annotation
+from runner.errors import abridge
 
-VOC_LAYOUT = "a Pascal VOC folder, which holds Annotations/*.xml, JPEGImages/ and ImageSets/Main/{train,val}.txt"
-FOREIGN = {".json": "COCO JSON", ".yaml": "YOLO", ".data": "Darknet", ".csv": "CSV"}
-GLANCE = 5000  # entries looked at to explain a refusal; the folder might be someone's home
+log = logging.getLogger(__name__)
 
 
 class Source(Protocol):
     """A detection data set in some format."""
+
+    format: str
+    notes: tuple[str, ...]
+    """What was decided for the user."""
 
     def labels(self, split: str) -> Labels | None:
         """Read `train`, `val` or `test`; None where there is no such split."""
@@ -28,31 +39,99 @@ class Source(Protocol):
         """The image that the labels call `name`."""
 
 
-def open_source(root: Literal["generated:shapes"] | Path) -> Source:
+def open_source(data: DetectionData) -> Source:
+    root = data.root
+    if isinstance(root, Path) and not root.exists():
+        raise InputError(
+            f"data/root {root} does not exist. Give -m data/root=PATH with a Pascal VOC, COCO or YOLO folder, "
+            "the URL of an archive, or generated:shapes."
+        )
     if root == "generated:shapes":
+        if data.splits or data.sha256 or data.format != "auto":
+            raise InputError("generated:shapes takes no data/splits, data/format or data/sha256. Remove that setting.")
         return Shapes()
-    if not root.is_dir():
-        fault = "is not a folder" if root.exists() else "does not exist"
-        raise InputError(f"data/root {root} {fault}. Give -m data/root=PATH with {VOC_LAYOUT}, or generated:shapes.")
-    if VocFolder.recognises(root):
-        return VocFolder(root)
-    raise InputError(_refusal(root))
+    if isinstance(root, str) or (root.is_file() and root.name.lower().endswith(archives.SUFFIXES)):
+        from runner.data.fetching import unpacked  # its imports are slow
+
+        root = unpacked(root, data.sha256)
+    elif data.sha256:
+        log.info("data/sha256 is not checked, as %s is no archive", root)
+    root = root.resolve() if ".." in root.parts else root.absolute()
+    return FileSource(recognise(root, data.format), data.parts)
 
 
-def _refusal(root: Path) -> str:
-    """What the folder seems to hold instead, and what to do about it."""
-    entries = sorted(itertools.islice(itertools.chain(*(root.glob(p) for p in ("*", "*/*", "*/*/*"))), GLANCE))
-    for folder in (root.parent, *(path.parent for path in entries if path.name == "Annotations")):
-        if VocFolder.recognises(folder):
-            return f"data/root {root} is not the top of a Pascal VOC set, but {folder} is. Give that as data/root."
-    for path in entries:
-        if path.suffix.lower() == ".xml":
-            read_annotation(path)  # refuses other kinds of XML by name
-            return f"data/root {root} has Pascal VOC files such as {path.name} in another layout. Make it {VOC_LAYOUT}."
-    for path in entries:
-        if kind := FOREIGN.get(path.suffix.lower()):
-            return (
-                f"data/root {root} seems to hold {kind} labels ({path.relative_to(root)}), which are not read. "
-                f"Convert it to {VOC_LAYOUT}."
-            )
-    return f"data/root {root} holds no labels in a format that is read. Give {VOC_LAYOUT}."
+class FileSource:
+    """Reads a part when a split first needs it, and keeps nothing but arrays."""
+
+    def __init__(self, layout: Layout, wanted: Mapping[str, Sequence[str]]) -> None:
+        self.layout, self.format = layout, layout.format
+        self.choice = choosing.choose(layout, wanted)
+        self.notes = (*layout.notes, *self.choice.notes)
+        self.unlabelled: dict[str, str] = {}
+        """Why a split that was found by its name is not used."""
+        self._wanted = wanted
+        self._joined: dict[str, Labels | None] = {}
+
+    def labels(self, split: str) -> Labels | None:
+        shares = self.choice.holds_out and split in ("train", "val")
+        labels = self._read("train" if shares else split)
+        if labels is None:
+            return None
+        if shares:
+            marks = choosing.held_out(labels)
+            labels = labels.only(~marks) if split == "train" else replace(labels.only(marks), problems=())
+        if self.format != "coco":
+            labels = replace(labels, image_ids=np.arange(1, len(labels) + 1), category_ids=self._category_ids())
+        return labels if len(labels) else None
+
+    def remedy(self, split: str) -> str:
+        if split in self.unlabelled:
+            return self.unlabelled[split]
+        if split == "val" and self.choice.holds_out:
+            return "It has too few labelled images to hold some out. Add more."
+        parts = list(self.layout.parts)
+        return f"Its parts are {abridge(parts, 10)}; name one, as in -m data/splits={split}={parts[0]}."
+
+    def pixels(self, name: str) -> Pixels:
+        return read_image(self.path(name))
+
+    def path(self, name: str) -> Path:
+        return self.layout.top / name
+
+    def _read(self, split: str) -> Labels | None:
+        if split not in self._joined:
+            parts = []
+            for name in self.choice.parts.get(split, ()):
+                try:
+                    parts.append(cache.read_part(self.layout.parts[name]))
+                except UnlabelledError as error:
+                    # Public sets withhold the labels of their test images.
+                    if split != "test" or split in self._wanted or len(self.choice.parts) == 1:
+                        raise
+                    self.unlabelled[split] = str(error)
+            self._joined[split] = self._join(parts) if parts else None
+        return self._joined[split]
+
+    def _join(self, parts: list[Labels]) -> Labels:
+        if len(parts) == 1:
+            return parts[0]
+        labels = Labels.join(parts)
+        first = np.zeros(len(labels), np.bool_)
+        first[np.unique(labels.names, return_index=True)[1]] = True
+        problems = [f"{name}: left out a repeat from another part" for name in labels.names[~first]]
+        labels, ids = labels.only(first), labels.category_ids
+        if self.format == "coco" and len(np.unique(labels.image_ids)) < len(labels):
+            problems.append("the joined files share image ids, so the images are numbered afresh")
+            labels = replace(labels, image_ids=np.arange(1, len(labels) + 1))
+        if self.format == "coco" and len(set(ids.values())) < len(ids):
+            problems.append("the joined files give one id to different categories, so these are numbered afresh")
+            labels = replace(labels, category_ids={name: i for i, name in enumerate(sorted(ids), 1)})
+        return replace(labels, problems=(*labels.problems, *problems))
+
+    def _category_ids(self) -> dict[str, int]:
+        """From 1, over the classes that the set declares, or else over those of all its splits."""
+        names = [name for name in dict.fromkeys(self.layout.classes) if name]
+        if not names:
+            splits = (self._read(split) for split in self.choice.parts)
+            names = sorted({name for labels in splits if labels is not None for name in labels.classes})
+        return {name: number for number, name in enumerate(names, 1)}

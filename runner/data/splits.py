@@ -3,6 +3,8 @@
 import functools
 import logging
 
+import numpy as np
+
 from runner import InputError
 from runner.data.labels import Labels
 from runner.data.section import DetectionData
@@ -15,7 +17,7 @@ REPORTED = 20  # problems of a split that are warnings; the rest are logged at d
 
 
 def find_classes(data: DetectionData) -> list[str]:
-    source = open_source(data.root)
+    source, names = _opened(data), []
     found: set[str] = set()
     for split in ("train", "val"):
         labels = source.labels(split)
@@ -25,6 +27,9 @@ def find_classes(data: DetectionData) -> list[str]:
             why = f" ({abridge(labels.problems, 2)})" if labels.problems else ""
             raise InputError(f"The {split} split of {data.root} has no objects{why}. Add labelled images to it.")
         found.update(labels.classes)
+        names.append(labels.names)
+    if len(shared := np.intersect1d(names[0], names[1])):
+        _warn_once(f"{len(shared)} images of {data.root} are in both train and val, which makes scores too high")
     for name in data.classes:
         if name not in found:
             raise InputError(f"data/classes names {name}, which is not in {data.root}. {suggest(name, found)}")
@@ -40,7 +45,7 @@ class Splits:
 
     @functools.cached_property
     def source(self) -> Source:
-        return open_source(self.data.root)
+        return _opened(self.data)
 
     def labels(self, split: str) -> Labels | None:
         if split not in self._splits:
@@ -63,9 +68,21 @@ class Splits:
         return labels.select(self.classes)
 
 
+def _opened(data: DetectionData) -> Source:
+    source = open_source(data)
+    for note in source.notes:
+        _warn_once(f"{data.root}: {note}")
+    return source
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
 @functools.cache  # a command may build its task several times
 def _report(where: str, problems: tuple[str, ...]) -> None:
     for number, problem in enumerate(problems):
         log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
     if len(problems) > REPORTED:
-        log.warning("%s has %d more problems, which are logged at debug level", where, len(problems) - REPORTED)
+        log.warning("%s has %d more problems, which `runner data` lists", where, len(problems) - REPORTED)

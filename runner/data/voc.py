@@ -1,19 +1,25 @@
-"""Pascal VOC: `Annotations/*.xml`, `JPEGImages/` and the lists of `ImageSets/Main/`."""
+"""Pascal VOC: an XML file for each image, with or without the lists of `ImageSets/Main/`."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
 from runner import InputError
-from runner.data import images
-from runner.data.labels import Box, LabelledImage, Labels
+from runner.data.checking import Checker
+from runner.data.disk import Disk, File, Folder, read_lines, stem
+from runner.data.images import SUFFIXES
+from runner.data.labels import Box, Labels
+from runner.data.parts import Layout, Part, named_parts
 from runner.errors import abridge
 
-LISTS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+XML = (".xml",)
+LABEL_FOLDERS = ("annotations", "annotation", "annots", "labels", "xml", "xmls")
+IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "pngimages")
 FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
@@ -38,103 +44,147 @@ def read_annotation(path: Path) -> Annotation:
         kind = "CVAT's own XML" if root.tag == "annotations" else "not Pascal VOC"
         raise InputError(f"{path} is {kind}: its root is <{root.tag}>, not <annotation>. Export it as Pascal VOC.")
     objects = root.findall("object")
-    if not objects and any(element.tag.lower() == "bndbox" for element in root.iter()):
+    if _count_boxes(root) > sum(map(_count_boxes, objects)):
         raise InputError(f"{path} has a box outside any <object> of <annotation>. Export it as Pascal VOC.")
+    if any(len(element.findall("bndbox")) > 1 or element.find("object") is not None for element in objects):
+        raise InputError(f"{path} has an <object> with several boxes. Give each box an <object> of its own.")
     width, height = (_number(_text(root, f"size/{side}")) for side in ("width", "height"))
     return Annotation(
-        filename=_text(root, "filename"),
+        filename=_text(root, "filename").replace("\\", "/").rpartition("/")[2],
         size=(width, height) if width and height else None,
         boxes=tuple(_box(element, f"{path}, object {number}") for number, element in enumerate(objects, 1)),
     )
 
 
-class VocFolder:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+@dataclass(frozen=True)
+class VocPart:
+    top: Path
+    annotations: Path
+    images: Path
+    listing: Path | None = None
 
-    @staticmethod
-    def recognises(root: Path) -> bool:
-        return any(path.suffix.lower() == ".xml" for path in (root / "Annotations").glob("*"))
+    def read(self, disk: Disk) -> Labels:
+        checker = Checker(self.top, self.listing or self.annotations)
+        # An image folder that also holds the labels may hold other parts as well.
+        pictures = _index(disk, self.images, SUFFIXES, deep=not self.annotations.is_relative_to(self.images))
+        for key, xml in self._listed(disk, checker, self.listing) if self.listing else self._all(disk):
+            annotation = read_annotation(xml.path)
+            # <filename> goes stale when a pair of files is renamed, so it counts only if it agrees or is all there is.
+            agreeing = key + PurePosixPath(annotation.filename).suffix
+            picture = pictures.get(agreeing) or pictures.get(key) or pictures.get(annotation.filename)
+            if picture is None:
+                checker.report(xml.path, f"left out, as its image is not in {checker.name(self.images)}")
+            else:
+                checker.add(picture, annotation.boxes, xml.path, annotation.size)
+        if self.listing is None and self.images == self.annotations:
+            bare = sorted({file.name for file in pictures.values() if not checker.has_seen(file)})
+            if bare:
+                checker.report(self.images, f"left out {abridge(bare)}, for which there is no XML file")
+        return checker.labels()
 
-    def labels(self, split: str) -> Labels | None:
-        listing = self._listing(split)
-        if listing is None:
-            return None
-        annotations, pictures = self._files("Annotations", (".xml",)), self._files("JPEGImages", images.SUFFIXES)
-        found: list[LabelledImage] = []
-        problems: list[str] = []
-        seen: set[Path] = set()
-        for entry in self._entries(listing):
-            xml = annotations.get(entry) or annotations.get(Path(entry).stem) or annotations.get(Path(entry).name)
+    def _all(self, disk: Disk) -> Iterator[tuple[str, File]]:
+        folder = disk.folder(self.annotations)
+        return ((stem(name), File(folder, name)) for name in folder.having(XML))
+
+    def _listed(self, disk: Disk, checker: Checker, listing: Path) -> Iterator[tuple[str, File]]:
+        disk.folder(listing.parent)  # the result depends on it
+        files, seen = _index(disk, self.annotations, XML, deep=True), set()
+        for line in filter(None, read_lines(listing)):
+            entry = line.replace("\\", "/")
+            last = entry.rpartition("/")[2]
+            bare = [stem(entry), stem(last)] if entry.lower().endswith(SUFFIXES) else []
+            xml = next((files[key] for key in (entry, last, *bare) if key in files), None)
             if xml is None:
-                problems.append(f"{self._name(listing)}: left out {entry}, which has no file in Annotations")
+                checker.report(listing, f"left out {entry}, which has no file in {self.annotations.name}")
             elif xml in seen:
-                problems.append(f"{self._name(listing)}: left out a repeat of {entry}")
+                checker.report(listing, f"left out a repeat of {entry}")
             else:
                 seen.add(xml)
-                if image := self._labelled(xml, pictures, problems):
-                    found.append(image)
-        if problems and not found:
-            raise InputError(
-                f"No image of {listing} can be used: {abridge(problems, 2)}. "
-                "Each line must name a file of Annotations and an image of JPEGImages."
-            )
-        return Labels.pack(found, problems) if found else None
+                yield stem(xml.path.relative_to(self.annotations).as_posix()), xml
 
-    def remedy(self, split: str) -> str:
-        return f"List its images in {self.root / 'ImageSets' / 'Main' / split}.txt, one name on each line."
 
-    def pixels(self, name: str) -> images.Pixels:
-        return images.read_image(self.root / name)
+def find_voc(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
+    parts: list[tuple[Path, Part]] = []
+    listed: list[Path] = []
+    for folder in folders:
+        if any(folder.path.is_relative_to(path) for path in listed):
+            continue
+        is_labels = folder.path != top and folder.path.name.lower() in LABEL_FOLDERS
+        listings = _listings(disk, folder.path.parent) if is_labels else []
+        if listings and any(map(_holds_voc, disk.walk(folder.path))):
+            listed.append(folder.path)
+            images = _image_folder(disk, top, folder, folders)
+            home = folder.path.parent
+            parts += [(home / path.stem, VocPart(top, folder.path, images, path)) for path in listings]
+        elif _holds_voc(folder):
+            parts.append((folder.path, VocPart(top, folder.path, _image_folder(disk, top, folder, folders))))
+    return Layout("voc", top, named_parts(top, parts)) if parts else None
 
-    def _listing(self, split: str) -> Path | None:
-        paths = (self.root / "ImageSets" / "Main" / f"{name}.txt" for name in LISTS.get(split, ()))
-        return next((path for path in paths if path.is_file()), None)
 
-    @staticmethod
-    def _entries(listing: Path) -> Iterator[str]:
+def _holds_voc(folder: Folder) -> bool:
+    for name in folder.having(XML)[:5]:
         try:
-            lines = listing.read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"Cannot read {listing}: {error}. Save it as UTF-8 text.") from error
-        return (line.strip().replace("\\", "/") for line in lines if line.strip())
+            if ElementTree.fromstring((folder.path / name).read_bytes()).tag == "annotation":
+                return True
+        except (OSError, ParseError, ValueError, LookupError):  # reading it as a label file will say what is wrong
+            if folder.path.name.lower() in LABEL_FOLDERS or stem(name) in folder.by_stem(SUFFIXES):
+                return True
+    return False
 
-    def _files(self, folder: str, suffixes: tuple[str, ...]) -> dict[str, Path]:
-        """The files below a folder, each under its path from there with and without the suffix."""
-        top = self.root / folder
-        paths = sorted(path for path in top.rglob("*") if path.suffix.lower() in suffixes)
-        named = {path.relative_to(top).as_posix(): path for path in paths}
-        return {name.removesuffix(path.suffix): path for name, path in reversed(named.items())} | named
 
-    def _labelled(self, xml: Path, pictures: dict[str, Path], problems: list[str]) -> LabelledImage | None:
-        annotation, where = read_annotation(xml), self._name(xml)
-        # <filename> is the second choice: it goes stale when a pair of files is renamed.
-        stem = xml.relative_to(self.root / "Annotations").with_suffix("").as_posix()
-        picture = pictures.get(stem) or pictures.get(annotation.filename)
-        if picture is None:
-            problems.append(f"{where}: left out, as its image is not in JPEGImages")
-            return None
-        try:
-            width, height = images.image_size(picture)
-        except images.UNREADABLE as error:
-            problems.append(f"{self._name(picture)}: left out, as it cannot be read ({error})")
-            return None
-        if annotation.size and annotation.size != (width, height):
-            stated = "x".join(f"{side:g}" for side in annotation.size)
-            problems.append(f"{where}: states {stated} for an image of {width}x{height}; its boxes were not rescaled")
-        boxes = []
-        for box in annotation.boxes:
-            left, top, right, bottom = box.corners
-            left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
-            if left < right and top < bottom:
-                boxes.append(box._replace(corners=(left, top, right, bottom)))
-            else:
-                corners = ", ".join(f"{value:g}" for value in box.corners)
-                problems.append(f"{where}: left out the {box.name} box ({corners}), which has no area in the image")
-        return LabelledImage(self._name(picture), picture.stat().st_size, boxes, (width, height))
+def _listings(disk: Disk, home: Path) -> list[Path]:
+    sets = disk.folder(home).child("imagesets")
+    if sets is None:
+        return []
+    folder = disk.folder(disk.folder(sets).child("main") or sets)
+    names = folder.by_stem((".txt",))
+    lists = []
+    for name, file in names.items():
+        of_one_class = "_" in name and name.rpartition("_")[2] in names  # cat_train.txt beside train.txt
+        if not of_one_class and folder.size(file):
+            lists.append(folder.path / file)
+    return lists
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix()
+
+def _image_folder(disk: Disk, top: Path, labels: Folder, folders: list[Folder]) -> Path:
+    """Where the images of a folder of XML files are: beside them, in the folder that mirrors theirs, or elsewhere."""
+    steps = labels.path.relative_to(top).parts
+    mirrors = [
+        image_folder.joinpath(*rest)
+        for i, step in enumerate(steps)
+        if step.lower() in LABEL_FOLDERS
+        for rest in (steps[i + 1 :], ())
+        for name in IMAGE_FOLDERS
+        if (image_folder := disk.folder(top.joinpath(*steps[:i])).child(name))
+    ]
+    stems = labels.by_stem(XML).keys()
+    if stems & labels.by_stem(SUFFIXES).keys():
+        return labels.path
+    if existing := [path for path in mirrors if path.is_dir()]:
+        return existing[0]
+    scores = {folder.path: len(stems & folder.by_stem(SUFFIXES).keys()) for folder in folders}
+    near = [path for path, score in scores.items() if score and labels.path.parent in (path, path.parent)]
+    most = max(scores[path] for path in near or scores)
+    best = [path for path in near or scores if most and scores[path] == most]
+    if len(best) > 1:
+        raise InputError(
+            f"The XML files of {labels.path} fit the images of both {best[0]} and {best[1]}. "
+            "Put them beside their images, or in Annotations/ with the images in JPEGImages/."
+        )
+    return best[0] if best else labels.path
+
+
+def _index(disk: Disk, home: Path, suffixes: tuple[str, ...], deep: bool) -> dict[str, File]:
+    """Files by their path from `home` and, where that is unique, by name; each with and without its suffix."""
+    folders = disk.walk(home) if deep else [disk.folder(home)]
+    by_path: dict[str, File] = {}
+    for folder in folders:
+        prefix = "".join(f"{step}/" for step in folder.path.relative_to(home).parts)
+        by_path |= {prefix + key: File(folder, name) for key, name in folder.by_stem(suffixes).items()}
+        by_path |= {prefix + name: File(folder, name) for name in folder.having(suffixes)}
+    names = {key: key.rpartition("/")[2] for key in by_path}
+    counts = Counter(names.values())
+    return {name: by_path[key] for key, name in names.items() if counts[name] == 1} | by_path
 
 
 def _box(element: Element, where: str) -> Box:
@@ -153,6 +203,10 @@ def _box(element: Element, where: str) -> Box:
         corners.append(value)
     left, top, right, bottom = corners
     return Box(name, (left, top, right, bottom), FLAGS[difficult.lower()])
+
+
+def _count_boxes(element: Element) -> int:
+    return sum(inner.tag.lower().endswith("bndbox") for inner in element.iter())
 
 
 def _text(element: Element, path: str) -> str:

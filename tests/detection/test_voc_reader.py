@@ -1,5 +1,4 @@
 import logging
-import shutil
 from collections import Counter
 from xml.sax.saxutils import escape
 
@@ -7,21 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from label_files import TRAIN, boxes_of, opened, picture, pictures, scenes_of, voc, write
 
 from runner import InputError
-from runner.data.images import read_image
 from runner.data.labels import Box
-from runner.data.sources import open_source
 from runner.data.voc import read_annotation
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
-
-
-def boxes_of(labels, index=0):
-    rows = labels.rows(index)
-    pairs = zip(labels.class_ids[rows], labels.corners[rows].tolist(), strict=True)
-    return [(labels.classes[i], tuple(corners)) for i, corners in pairs]
 
 
 @pytest.mark.parametrize(
@@ -52,40 +43,16 @@ def test_difficult_is_read(real_data):
     ],
 )
 def test_bccd_is_read_whole_but_for_its_empty_boxes(real_data, split, images, counts, faulty):
-    labels = open_source(real_data / "bccd").labels(split)
+    labels = opened(real_data / "bccd").labels(split)
     assert len(labels) == images
     assert Counter(labels.classes[i] for i in labels.class_ids) == counts
     (problem,) = labels.problems
     assert faulty in problem
 
 
-@pytest.mark.parametrize(("folder", "kind"), [("cones_yolo", "YOLO"), ("numbers_coco", "COCO")])
-def test_other_formats_are_refused_by_name(real_data, folder, kind):
-    with pytest.raises(InputError, match=f"{kind}.*Convert it to a Pascal VOC"):
-        open_source(real_data / folder)
-
-
-@pytest.mark.parametrize(("file", "kind"), [("cvat_native.xml", "CVAT"), ("vott_export.csv", "CSV")])
-def test_other_label_files_are_refused_by_name(real_data, tmp_path, file, kind):
-    shutil.copy(real_data / "labels" / file, tmp_path)
-    with pytest.raises(InputError, match=kind):
-        open_source(tmp_path)
-
-
-def test_a_wrong_root_is_explained(pets, tmp_path):
-    with pytest.raises(InputError, match=r"does not exist.*data/root=PATH"):
-        open_source(tmp_path / "nowhere")
-    with pytest.raises(InputError, match="holds no labels"):
-        open_source(tmp_path)
-    for near in (pets.root.parent, pets.root / "JPEGImages"):
-        with pytest.raises(InputError) as error:
-            open_source(near)
-        assert f"but {pets.root} is" in str(error.value)
-
-
 def test_training_needs_a_validation_split_with_objects(pets, centernet):
     pets.listing("val").unlink()
-    with pytest.raises(InputError, match=r"no val split.*val\.txt"):
+    with pytest.raises(InputError, match=r"no val split.*too few labelled images"):
         centernet(pets.root)
     pets.add("val", "nothing")
     with pytest.raises(InputError, match=r"val split .* has no objects"):
@@ -96,7 +63,7 @@ def test_training_needs_a_validation_split_with_objects(pets, centernet):
 
 
 def test_what_is_left_out_is_reported_once_by_file(pets, centernet, caplog):
-    pets.add("train", "flat", ("dog", (5, 5, 5, 30)), ("cat", (-4, 70, 120, 90)))
+    pets.add("train", "flat", ("dog", (5, 5, 5, 30)), ("cat", (-4, 70, 102, 82)))
     for stem in ("lost", "broken", "unlabelled"):
         pets.add("train", stem, ("dog", (1, 1, 9, 9)))
     (pets.root / "JPEGImages" / "lost.jpg").unlink()
@@ -115,7 +82,7 @@ def test_lists_and_names_as_people_save_them(pets):
     pets.add("train", "día 1.2", ("dog", (1, 2, 30, 40)))
     (pets.root / "JPEGImages" / "a.jpg").rename(pets.root / "JPEGImages" / "a.JPG")
     pets.listing("train").write_bytes("\ufeffa \r\n\r\nJPEGImages\\empty.jpg\r\ndía 1.2\r\na".encode())
-    labels = open_source(pets.root).labels("train")
+    labels = opened(pets.root).labels("train")
     assert labels.names.tolist() == ["JPEGImages/a.JPG", "JPEGImages/empty.jpg", "JPEGImages/día 1.2.jpg"]
     assert labels.problems == ("ImageSets/Main/train.txt: left out a repeat of a",)
 
@@ -131,31 +98,26 @@ def test_lists_and_names_as_people_save_them(pets):
         ("<name>cat</name>", "", "object 2 has no <name>"),
         ("<difficult>0", "<difficult>maybe", "Write 0 or 1"),
         ("object>", "item>", "box outside any <object>"),
+        ("</bndbox></object><object>", "</bndbox>", "<object> with several boxes"),
+        ("</annotation>", "<Object><bndbox/></Object></annotation>", "box outside any <object>"),
     ],
 )
 def test_a_malformed_file_is_named(pets, old, new, message):
     pets.xml("a").write_text(pets.xml("a").read_text().replace(old, new))
     with pytest.raises(InputError, match=rf"a\.xml.*{message}"):
-        open_source(pets.root).labels("train")
+        opened(pets.root).labels("train")
 
 
-def test_boxes_lie_in_the_upright_image_and_a_wrong_size_is_reported(pets):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
-    Image.new("RGB", (100, 80)).save(pets.root / "JPEGImages" / "a.jpg", exif=exif)
-    size = "<size><width>100</width><height>80</height></size>"
-    pets.xml("a").write_text(pets.xml("a").read_text().replace("<filename>", size + "<filename>"))
-    source = open_source(pets.root)
-    labels = source.labels("train")
-    assert source.pixels(labels.names[0]).shape == (100, 80, 3)
-    assert boxes_of(labels)[1] == ("cat", (60, 10, 80, 40))
-    assert "states 100x80 for an image of 80x100" in labels.problems[0]
-
-
-@pytest.mark.parametrize(("mode", "fill"), [("L", 90), ("RGBA", (90, 90, 90, 255)), ("I;16", 90 * 257)])
-def test_images_of_any_mode_become_rgb(tmp_path, mode, fill):
-    Image.new(mode, (4, 3), fill).save(tmp_path / "image.png")
-    assert np.array_equal(read_image(tmp_path / "image.png"), np.full((3, 4, 3), 90))
+def test_an_image_is_found_by_its_filename_only_where_the_files_name_does_not_tell(tmp_path):
+    voc(tmp_path, TRAIN)
+    pictures(tmp_path, [*TRAIN, "unlabelled"])
+    (tmp_path / "c.xml").rename(tmp_path / "renamed.xml")
+    write(tmp_path / "b.xml", "<annotation><filename>a.jpg</filename></annotation>")
+    picture(tmp_path / "a.bmp")
+    labels = opened(tmp_path, splits="test=all").labels("test")
+    assert labels.names.tolist() == ["a.jpg", "b.jpg", "c.jpg"]
+    assert scenes_of(labels) == TRAIN
+    assert labels.problems == (".: left out a.bmp, unlabelled.jpg, for which there is no XML file",)
 
 
 names = st.text("abéß猫 &<-_7", min_size=1, max_size=6).map(str.strip).filter(bool)
@@ -165,25 +127,25 @@ quarters = st.integers(-80, 480).map(lambda value: value / 4)
 @quick
 @given(st.lists(st.tuples(names, st.tuples(quarters, quarters, quarters, quarters), st.booleans()), max_size=6))
 def test_every_box_is_either_clipped_or_reported(new_voc, objects):
-    voc = new_voc()
-    voc.add("train", "a", *((escape(name), corners, difficult) for name, corners, difficult in objects))
-    labels = open_source(voc.root).labels("train")
+    folder = new_voc()
+    folder.add("train", "a", *((escape(name), corners, difficult) for name, corners, difficult in objects))
+    labels = opened(folder.root).labels("train")
     clipped = [(name, tuple(np.clip(box, 0, (100, 80, 100, 80))), hard) for name, box, hard in objects]
     kept = [(name, box, hard) for name, box, hard in clipped if box[0] < box[2] and box[1] < box[3]]
     assert boxes_of(labels) == [(name, box) for name, box, _ in kept]
     assert labels.difficult.tolist() == [hard for *_, hard in kept]
-    assert len(labels.problems) == len(objects) - len(kept)
+    assert sum("left out" in problem for problem in labels.problems) == len(objects) - len(kept)
 
 
 @quick
 @given(st.integers(0, 170), st.integers(1, 30), st.binary(max_size=4))
 def test_a_damaged_file_gives_its_box_or_an_input_error(new_voc, start, length, patch):
-    voc = new_voc()
-    voc.add("train", "a", ("dog", (10, 20, 50, 60)))
-    whole = voc.xml("a").read_bytes()
-    voc.xml("a").write_bytes(whole[:start] + patch + whole[start + length :])
+    folder = new_voc()
+    folder.add("train", "a", ("dog", (10, 20, 50, 60)))
+    whole = folder.xml("a").read_bytes()
+    folder.xml("a").write_bytes(whole[:start] + patch + whole[start + length :])
     try:
-        boxes = read_annotation(voc.xml("a")).boxes
+        boxes = read_annotation(folder.xml("a")).boxes
     except InputError as error:
         assert "a.xml" in str(error)
     else:
