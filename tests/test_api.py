@@ -1,5 +1,6 @@
 """The Task API and the runner from Python."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -129,9 +130,67 @@ def test_eval_on_a_split(project):
         ("return Points(split, count, self.data.noise)", "return iter([])", "map-style"),
         ("size * 0.01}", "logits}", "'size' has the shape (8, 2)"),
         ("strict=True)]", "strict=True)][1:]", "7 records for 8 samples"),
+        ("nn.Linear(width, classes)", "nn.LazyLinear(classes)", "head.weight is lazy"),
+        ('"count": len(records)', '"count": [1, 2]', "'count' is [1, 2]"),
         ("data: Data,", "data: Data, name: str = '',", "Rename it"),
     ],
 )
 def test_a_task_that_breaks_the_contract_is_told_how(project, old, new, says):
     Path("toys.py").write_text(Path("toys.py").read_text().replace(old, new))
     assert says in project("train", code=2).stderr
+
+
+def edit_toys(*pairs):
+    source = Path("toys.py").read_text()
+    for old, new in pairs:
+        assert old in source
+        source = source.replace(old, new)
+    Path("toys.py").write_text(source)
+
+
+HEAD = "        self.head = nn.Linear(width, classes)\n"
+
+
+def test_a_frozen_part_that_was_built_in_eval_mode_stays_so(project):
+    parts = "        self.teacher = nn.BatchNorm1d(8).eval().requires_grad_(False)\n        self.backbone.eval()\n"
+    edit_toys((HEAD, HEAD + parts), ("        size = logits", "        self.teacher(x)\n        size = logits"))
+    trained = load(project.train("task/norm=true")["checkpoint"])["model"]
+    assert (trained["teacher.num_batches_tracked"], trained["backbone.1.num_batches_tracked"]) == (0, 12)
+
+
+def test_a_data_sets_own_generators_are_seeded_for_each_sample(project):
+    own = (
+        "        self.own = [{'a': np.random.default_rng()}, random.Random(), torch.Generator()]\n        self.noise ="
+    )
+    draws = "torch.randn(8, generator=self.own[2]) + self.own[1].random() - self.own[0]['a'].random()"
+    edit_toys(("        self.noise =", own), ("torch.randn(8) + random.random() - np.random.rand()", draws))
+    runs = [project.train("data/noise=1", f"system/workers={n}", flags=["--root", f"runs-{n}"]) for n in (0, 2)]
+    assert_identical(*(load(run["checkpoint"])["model"] for run in runs))
+
+
+def test_a_tied_weight_is_ignored_under_all_its_names(project):
+    edit_toys((HEAD, HEAD + "        self.twin = self.head\n"))
+    parent = project.train()
+    child = project.json("finetune", "-i", "head.*", "-lr", 0, "-m", "tracking/mlflow=off")
+    assert not torch.equal(*(load(run["best"]["path"])["model"]["head.weight"] for run in (parent, child)))
+
+
+def test_runs_on_other_paths_are_not_compared(project):
+    edit_toys(("data: Data,", "data: Data, folder: Path = Path('a'),"))
+    for modification in ("task/width=4", "task/width=5", "task/folder=b"):
+        project.train(modification)
+    assert len(project.json("best")) == 2
+
+
+def test_likely_mistakes_are_warned_of(project):
+    run = project.train(flags=["-r", "same"])
+    edit_toys(('{"class": F', '{"loss": F'), ('"count": len(records)', '"count": float("nan")'))
+    assert "toys.py changed" in project("eval", run["id"]).stderr
+    warnings = project("train", "-q", "-r", "same", "-m", "schedule/warmup=99 steps", "eval/metric=count").stderr
+    assert all(part in warnings for part in ("loss + size", "named same too", "warmup is longer", "val/count is nan"))
+
+
+def test_a_loaded_task_is_of_the_class_that_import_gives(project):
+    Path("toys.py").rename("my_toys.py")
+    task = runner.load(project.train("task/name=my_toys.py:Toy")["id"])
+    assert type(task) is importlib.import_module("my_toys").Toy

@@ -172,8 +172,11 @@ def test_with_no_whole_checkpoint_the_run_is_refused(project, harm):
     assert {path: data for path, (_, data) in snapshot(folder).items()} == {p: data for p, (_, data) in before.items()}
 
 
-def test_a_damaged_best_is_restored_from_its_checkpoint(project, unbroken):
-    truncate(Path(project.train(*NOISY, flags=["--until", "10 steps"])["best"]["path"]))
+@pytest.mark.parametrize("until", ["10 steps", "off"])
+def test_a_damaged_best_is_restored_from_its_checkpoint(project, unbroken, until):
+    run = project.train(*NOISY, flags=["--until", until])
+    truncate(Path(run["best"]["path"]))
+    assert "runner resume" in project.refuses("eval", run["id"])
     assert_same_run(project.train(*NOISY), unbroken)
 
 

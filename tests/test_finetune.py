@@ -135,10 +135,22 @@ def test_bad_patterns_and_sources(project, source):
     assert "No such file" in project.refuses("finetune", "-f", "gone.pt")
     torch.save({f"net.{name}": value for name, value in source.items()}, "a.pt")
     assert "nearest: backbone.0.weight" in project.refuses("finetune", "-f", "a.pt")
+    torch.save(source | {"head.bias": torch.full([2], torch.nan)}, "a.pt")
+    assert "head.bias is not finite" in project.refuses("finetune", "-f", "a.pt")
     torch.save({"epoch": 3}, "a.pt")
     assert "no weights" in project.refuses("finetune", "-f", "a.pt")
     Path("a.pt").write_text("not a checkpoint")
     assert "damaged" in project.refuses("finetune", "-f", "a.pt")
+
+
+def test_names_that_differ_by_a_prefix_get_a_renaming_that_works(project, source):
+    torch.save({"state_dict": {f"model.{name}": value for name, value in source.items()}}, "outer.ckpt")
+    torch.save({name.removeprefix("backbone."): source[name] for name in list(source)[:2]}, "inner.pth")
+    for file in ("outer.ckpt", "inner.pth"):
+        proposal = shlex.split(re.search("--rename .*", project.refuses("finetune", "-f", file))[0])
+        run = project.json("finetune", "-f", file, "-lr", 0, *proposal)
+        assert torch.equal(weights(run)["backbone.0.weight"], source["backbone.0.weight"])
+    assert "starts with 'net.'" in project.refuses("finetune", "-f", file, "--rename", "net.=")
 
 
 def test_a_pickle_is_never_run(project, source):

@@ -117,15 +117,21 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
     metavar="REGEX...",
     help="Weights to leave out, matched from the start of their names.",
 )
+@click.option(
+    "--rename", multiple=True, metavar="OLD=NEW", help="Change how the source's names start, as in 'model.='."
+)
 @options.layered_config
 @launches
-def finetune(root: Path, source: str | None, ignore: tuple[str, ...], layers: Layers) -> MakeRequest:
+def finetune(
+    root: Path, source: str | None, ignore: tuple[str, ...], rename: tuple[str, ...], layers: Layers
+) -> MakeRequest:
     """Train a new run from another's best weights, with these settings laid over its config."""
     from runner.config.settings import Setting
 
     settings = layers.read(default_file=False)
-    if ignore:
-        settings["finetune/ignore"] = Setting(list(ignore), "--ignore")
+    for flag, values in (("ignore", ignore), ("rename", rename)):
+        if values:
+            settings[f"finetune/{flag}"] = Setting(list(values), f"--{flag}")
 
     def make() -> "Request":
         from runner.engine.finetuning import finetuning

@@ -37,7 +37,8 @@ def read_text(path: Path, what: str) -> str:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+        remedy = "A setting needs -m before it." if "=" in str(path) else "Check the path."
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}. {remedy}") from None
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

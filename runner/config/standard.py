@@ -17,6 +17,12 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+def _is_renaming(text: str) -> str:
+    if text.count("=") != 1:
+        raise ValueError("it should be OLD=NEW, the start of a name in the source and in the task")
+    return text
+
+
 def _not_wall_time(interval: Interval) -> Interval:
     if interval.unit == "second":
         raise ValueError("it should be in steps or epochs, because wall time would make the weights unrepeatable")
@@ -136,6 +142,8 @@ class FinetuneSection(Section):
     """The SHA-256 digest of the source's weights."""
     ignore: Patterns = added(())
     """Regexes, matched from the start of a weight's name, of weights that are not taken from the source."""
+    rename: tuple[Annotated[str, AfterValidator(_is_renaming)], ...] = added(())
+    """Each `OLD=NEW` changes how the source's names start: `model.=` drops a prefix, and `=backbone.` adds one."""
 
 
 class EvalSection(Section):

@@ -65,8 +65,8 @@ def validate(written: Settings, schema: Schema) -> Config:
         raise InputError("The run has no length. Set train/epochs or train/steps.")
     if config.eval.patience and config.eval.every.unit not in ("step", "epoch"):
         raise InputError(f"eval/patience needs eval/every in steps or epochs, not {config.eval.every}.")
-    if config.finetune.ignore and not config.finetune.source:
-        raise InputError("finetune/ignore is set, but there is no source of weights. Use `runner finetune`.")
+    if (config.finetune.ignore or config.finetune.rename) and not config.finetune.source:
+        raise InputError("[finetune] is set, but there is no source of weights. Use `runner finetune`.")
     return config
 
 

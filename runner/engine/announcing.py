@@ -7,6 +7,7 @@ import humanize
 from runner.config.merged import differences
 from runner.engine.preflight import Cleared
 from runner.engine.request import describe_differences
+from runner.engine.timeline import Timeline
 from runner.errors import abridge
 from runner.store import queries
 from runner.store.directory import RunDirectory
@@ -25,6 +26,14 @@ def start(directory: RunDirectory, cleared: Cleared) -> None:
         log.info("Starting run %s in %s", record.id, directory.path)
     if len(record.attempts) == 1:
         _neighbour(directory, record)
+        name = record.config["run"]["name"]
+        if name and len(queries.named(directory.root, name)) > 1:
+            log.warning("Another run is named %s too, so commands will need this one's id, %s.", name, record.id)
+    timeline = Timeline.of(materials.recipe.config.train, materials.train.size)
+    if timeline.steps(materials.recipe.config.schedule.warmup) > timeline.total_steps:
+        log.warning(
+            "schedule/warmup is longer than the run's %d steps, so optim/lr is never reached.", timeline.total_steps
+        )
     if cleared.accepted:
         log.warning("Going on although %s.", " and ".join(cleared.accepted))
     if cleared.transferred and record.source:

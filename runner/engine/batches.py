@@ -28,6 +28,7 @@ class Split:
     name: str
     dataset: Dataset[Any]
     size: int
+    generators: Sequence[seeding.Generator]
 
 
 def open_split(task: Task, name: str, seed: int) -> Split | None:
@@ -44,7 +45,7 @@ def open_split(task: Task, name: str, seed: int) -> Split | None:
         )
     if not len(dataset):
         raise InputError(f"The {name} split has no samples. Check the data, or return None for a split that is absent.")
-    return Split(name, dataset, len(dataset))
+    return Split(name, dataset, len(dataset), seeding.own_generators(dataset))
 
 
 class Order(NamedTuple):
@@ -114,6 +115,7 @@ class Fetcher(Dataset[Any]):
 
     def _sample(self, index: int, epoch: int) -> Any:
         seeding.seed_host(self.seed, self.split.name, epoch, index)
+        seeding.seed_own(self.split.generators, self.seed, self.split.name, epoch, index)
         try:
             return self.split.dataset[index]
         except RunnerError as error:

@@ -11,7 +11,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from runner.config.merged import digest
+from runner.config.merged import digest, plain
+from runner.config.paths import paths_within
 from runner.engine.batches import Split
 from runner.engine.job import Materials
 from runner.engine.recipe import BUILT_IN, Recipe
@@ -81,7 +82,10 @@ def compare(record: Record, data: dict[str, dict[str, Any]], code: dict[str, str
 
 def _fingerprint(materials: Materials, split: Split) -> str:
     own, config = materials.task.fingerprint(split.name), materials.recipe.config
-    return digest(str(own) if own is not None else [config.task.name, config.identity.get("data"), split.size])[:16]
+    if own is not None:
+        return digest(str(own))[:16]
+    paths = {key: plain(value) for key, value in config.task if paths_within(value)}
+    return digest([config.task.name, config.identity.get("data"), paths, split.size])[:16]
 
 
 def _source_file(module: object) -> str | None:

@@ -118,7 +118,12 @@ class Evaluator:
 def _as_scores(returned: Any) -> Scores:
     if not isinstance(returned, Mapping):
         raise InputError(f"The task's score returned {returned!r:.80}. Return a dict of named numbers.")
-    try:
-        return {str(name): float(value) for name, value in returned.items()}
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The task's score returned something that is no number ({error}).") from None
+    scores = {}
+    for name, value in returned.items():
+        try:
+            scores[str(name)] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"The task's score {name!r} is {value!r:.60}. Give each single number a key of its own."
+            ) from None
+    return scores

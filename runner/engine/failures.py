@@ -16,7 +16,7 @@ def explain(error: BaseException) -> BaseException:
     """A disk that is full or gone is an expected failure, with no use for a traceback."""
     if isinstance(error, atomic.WriteError):
         return RunFailedError(
-            f"Cannot write {error.filename}: {error.strerror}. The earlier checkpoints are whole; "
+            f"Cannot write {error.filename}: {error.strerror}. What was saved before is whole; "
             "make room, and repeat the command to resume."
         )
     return error

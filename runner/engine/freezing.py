@@ -1,23 +1,37 @@
-"""`train/freeze`: weights that stay as they are."""
+"""What stays as it is while the rest trains: `train/freeze`, and what the task's constructor froze."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
 from runner.engine.patterns import matching
+from runner.engine.task import Task
 
 
-def freeze(task: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Returns the frozen normalisation layers, which must stay in eval mode to keep their statistics."""
-    if not patterns:
-        return []
+def freeze(task: Task, patterns: Sequence[str]) -> list[nn.Module]:
+    """Returns the modules that must stay in eval mode: frozen normalisation layers, and parts such as a teacher."""
     weights = dict(task.named_parameters(remove_duplicate=False))
     frozen = matching(patterns, [*weights, *dict(task.named_buffers(remove_duplicate=False))], "train/freeze")
     for name in frozen & weights.keys():
         weights[name].requires_grad_(False)
-    return [
+    norms = [
         module
         for name, module in task.named_modules(remove_duplicate=False)
         if getattr(module, "track_running_stats", False)
         and (f"{name}.running_mean" in frozen or {f"{name}.weight", f"{name}.bias"} <= frozen)
     ]
+    # Some libraries hand out every model in eval mode, so that alone does not say that a part is not to train.
+    parts = map(task.get_submodule, task._built_in_eval_mode)
+    return norms + [part for part in parts if not any(weight.requires_grad for weight in part.parameters())]
+
+
+def train_mode(task: Task, patterns: Sequence[str]) -> None:
+    task.train()
+    for module in freeze(task, patterns):
+        module.eval()
+
+
+def in_eval_mode(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The names of the outermost parts that are."""
+    for name, child in module.named_children():
+        yield from in_eval_mode(child, f"{prefix}{name}.") if child.training else [prefix + name]

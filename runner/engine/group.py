@@ -1,5 +1,7 @@
 """The processes that train one run together. A group of one does without torch.distributed."""
 
+import atexit
+import gc
 import os
 import re
 from dataclasses import dataclass
@@ -34,6 +36,7 @@ class Group:
         """Messages go over gloo on any device, so that they never wait for a GPU."""
         if not dist.is_initialized():
             dist.init_process_group("gloo", timeout=_PATIENCE)
+            atexit.register(_leave)
         return cls(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
 
     @property
@@ -96,6 +99,13 @@ class Group:
         """Whether the error only follows from another rank's end."""
         is_network = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(str(error)))
         return self.size > 1 and (isinstance(error, dist.DistError) or is_network)
+
+
+def _leave() -> None:
+    """gloo's threads abort the process if they are still there when Python shuts down."""
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 ALONE = Group()

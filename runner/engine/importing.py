@@ -5,11 +5,16 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+import psutil
+
 from runner.config.paths import locate
 from runner.errors import InputError, suggest
+
+_SOURCE = "__runner_source__"
 
 
 def normalise(reference: str) -> str:
@@ -47,13 +52,12 @@ def _import_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{key}: there is no file {path}. A relative path starts at the working directory.")
     source = path.read_bytes()
-    # The name follows the content: an edited file is imported afresh, and none can shadow a real module.
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
-    if name not in sys.modules:
-        for folder in (path.parent, Path.cwd()):  # as for a script, its neighbours can be imported
-            if str(folder) not in sys.path:
-                sys.path.insert(0 if folder == path.parent else len(sys.path), str(folder))
-        importlib.invalidate_caches()
+    for folder in (path.parent, Path.cwd()):  # as for a script, its neighbours can be imported
+        if str(folder) not in sys.path:
+            sys.path.insert(0 if folder == path.parent else len(sys.path), str(folder))
+    importlib.invalidate_caches()
+    name = _module_name(path)
+    if name not in sys.modules or not _is_current(sys.modules[name], path, source):
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -62,7 +66,24 @@ def _import_file(path: Path, key: str) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        vars(module)[_SOURCE] = source
     return sys.modules[name]
+
+
+def _module_name(path: Path) -> str:
+    """The name that `import` would give the file, unless that belongs to another module."""
+    with suppress(ImportError, ValueError, OSError):
+        spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+        if spec and spec.origin and path.samefile(spec.origin):
+            return path.stem
+    return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+
+
+def _is_current(module: ModuleType, path: Path, source: bytes) -> bool:
+    """In a notebook, the file may have been edited since it was imported."""
+    if _SOURCE in vars(module):
+        return bool(vars(module)[_SOURCE] == source)
+    return path.stat().st_mtime < psutil.Process().create_time()
 
 
 def _cause(error: BaseException) -> str:
@@ -76,4 +97,6 @@ def _cause(error: BaseException) -> str:
     remedy = (
         "Install it, or start in the folder that holds it." if isinstance(error, ModuleNotFoundError) else "Mend it."
     )
+    if "attempted relative import" in str(error):
+        remedy = "Name a task inside a package as package.module:Class."
     return f"{type(error).__name__}: {error}{place}. {remedy}"

@@ -40,7 +40,11 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
     target = tracking.choose(directory.root, request.recipe.config.tracking.mlflow)
     stored = _read(directory, options)
     cleared = preflight.clear(request, options, stored, processes, modules)
-    if cleared.record.status == "finished" and not cleared.accepted:
+    if (
+        cleared.record.status == "finished"
+        and not cleared.accepted
+        and recovery.has_its_best(directory, cleared.record)
+    ):
         return _already_finished(directory, cleared.record, target)
     try:
         directory.path.mkdir(parents=True, exist_ok=True)
@@ -50,7 +54,9 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
         if (current := _read(directory, options)) != stored:  # another launch got in between
             cleared = preflight.clear(request, options, current, processes, modules)
         if cleared.record.status == "finished":
-            if cleared.accepted:
+            if not recovery.has_its_best(directory, cleared.record):
+                recovery.recover(directory, cleared.record)
+            if cleared.record != current:
                 directory.write(cleared.record)
             return _already_finished(directory, cleared.record, target)
         cleared.record.tracking = target.public_uri if target else None

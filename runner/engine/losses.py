@@ -1,11 +1,15 @@
 """From a task's named terms to the one loss."""
 
+import functools
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from runner.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
 
 
 def as_terms(returned: Any) -> Mapping[str, Tensor]:
@@ -17,7 +21,18 @@ def as_terms(returned: Any) -> Mapping[str, Tensor]:
         if not isinstance(term, Tensor) or term.numel() != 1:
             found = f"has the shape {tuple(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
             raise InputError(f"The loss term {name!r} {found}. Make it a scalar tensor: the mean over the batch.")
+    if "loss" in terms and len(terms) > 1:
+        _warn_of_a_total(tuple(terms))
     return terms
+
+
+@functools.cache
+def _warn_of_a_total(names: tuple[str, ...]) -> None:
+    log.warning(
+        "The loss is the sum of all that forward returns: %s. If `loss` is the total already, return only its parts, "
+        "and record other figures with self.log.",
+        " + ".join(names),
+    )
 
 
 def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:

@@ -40,8 +40,9 @@ def build(cls: type[Optimizer], config: Config, task: nn.Module) -> Optimizer:
     try:
         return cls(weights, lr=config.optim.lr, **config.optimizer_arguments)  # type: ignore[call-arg]
     except (ValueError, TypeError, RuntimeError) as error:
-        keys = ", ".join(f"optim/{key}" for key in ["lr", *config.optimizer_arguments])
-        raise InputError(f"optim/name = {config.optim.name} refuses its arguments: {error}. Check {keys}.") from None
+        raise InputError(
+            f"optim/name = {config.optim.name} cannot be built: {error}. Change [optim] to suit."
+        ) from None
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -121,7 +121,7 @@ def _start_from_source(request: Request, record: Record, stored: Record | None, 
         raise InputError(
             f"{file.path} no longer holds the weights that this run began from. Use `runner finetune --from`."
         )
-    record.source = record.source | transfer(file, fresh.task, finetune.ignore)
+    record.source = record.source | transfer(file, fresh.task, finetune)
 
 
 def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) -> None:

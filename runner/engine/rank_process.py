@@ -30,16 +30,16 @@ def main() -> None:
     }
     os.environ.update(defaults | dict(os.environ))
     with signals.catching(relay=scratch / "signal") as stop:
-        if not _train(scratch, stop):
-            sys.stdout.flush()
-            os._exit(1)  # an orderly exit would wait for the other ranks
-        alive.unlink()
+        went_well = _train(scratch, stop)
+        if went_well:
+            alive.unlink()
+        sys.stdout.flush()
+        # An orderly exit would wait for the other ranks after a failure, and otherwise races with gloo's threads.
+        os._exit(0 if went_well else 1)
 
 
 def _train(scratch: Path, stop: signals.StopRequest) -> bool:
-    import torch.distributed  # only now, because torch reads the environment as it loads
-
-    from runner.engine.group import Group
+    from runner.engine.group import Group  # only now, because torch reads the environment as it loads
     from runner.engine.loop import train_job
 
     job, group = pickle.loads((scratch / "job").read_bytes()), None
@@ -54,9 +54,9 @@ def _train(scratch: Path, stop: signals.StopRequest) -> bool:
             number = train_job(job, group, stop)
         if number and group.leads:
             atomic.write_text(scratch / "signal", str(number))
+        group.largest(0)  # no rank leaves while another may still be reading from it
     except BaseException as error:
         if not (group and group.lost_a_peer(error)):
             failures.report(job.directory, int(os.environ["RANK"]), error)
         return False
-    torch.distributed.destroy_process_group()
     return True

@@ -62,7 +62,8 @@ def train_on_ranks(job: Job, stop: StopRequest) -> int:
         except ChildFailedError as error:
             if reported := failures.first_reported(job.directory):
                 raise reported from None
-            if not stop.number:  # else a rank was signalled before it could install its handlers
+            # A rank may be signalled before it can install its handlers, or die when all is saved.
+            if not stop.number and job.directory.read().status == "running":
                 raise RunFailedError(_death(error, killed)) from None
         return stop.number or (int((scratch / "signal").read_text()) if (scratch / "signal").exists() else 0)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic.fields import FieldInfo
+from torch.nn import UninitializedParameter
 from torch.optim import Optimizer
 
 from runner.config import signatures
@@ -16,6 +17,7 @@ from runner.config.paths import paths_within
 from runner.config.settings import Settings
 from runner.config.validation import Schema, validate, written_text
 from runner.engine import importing, optimizers, seeding
+from runner.engine.freezing import in_eval_mode
 from runner.engine.portable import portable
 from runner.engine.task import Task, defines
 from runner.errors import InputError, suggest
@@ -51,7 +53,13 @@ class Recipe:
             elif name in arguments and not isinstance(default, FieldInfo) and _same(arguments[name], default):
                 del arguments[name]  # a subclass that passes **kwargs on may be setting this one itself
         seeding.seed_all(self.config.train.seed, "build")
-        return self.task_class(**arguments)
+        task = self.task_class(**arguments)
+        task._built_in_eval_mode = tuple(in_eval_mode(task))
+        if lazy := [name for name, weight in task.named_parameters() if isinstance(weight, UninitializedParameter)]:
+            raise InputError(
+                f"{lazy[0]} is lazy and has no shape yet. Give its layer a size, or run it once in __init__."
+            )
+        return task
 
     def _arguments(self, strict: bool) -> dict[str, Any]:
         plain = {key: value for key, value in self.config.located("task", strict) if key not in ("name", "version")}

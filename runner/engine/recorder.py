@@ -77,6 +77,9 @@ class Recorder:
         require_metric(metric, scores)
         finite = {name: value for name, value in scores.items() if math.isfinite(value)}
         if metric not in finite:
+            log.warning(
+                "val/%s is %s at step %d, so these weights cannot become the best.", metric, scores[metric], step
+            )
             return None
         return Best(metric, self.config.eval.mode, finite[metric], step, finite, validation_key(self.record))
 

@@ -34,6 +34,13 @@ def recover(directory: RunDirectory, record: Record) -> Path | None:
     return path
 
 
+def has_its_best(directory: RunDirectory, record: Record) -> bool:
+    try:
+        return record.best is None or bool(checkpoints.load(directory.best_file))
+    except DamagedError:
+        return False
+
+
 def _newest_whole(directory: RunDirectory, record: Record) -> tuple[Path | None, State]:
     damaged: dict[Path, DamagedError] = {}
     for path in reversed(directory.checkpoints().values()):
@@ -60,7 +67,7 @@ def _recover_best(directory: RunDirectory, newest: State) -> Best | None:
     try:
         stored = _best_of(checkpoints.load(directory.best_file))
     except DamagedError as error:
-        if expected and expected.step != newest["step"]:
+        if expected and (expected.step != newest["step"] or directory.best_file.exists()):
             log.warning("%s Looking for its weights among the checkpoints.", error)
     if expected is None or (stored and (stored.data != expected.data or not expected.beats(stored))):
         return stored
@@ -68,7 +75,9 @@ def _recover_best(directory: RunDirectory, newest: State) -> Best | None:
         same_step = expected.step == newest["step"]
         state = newest if same_step else checkpoints.load(directory.checkpoint_file(expected.step))
     except DamagedError:
-        log.warning("The best weights, of step %d, are lost. A later evaluation will replace them.", expected.step)
+        log.warning("The best weights, of step %d, are lost.", expected.step)
+        if stored is None:
+            directory.best_file.unlink(missing_ok=True)
         return stored
     checkpoints.save_best(directory.best_file, state, expected)
     return expected

@@ -13,7 +13,7 @@ from runner.config.settings import Settings
 from runner.engine import seeding
 from runner.engine.batches import Fetcher, Order, open_split
 from runner.engine.devices import to_device
-from runner.engine.freezing import freeze
+from runner.engine.freezing import train_mode
 from runner.engine.losses import as_terms, weighted_sum
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError
@@ -46,9 +46,7 @@ def replay(run: RunDirectory, settings: Settings) -> Finding:
     task, state, config = trained.task, trained.state, trained.recipe.config
     placement = trained.placed()
     device = placement.device(0)
-    task.train()
-    for layer in freeze(task, config.train.freeze):
-        layer.eval()
+    train_mode(task, config.train.freeze)
     finding, tracer, rank = Finding(state["step"] + 1, state["error"], state["lr"]), Tracer(task), None
     for piece in state["pieces"]:
         batch = piece["batch"] if piece["exact"] else _load_again(trained, piece["indices"])

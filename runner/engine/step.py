@@ -13,7 +13,7 @@ from runner.engine import optimizers, seeding
 from runner.engine.batches import Piece
 from runner.engine.buffers import BufferCopy
 from runner.engine.devices import Placement, to_device
-from runner.engine.freezing import freeze
+from runner.engine.freezing import freeze, train_mode
 from runner.engine.group import Group
 from runner.engine.losses import as_terms, weighted_sum
 from runner.engine.recipe import Recipe
@@ -113,9 +113,7 @@ class Stepper:
         self.scaler.update()
 
     def train_mode(self) -> None:
-        self.task.train()
-        for layer in freeze(self.task, self.config.train.freeze):
-            layer.eval()
+        train_mode(self.task, self.config.train.freeze)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}

@@ -37,6 +37,7 @@ class Task(nn.Module):
     """The defaults of `[loss]`; other terms weigh 1. A task that lists its terms here must list them all."""
 
     progress = Progress()
+    _built_in_eval_mode: tuple[str, ...] = ()  # the parts that the constructor left so
     _logged: dict[str, Any] | None = None  # a dict only while the runner calls `forward`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

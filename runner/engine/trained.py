@@ -1,5 +1,7 @@
 """Use a trained model: from a run, or from a checkpoint on its own."""
 
+import logging
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,15 @@ from runner.config.merged import differences
 from runner.config.settings import Settings, from_stored, overlay
 from runner.config.standard import outside_the_id
 from runner.config.validation import written_text
-from runner.engine import checkpoints
+from runner.engine import changes, checkpoints
 from runner.engine.devices import Placement, place
 from runner.engine.recipe import BUILT_IN, Recipe, configure
 from runner.engine.task import Progress, Task
 from runner.errors import InputError, abridge
 from runner.store import queries
 from runner.store.directory import RunDirectory
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,11 @@ def open_trained(
 
 
 def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: bool = False) -> Trained:
-    state = checkpoints.load(path)
+    try:
+        state = checkpoints.load(path)
+    except checkpoints.DamagedError as error:
+        remedy = f"`runner resume {run.path.name}` restores what it can, and --at picks other weights." if run else ""
+        raise InputError(f"{error} {remedy or 'Give a checkpoint that the runner wrote.'}") from None
     record = run.read() if run else None
     config, bases = (record.config, record.bases) if record else (state["config"], state["bases"])
     # How it was optimised and on what machine says nothing about using it here.
@@ -68,11 +76,15 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
             "If you trust it, add --trust (from Python, trust=True)."
         )
     recipe = configure(overlay(from_stored(config, str(path), bases), settings))
+    if record and (
+        edited := changes.compare(record, record.fingerprints, changes.code_digests(recipe, set(sys.modules)))
+    ):
+        log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     task = recipe.build(state["info"], needs_data=False)
     try:
         task.load_state_dict(state["model"])
     except RuntimeError as error:
-        reason = " ".join(str(error).split())[:300]
+        reason = " ".join(str(error).split("\n\t")[:2][-1].split())[:300]
         raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None
     task.progress = Progress(**state["progress"])
     changed = {key.lower() for key in differences(config, recipe.config.values)}

@@ -6,6 +6,7 @@ import hashlib
 import pickle
 import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
@@ -14,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.config.standard import FinetuneSection
 from runner.engine import checkpoints
 from runner.engine.patterns import matching
+from runner.engine.recorder import non_finite
 from runner.errors import InputError, abridge
 
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)")
@@ -59,11 +62,15 @@ class WeightsFile:
         return hasher.hexdigest()
 
 
-def transfer(source: WeightsFile, task: nn.Module, ignore: Sequence[str]) -> dict[str, list[str]]:
+def transfer(source: WeightsFile, task: nn.Module, settings: FinetuneSection) -> dict[str, list[str]]:
     """Load what fits and is not ignored. Returns the names that were loaded, ignored, missing and unused."""
     wanted = {name: value for name, value in task.state_dict().items() if isinstance(value, Tensor)}
-    offered = {_unwrapped(name, wanted): tensor for name, tensor in source.tensors.items()}
+    offered = _renamed({_unwrapped(name, wanted): tensor for name, tensor in source.tensors.items()}, settings.rename)
+    ignore = settings.ignore
     ignored = matching(ignore, wanted | offered, "--ignore")
+    weights = dict(task.named_parameters(remove_duplicate=False))
+    tied = {id(weights[name]) for name in ignored & weights.keys()}
+    ignored |= {name for name, weight in weights.items() if id(weight) in tied}  # one weight under several names
     shared = [name for name in wanted if name in offered]
     loaded = [name for name in shared if name not in ignored]
     if misfits := [name for name in loaded if offered[name].shape != wanted[name].shape]:
@@ -83,8 +90,10 @@ def transfer(source: WeightsFile, task: nn.Module, ignore: Sequence[str]) -> dic
         pairs = (f"{n} (nearest: {difflib.get_close_matches(n, wanted, 1, 0)[0]})" for n in list(offered)[:3] if wanted)
         raise InputError(
             f"Nothing in {source.path} loads, because no name matches the task's. It has {', '.join(pairs)}. "
-            "Rename its weights, or choose another source."
+            + _renaming_for(offered, wanted)
         )
+    if spoilt := sorted(non_finite({name: offered[name] for name in loaded}) - non_finite(wanted)):
+        raise InputError(f"In {source.path}, {abridge(spoilt)} is not finite. Choose another source, or --ignore it.")
     task.load_state_dict({name: offered[name] for name in loaded}, strict=False)
     return {
         "loaded": loaded,
@@ -123,6 +132,31 @@ def _unwrapped(name: str, wanted: Mapping[str, Tensor]) -> str:
     while name not in wanted and _WRAPPERS.match(name):
         name = _WRAPPERS.sub("", name)
     return name
+
+
+def _renamed(tensors: dict[str, Tensor], renamings: Sequence[str]) -> dict[str, Tensor]:
+    """A name is changed by the first renaming that fits it."""
+    pairs = [text.split("=") for text in renamings]
+    for old, _ in pairs:
+        if not any(name.startswith(old) for name in tensors):
+            raise InputError(f"--rename: no name in the source starts with {old!r}. It has {abridge(tensors)}.")
+    names = (next((new + name[len(old) :] for old, new in pairs if name.startswith(old)), name) for name in tensors)
+    return dict(zip(names, tensors.values(), strict=True))
+
+
+def _renaming_for(offered: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str:
+    """The one prefix, dropped or added, that would make the most weights fit."""
+    votes: Counter[str] = Counter()
+    for longer, shorter, form in ((offered, wanted, "{}="), (wanted, offered, "={}")):
+        for name, tensor in longer.items():
+            cuts = (dot.end() for dot in re.finditer(r"\.", name))
+            votes.update(
+                form.format(name[:c]) for c in cuts if name[c:] in shorter and shorter[name[c:]].shape == tensor.shape
+            )
+    if not votes:
+        return "Change how the names start with --rename OLD=NEW, or choose another source."
+    renaming, count = votes.most_common(1)[0]
+    return f"{count} would load with --rename {shlex.quote(renaming)}"
 
 
 def _pattern_for(name: str) -> str:

@@ -107,6 +107,11 @@ def find(root: Path, reference: str) -> RunDirectory:
     raise InputError(f"There is no run {reference!r} in {root}. {hint}")
 
 
+def named(root: Path, name: str) -> list[str]:
+    with index.opened(root) as connection:
+        return list(connection.scalars(sa.select(runs.c.id).where(runs.c.name == name)))
+
+
 def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
     """By run id, the hashed settings of the task's latest 500 runs."""
     query = sa.select(runs.c.id, runs.c.record["identity"]).where(runs.c.task == task)
