@@ -1,1 +1,1 @@
-"""Label formats, images, augmentation and the generated shapes set."""
+"""Label formats, archives, images, augmentation and the generated shapes set."""

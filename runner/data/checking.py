@@ -1,5 +1,6 @@
 """Hold labels against their images, in the same way for every format: clip, leave out and report."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from runner.data.disk import File, Folder
 from runner.data.labels import Box, Corners, LabelledImage, Labels
 from runner.errors import abridge
 
+log = logging.getLogger(__name__)
+
+NOTICEABLE = 10_000  # images, which take some seconds
 SLIGHTLY = 0.05  # of an image's side; clipping more than this, and more than 2 pixels, is reported
 THINNEST = 0.001  # pixels; anything less has no width once it is stored as float32
 
@@ -49,6 +53,8 @@ class Checker:
             self.report(label_file, f"left out a repeat of {image.name}")
             return False
         self._seen.add(image)
+        if len(self._seen) == NOTICEABLE:
+            log.info("Checking the labels of %s against its images, which is slow only the first time", self.origin)
         try:
             header = images.read_header(image.path)
         except images.UNREADABLE as error:

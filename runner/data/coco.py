@@ -13,7 +13,7 @@ import numpy as np
 
 from runner import InputError
 from runner.data.checking import Checker, UnlabelledError
-from runner.data.disk import Disk, Folder, stem
+from runner.data.disk import Disk, File, Folder, stem
 from runner.data.images import SUFFIXES
 from runner.data.labels import Box, Labels
 from runner.data.locating import locate_images
@@ -26,6 +26,8 @@ FAR_FOLDERS = 50  # that are searched for images which are in none of the usual 
 OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # beside COCO's instances_*
 FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
 _FILLER = re.compile(r"(?<![a-z])(instances|annotations?|coco|result|labels?|(person_)?keypoints|image_info)(?![a-z])")
+
+_USUAL_NAME = re.compile(r".*/(instances_.*|_annotations\.coco)|annotations/(train|val|valid|test)")
 
 
 class Entry(NamedTuple):
@@ -92,14 +94,29 @@ class CocoPart:
         document, checker = read_document(self.file), Checker(self.top, self.file)
         for problem in document.problems:
             checker.report(self.file, problem)
-        files = locate_images(disk, [entry.file_name for entry in document.images], self.near, self.far, self.file)
         ids = []
-        for entry, file in zip(document.images, files, strict=True):
+        for entry, file in zip(document.images, self._images(disk, document, checker), strict=True):
             if file is None:
                 checker.report(self.file, f"left out {entry.file_name}, as that image was not found")
             elif checker.add(file, entry.boxes, self.file, entry.size):
                 ids.append(entry.id)
         return replace(checker.labels(), image_ids=np.array(ids), category_ids=document.category_ids)
+
+    def _images(self, disk: Disk, document: Document, checker: Checker) -> list[File | None]:
+        written = [entry.file_name for entry in document.images]
+        if any(files := locate_images(disk, written, self.near, self.file)) or not written:
+            return files
+        files = locate_images(disk, written, self.far, self.file, ranked=False)
+        if (found := next(filter(None, files), None)) is None:
+            boxes = sum(len(entry.boxes) for entry in document.images)
+            raise UnlabelledError(
+                f"{self.file} has {boxes} boxes in {len(written)} images, but none of these was found, "
+                f"such as {written[0]}. Put them beside it, or in images/."
+            )
+        checker.report(
+            self.file, f"its images are in no usual place, so those in {checker.name(found.folder.path)} are used"
+        )
+        return files
 
 
 def find_coco(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
@@ -131,7 +148,7 @@ def coco_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:
 
 
 def _looks_like_coco(path: Path) -> bool:
-    if path.name.lower().startswith(("instances_", "_annotations.coco")):
+    if _USUAL_NAME.fullmatch(f"{path.parent.name}/{path.stem}".lower()):  # so that a damaged one is not passed over
         return True
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:

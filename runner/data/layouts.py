@@ -97,13 +97,13 @@ def _refusal(root: Path, folders: list[Folder]) -> str:
 
     if xml := first(".xml"):
         _refuse_by_content(xml)
-    for suffix, kind in FOREIGN.items():
-        if path := first(suffix):
-            return f"data/root {root} seems to hold labels as {kind}: {path.relative_to(root)} is not read. {EXPORT}"
     texts = (folder.path / name for folder in folders for name in folder.having((".txt",))[:5])
     if rows := next(filter(looks_like_rows, texts), None):
         _refuse_by_content(rows)
         return f"{rows} holds YOLO labels, but no image has its name. Put the images beside it, or in images/."
+    for suffix, kind in FOREIGN.items():
+        if path := first(suffix):
+            return f"data/root {root} seems to hold labels as {kind}: {path.relative_to(root)} is not read. {EXPORT}"
     if archive := first(".zip", ".tar", ".tar.gz", ".tgz"):
         return f"data/root {root} holds no labels, but an archive. Give {archive} itself, or unpack it."
     return f"data/root {root} holds no labels in Pascal VOC, COCO JSON or YOLO format. Give the data set's folder."

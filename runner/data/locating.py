@@ -1,5 +1,6 @@
 """Find the images that a label file names, although its paths were written for another folder or machine."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,31 +14,27 @@ DEEPEST = 4  # folders at the end of a written path that may still be right
 
 
 def locate_images(
-    disk: Disk, written: Sequence[str], near: Sequence[Path], far: Sequence[Path], origin: Path
+    disk: Disk, written: Sequence[str], bases: Sequence[Path], origin: Path, ranked: bool = True
 ) -> list[File | None]:
-    """The file for each path, if there is one.
+    """The file for each path that `origin` holds, if there is one.
 
     One rule, a base folder and how much of a path's end to keep, serves all of them. So a missing image is never
-    made up for by its namesake in another split. `near` is in order of preference; in `far` a tie is an error.
+    made up for by its namesake in another split. Of bases that fit equally, the first wins if they are `ranked`.
     """
     paths = [_steps(text) for text in written]
     sample = paths[:: max(1, len(paths) // SAMPLED)]
     depth = min(DEEPEST, max((len(steps) - 1 for steps in sample), default=0))
-    for bases in (near, far):
-        rules = [(base, kept) for kept in (None, *range(depth, -1, -1)) for base in bases]
-        hits = {}
-        for rule in rules:
-            hits[rule] = len({file for steps in sample if (file := _find(disk, steps, *rule))})
-            if bases is near and hits[rule] == len(sample):
-                break
-        if not any(hits.values()):
-            continue
-        best = max(hits, key=hits.__getitem__)
-        rivals = [base for base, kept in hits if hits[base, kept] == hits[best] and kept == best[1] and base != best[0]]
-        if bases is far and rivals:
-            raise InputError(f"{origin} fits the images of both {best[0]} and {rivals[0]}. Put it beside its own.")
-        return [_find(disk, steps, *best) for steps in paths]
-    return [None] * len(paths)
+    hits = {}
+    for kept, base in itertools.product((None, *range(depth, -1, -1)), bases):
+        hits[base, kept] = len({file for steps in sample if (file := _find(disk, steps, base, kept))})
+        if ranked and hits[base, kept] == len(sample):
+            break
+    if not any(hits.values()):
+        return [None] * len(paths)
+    base, kept = max(hits, key=hits.__getitem__)
+    if not ranked and (rivals := [other for other in bases if other != base and hits[other, kept] == hits[base, kept]]):
+        raise InputError(f"{origin} fits the images of both {base} and {rivals[0]}. Put it beside its own.")
+    return [_find(disk, steps, base, kept) for steps in paths]
 
 
 def _steps(text: str) -> list[str]:

@@ -78,7 +78,7 @@ class YoloPart:
             return [File(folder, name) for folder in folders for name in folder.having(SUFFIXES)]
         disk.folder(source.parent)  # the result depends on it
         lines = [line for line in read_lines(source) if line]
-        files = locate_images(disk, lines, list(dict.fromkeys([source.parent, self.top])), (), source)
+        files = locate_images(disk, lines, list(dict.fromkeys([source.parent, self.top])), source)
         for line, file in zip(lines, files, strict=True):
             if file is None:
                 checker.report(source, f"left out {line}, as that image was not found")

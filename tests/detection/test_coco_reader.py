@@ -104,11 +104,21 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
 
 def test_images_that_could_be_in_two_places_are_not_guessed(tmp_path):
     coco(tmp_path / "test.json", VAL)
+    with pytest.raises(InputError, match=r"2 boxes in 2 images, but none of these was found, such as d\.jpg"):
+        opened(tmp_path).labels("test")
     pictures(tmp_path / "day", VAL)
-    assert scenes_of(opened(tmp_path).labels("test")) == VAL
+    labels = opened(tmp_path).labels("test")
+    assert scenes_of(labels) == VAL and "those in day are used" in labels.problems[0]
     pictures(tmp_path / "night", VAL)
     with pytest.raises(InputError, match=r"both .*day and .*night"):
         opened(tmp_path).labels("test")
+
+
+def test_a_split_whose_export_failed_is_not_passed_over(tmp_path):
+    coco(tmp_path / "annotations" / "train.json", TRAIN)
+    write(tmp_path / "annotations" / "val.json", "")
+    with pytest.raises(InputError, match=r"val\.json as JSON"):
+        opened(tmp_path).labels("val")
 
 
 @pytest.mark.parametrize(
