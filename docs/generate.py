@@ -50,11 +50,15 @@ def sections():
     for name, section in standard.STANDARD.items():
         outside = " (outside the id)" if standard.outside_the_id(f"{name}/") else ""
         yield from keys(f"`[{name}]`{outside}", section)
+        if name == "optim":
+            yield from keys("`[optim.GROUP]`", standard.GroupSection)
         if name == "schedule":
             for schedule in list(dict.fromkeys(standard.SCHEDULES.values()))[1:]:
                 names = " or ".join(f"`{label}`" for label, found in standard.SCHEDULES.items() if found is schedule)
                 yield from keys(f"`[schedule]` with {names}", schedule, without=section.model_fields)
-    yield "### `[loss]`\n\nA weight for each of the task's loss terms, 1 unless the task says otherwise.\n"
+    yield "### `[loss]`\n\nA weight or a [ramp](methods.md#loss-weights) for each of the task's loss terms.\n"
+    yield "### `[callbacks]` (outside the id)\n\nUnder a label of your choice, each callback's `file.py:Class`.\n"
+    yield from keys("`[callbacks.LABEL]` (outside the id)", standard.CallbackSection)
     yield "## Sections of the built-in tasks\n"
     users = {}
     for task, reference in BUILT_IN.items():

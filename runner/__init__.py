@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner.api import load, train
     from runner.config.section import Section, added
+    from runner.engine.callback import Callback, Event
     from runner.engine.graph import Graph
     from runner.engine.task import Task
     from runner.errors import InputError, LockedError, RunFailedError, RunnerError
 
 __all__ = [
+    "Callback",
+    "Event",
     "Graph",
     "InputError",
     "LockedError",
@@ -29,6 +32,8 @@ __all__ = [
 _HOMES = {
     "Section": "runner.config.section",
     "added": "runner.config.section",
+    "Callback": "runner.engine.callback",
+    "Event": "runner.engine.callback",
     "Graph": "runner.engine.graph",
     "Task": "runner.engine.task",
     "load": "runner.api",

@@ -47,7 +47,8 @@ def assert_same_run(actual, expected):
     assert best["step"] == actual["best"]["step"] == expected["best"]["step"]
     assert max(Counter(point[:2] for point in journal(actual)).values()) == 1
     timeless = [
-        sorted(point for point in journal(run) if not point[0].startswith("time/")) for run in (actual, expected)
+        sorted(point for point in journal(run) if not point[0].startswith(("time/", "system/")))
+        for run in (actual, expected)
     ]
     assert timeless[0] == timeless[1]
 

@@ -33,12 +33,17 @@ def test_links_lead_somewhere_and_commands_parse(page):
                 main.commands[name].make_context(name, arguments, parent=context)
 
 
-def test_the_example_task_learns(project):
-    page = CHECKOUT / "docs/tasks.md"
-    Path("config.ini").unlink()
-    Path("parity.py").write_text(blocks(page, "python")[0])
-    run = project.json(*shlex.split(blocks(page, "sh")[0])[1:], MLFLOW_TRACKING_URI="off")
-    assert run["best"]["value"] == 1
+def test_the_ported_script_learns_as_the_script_does(project):
+    page = CHECKOUT / "docs/porting.md"
+    script, task = blocks(page, "python")
+    Path("script.py").write_text(script)
+    Path("parity.py").write_text(task)
+    Path("config.ini").write_text(blocks(page, "ini")[0])
+    assert len([line for line in task.splitlines() if line]) <= 30
+    assert runpy.run_path("script.py")["accuracy"] == 1
+    for line in blocks(page, "sh")[0].splitlines():
+        project(*shlex.split(line, comments=True)[1:], MLFLOW_TRACKING_URI="off")
+    assert project.json("best")[0]["best"]["value"] == 1
 
 
 @pytest.mark.parametrize("recipe", sorted(CHECKOUT.glob("configs/*.ini")), ids=lambda path: path.stem)

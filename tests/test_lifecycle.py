@@ -123,6 +123,12 @@ def test_changed_data_is_refused(project, until):
     project.train(TOY_MORE_train="3")
 
 
+def test_a_change_before_the_first_checkpoint_never_mixes_two_runs(project):
+    project("train", code=1, TOY_FAULT="forward:0:raise")
+    project("train", code=1, TOY_FAULT="forward:2:raise", TOY_MORE_train="1")  # nothing was recorded, so it starts over
+    assert "from 51 to 50" in project.refuses("train")
+
+
 def test_accepted_validation_data_rescores_the_best_weights(project):
     project.train("eval/metric=hump", flags=["--until", "8 steps"])
     run = project.train("eval/metric=hump", flags=["--accept-changes"], TOY_MORE_val="4")

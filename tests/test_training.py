@@ -1,5 +1,6 @@
 """The runner's training equals what one would write by hand."""
 
+import functools
 import math
 import os
 import pty
@@ -94,7 +95,9 @@ def test_settings_outside_the_id_never_change_the_weights(project):
     assert_identical(weights(project.train(*noisy, *others, flags=["-d"])), plain)
 
 
-def test_workers_do_not_change_a_sum_over_a_large_tensor(project):
+def test_workers_do_not_change_a_sum_over_a_large_tensor(project, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     toys = Path("toys.py")
     toys.write_text(
         toys.read_text().replace(

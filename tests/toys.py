@@ -4,6 +4,7 @@ TOY_FAULT=`place:step:action[:rank]` makes something go wrong.
 Faults come through the environment because they must not change the run's id or its code.
 """
 
+import json
 import os
 import random
 import signal
@@ -110,5 +111,44 @@ class Toy(runner.Task):
             "odd/a+b (c)": 1.0,
         }
 
+    def embed(self, batch):
+        return self.backbone(batch[0])
+
+    def sample_names(self, split):
+        return [f"{split} {index}" for index in range(len(self.dataset(split)))]
+
+    def parameter_groups(self):
+        return {"body": self.backbone.parameters()}
+
     def draw(self, batch):
         return {"weights": Image.fromarray((self.head.weight.sigmoid() * 255).byte().cpu().numpy()).resize((900, 1))}
+
+
+class Tally(runner.Callback):
+    """Notes each call in its state, and leaves the whole of it in a file."""
+
+    every = "5 steps"
+
+    def __init__(self, file: str = "tally"):
+        self.file, self.calls = file, []
+
+    def note(self, kind, event, metric):
+        self.calls.append([kind, event.progress.step, event.metrics[metric]])
+        event.task.eval()
+        random.random()
+        (event.run.dir / self.file).write_text(json.dumps(self.calls))
+
+    def after_step(self, event):
+        self.note("step", event, "train/loss")
+
+    def after_epoch(self, event):
+        self.note("epoch", event, "train/loss")
+
+    def after_eval(self, event):
+        self.note("eval", event, "val/accuracy")
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]

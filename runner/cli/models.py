@@ -1,4 +1,4 @@
-"""eval, predict, export and replay: commands that run a trained model."""
+"""eval, predict, export, extract and replay: commands that run a trained model."""
 
 import dataclasses
 import functools
@@ -123,6 +123,31 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
             note(
                 f"onnxruntime agrees with torch to {result['largest_error']:.1e}, on {result['inputs_checked']} inputs."
             )
+
+
+@options.command()
+@uses_a_model
+@click.option("--split", default="val", show_default=True, metavar="SPLIT", help="train, val or test.")
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    default="features.npy",
+    show_default=True,
+    metavar="FILE",
+    help="A .npy file, or a .bin file of bare float32.",
+)
+def extract(trained: "Trained", split: str, output: Path, as_json: bool) -> None:
+    """Write the features of a split, one row for each sample, with the samples' names beside them."""
+    from runner.deploy import extracting
+
+    with redirect_stdout(sys.stderr):
+        result = extracting.extract(trained, split, output)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(output)
+        note(f"Its shape is {tuple(result['shape'])}, and the rows' names are in {result['names']}.")
 
 
 @options.command()

@@ -1,4 +1,4 @@
-"""train, resume and finetune."""
+"""train, resume, finetune and lr-find."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ import click
 
 from runner.cli import options
 from runner.cli.options import Function, Layers
-from runner.cli.printing import print_run
+from runner.cli.printing import note, print_json, print_run
 from runner.engine import signals
 
 if TYPE_CHECKING:
@@ -139,3 +139,27 @@ def finetune(
         return finetuning(root, source, settings, bool(layers.files))
 
     return make
+
+
+@options.command("lr-find")
+@options.layered_config
+@click.option("--min-lr", type=click.FloatRange(0, 1e9, min_open=True), default=1e-6, show_default=True, metavar="RATE")
+@click.option("--max-lr", type=click.FloatRange(0, 1e9, min_open=True), default=10.0, show_default=True, metavar="RATE")
+@click.option("--steps", type=click.IntRange(10, 100_000), default=100, show_default=True, metavar="N")
+@click.option("-o", "--output", type=Path, default="lr-find.png", show_default=True, metavar="FILE", help="The plot.")
+@options.as_json
+def lr_find(root: Path, layers: Layers, min_lr: float, max_lr: float, steps: int, output: Path, as_json: bool) -> None:
+    """Raise the learning rate until the loss diverges, plot that, and suggest a rate. No run is touched."""
+    settings = layers.read()
+    from runner.engine import lr_finder
+    from runner.engine.recipe import configure
+
+    with redirect_stdout(sys.stderr):
+        found = lr_finder.sweep(configure(settings), min_lr, max_lr, steps)
+    lr_finder.plot(found, output)
+    if as_json:
+        print_json({"suggestion": found.suggestion, "plot": output, **vars(found)})
+        return
+    ending = "diverged" if found.diverged else "had not diverged"
+    note(f"The loss {ending} by a rate of {found.rates[-1]:.2g}. The plot is {output}.")
+    click.echo(f"optim/lr={found.suggestion:g}" if found.suggestion else "The loss never fell. Try a lower --min-lr.")

@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 from runner.config import standard
 from runner.config.intervals import Interval
 from runner.config.paths import locate_within, paths_within
+from runner.config.ramps import Point, Ramp
 from runner.config.secrets import redact
 from runner.config.section import Section, is_added
 from runner.config.settings import Settings, flatten
@@ -38,18 +39,26 @@ class Config:
     system: standard.SystemSection
     own: Mapping[str, Section]
     """The task's sections."""
-    loss: Mapping[str, float]
+    named: Mapping[str, Section]
+    """`optim.GROUP`, `callbacks` and `callbacks.LABEL`."""
+    loss: Mapping[str, float | Ramp]
     """Weights by lower-case term."""
     settings: Settings
     """What was written, as against left to its default."""
 
     @property
     def sections(self) -> dict[str, Section]:
-        return {"task": self.task, **self.own, **{name: getattr(self, name) for name in standard.STANDARD}}
+        return {
+            "task": self.task,
+            **self.own,
+            **{name: getattr(self, name) for name in standard.STANDARD},
+            **self.named,
+        }
 
-    @property
-    def optimizer_arguments(self) -> dict[str, Any]:
-        return {key: value for key, value in self.optim if key in self.optim.model_fields_set - {"name", "lr"}}
+    def optimizer_arguments(self, name: str) -> dict[str, Any]:
+        """What `[optim]` or an `[optim.GROUP]` has written for its optimizer's constructor."""
+        written = _written(self.sections[name]).items()
+        return {k: v for k, v in written if k not in ("name", "match", "no_decay") and (k, v) != ("lr", None)}
 
     @cached_property
     def values(self) -> Values:
@@ -69,7 +78,7 @@ class Config:
     def bases(self) -> dict[str, str]:
         """For each setting that holds a path or names code, the directory that it starts at."""
         typed = flatten({name: dict(section) for name, section in self.sections.items()})
-        keys = [key for key, value in typed.items() if paths_within(value)] + ["task/name", "optim/name"]
+        keys = [key for key, value in typed.items() if paths_within(value) or standard.names_code(key)]
         return {key.lower(): str(self.base(key)) for key in keys}
 
     def base(self, key: str) -> Path:
@@ -90,9 +99,13 @@ class Config:
 
     def _values(self, for_id: bool) -> Values:
         values: Values = {name: plain(section, for_id) for name, section in self.sections.items()}
-        values["optim"] = plain({"name": self.optim.name, "lr": self.optim.lr, **self.optimizer_arguments})
+        for name, section in self.sections.items():
+            if name.partition(".")[0] == "optim":  # an optimizer's own defaults are not ours to pin
+                own = standard.OptimSection.model_fields if name == "optim" else ()
+                kept = {*own, *_written(section)}
+                values[name] = {key: value for key, value in values[name].items() if key in kept}
         # A term that is not named weighs 1, so writing that out must not change the id.
-        values["loss"] = {term: weight for term, weight in self.loss.items() if not (for_id and weight == 1)}
+        values["loss"] = {term: plain(weight) for term, weight in self.loss.items() if not (for_id and weight == 1)}
         del values["run"]["extends"]
         if for_id:
             patience = self.eval.patience is not None
@@ -122,7 +135,11 @@ def plain(value: Any, for_id: bool = False) -> Any:
         return [plain(item, for_id) for item in value]
     if isinstance(value, float):
         return value + 0.0 if math.isfinite(value) else str(value)  # the sum turns -0.0 into 0.0
-    return str(value) if isinstance(value, Interval) else to_jsonable_python(value)
+    return str(value) if isinstance(value, Interval | Point | Ramp) else to_jsonable_python(value)
+
+
+def _written(section: Section) -> dict[str, Any]:
+    return {key: value for key, value in section if key in section.model_fields_set}
 
 
 def _has_added_default(section: BaseModel, key: str) -> bool:

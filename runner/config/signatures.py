@@ -6,7 +6,7 @@ import operator
 import sys
 import typing
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import GenericAlias
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -43,14 +43,24 @@ def task_sections(task: type) -> tuple[type[standard.TaskSection], dict[str, typ
     return _extend(standard.TaskSection, fields, allow_inf_nan=True), own
 
 
-def optimizer_section(optimizer: type) -> type[standard.OptimSection]:
-    """`[optim]` with the optimizer's arguments. Their defaults stay the optimizer's business."""
+def optimizer_section(optimizer: type, base: type[S]) -> type[S]:
+    """`[optim]` or `[optim.GROUP]` with the optimizer's arguments. Their defaults stay the optimizer's business."""
     fields: dict[str, Any] = {}
     for name, annotation, default in list(parameters(optimizer))[1:]:  # the first is the weights
-        kind = _typeable_part(annotation) or _type_of(default)
-        if name not in standard.OptimSection.model_fields:
-            fields[name] = (kind, ... if default is EMPTY else None)
-    return _extend(standard.OptimSection, fields, validate_default=False)
+        if name not in base.model_fields:
+            fields[name] = (_typeable_part(annotation) or _type_of(default), None)
+    return _extend(base, fields, validate_default=False)
+
+
+def callback_section(callback: type) -> type[standard.CallbackSection]:
+    found = [(name, kind, default) for name, kind, default in parameters(callback) if _is_configurable(kind, default)]
+    fields = {name: (kind, ... if default is EMPTY else default) for name, kind, default in found if name != "every"}
+    return _extend(standard.CallbackSection, fields)
+
+
+def labels_section(labels: Iterable[str]) -> type[Section]:
+    """A section whose keys the user chooses, each holding text."""
+    return _extend(Section, dict.fromkeys(labels, (str, ...)))
 
 
 def parameters(cls: type) -> Iterator[tuple[str, Any, Any]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from runner.config.intervals import OFF, Interval
+from runner.config.ramps import Point
 from runner.config.section import Section, added
 
 
@@ -75,6 +76,14 @@ class TrainSection(Section):
     """On several GPUs, compute BatchNorm's statistics over all of them."""
     freeze: Patterns = ()
     """Regexes, matched from the start of a weight's name, of weights that stay as they are."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = added(None)
+    """The decay, such as 0.999, of a moving average of the weights. The average is what is scored and kept as best."""
+    swa: Point | None = added(None)
+    """From this point (`75%`, `10 epochs`) on, a plain average of the weights is what is scored and kept as best."""
+    swa_every: PositiveSpan = added(Interval(1, "epoch"))
+    """How often the weights join that average. The last step's always do."""
+    swa_batches: PositiveInt = added(200)
+    """The training batches (at most an epoch's) on which BatchNorm's statistics are taken anew for that average."""
     nonfinite: Literal["fail", "skip"] = added("fail")
     """What a step with a NaN or infinite loss or gradient does."""
     nonfinite_limit: PositiveInt = added(10)
@@ -87,6 +96,19 @@ class OptimSection(Section):
     name: str = "adamw"
     """Any optimizer of `torch.optim`, or `package.module:Class` or `file.py:Class`."""
     lr: float = Field(default=0.001, ge=0)
+    """The learning rate, before the schedule scales it."""
+    no_decay: bool = added(False)
+    """Spare biases and the weights of normalisation layers (all with one dimension) the weight decay."""
+
+
+class GroupSection(Section):
+    """Weights with settings of their own. The optimizer's arguments are keys too, by default those of `[optim]`."""
+
+    match: Patterns = ()
+    """Regexes, matched from the start of a weight's name. Without them, GROUP is one of the task's own groups."""
+    name: str | None = None
+    """Another optimizer, which takes only `lr` from `[optim]`."""
+    lr: Annotated[float, Field(ge=0)] | None = None
     """The learning rate, before the schedule scales it."""
 
 
@@ -194,6 +216,25 @@ class LogSection(Section):
     """How often to record that step's losses, learning rate and speed."""
     images: Interval = Interval(300, "second")
     """How often to draw the task's pictures."""
+    parameters: Patterns = ()
+    """Regexes of the weights whose norms and histograms, and those of their gradients, are recorded. By default all."""
+    histograms: Interval | None = None
+    """How often to record them. By default each epoch if `parameters` is set, and otherwise never."""
+    system: Interval = Interval(30, "second")
+    """How often to record the use of the processor, the memory and the GPUs."""
+
+    @property
+    def histogram_interval(self) -> Interval:
+        if self.histograms is not None:
+            return self.histograms
+        return Interval(1, "epoch") if self.parameters else OFF
+
+
+class CallbackSection(Section):
+    """A callback's options. The plain arguments of its constructor are keys too."""
+
+    every: Interval | None = None
+    """How often `after_step` is called. By default the class's `every`."""
 
 
 class TrackingSection(Section):
@@ -232,15 +273,30 @@ STANDARD: dict[str, type[Section]] = {
 RESERVED = {*STANDARD, "loss", "fork", "callbacks", "slurm"}
 """Names that a task cannot give to a section of its own."""
 
-_OUTSIDE_THE_ID = {"run", "save", "log", "tracking", "system", "eval/every", "eval/first", "eval/batch_size"}
+_OUTSIDE_THE_ID = {
+    "run",
+    "save",
+    "log",
+    "tracking",
+    "system",
+    "callbacks",
+    "eval/every",
+    "eval/first",
+    "eval/batch_size",
+}
 
 
 def outside_the_id(key: str, patience: bool = False) -> bool:
     """Whether `section/key` can change while the run stays the same run."""
     if patience and key == "eval/every":
         return False
-    return key in _OUTSIDE_THE_ID or key.partition("/")[0] in _OUTSIDE_THE_ID
+    return key in _OUTSIDE_THE_ID or re.split("[/.]", key)[0] in _OUTSIDE_THE_ID
 
 
 def default_mode(metric: str, task_mode: str) -> str:
     return "min" if metric == "loss" else task_mode
+
+
+def names_code(key: str) -> bool:
+    """Whether the setting's value may be `file.py:Class`."""
+    return bool(re.fullmatch(r"(task|optim(\..*)?)/name|callbacks/.*", key))

@@ -35,7 +35,7 @@ def interpret(value: Any, annotation: Any) -> Any:
         if text.lower() == str(choice.value if isinstance(choice, Enum) else choice).lower():
             return choice
     if type(None) in options and isinstance(value, Text):
-        is_word = str in options or Path in options or bool in options  # for these, "off" is a value
+        is_word = any(kind in options for kind in (str, Path, bool, Interval))  # for these, "off" is a value
         if value.lower() in (("none", "null") if is_word else ("none", "null", "off")):
             return None
     if sequence is not None:

@@ -1,7 +1,6 @@
 """Type and check settings against a schema."""
 
 import difflib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from pydantic import ValidationError
 
 from runner.config import standard
 from runner.config.merged import Config, as_text
+from runner.config.ramps import Ramp, parse_weight
 from runner.config.secrets import redact
 from runner.config.section import Section
 from runner.config.settings import Setting, Settings
@@ -26,9 +26,10 @@ class Schema:
     task: type[standard.TaskSection]
     optim: type[standard.OptimSection]
     own: Mapping[str, type[Section]]
+    named: Mapping[str, type[Section]]
     metric: str
     mode: str
-    loss_weights: Mapping[str, float]
+    loss_weights: Mapping[str, float | str]
 
 
 def effective(settings: Settings) -> Settings:
@@ -56,13 +57,16 @@ def validate(written: Settings, schema: Schema) -> Config:
             f"schedule/name = {schedule} ({origin}) is no schedule. {suggest(schedule, standard.SCHEDULES)}"
         )
     classes = standard.STANDARD | {"task": schema.task, "optim": schema.optim, "schedule": standard.SCHEDULES[schedule]}
-    settings = effective(_known(written, classes | dict(schema.own)))
+    settings = effective(_known(written, {**classes, **schema.own, **schema.named}))
     sections: dict[str, Any] = {name: typed_section(name, cls, settings) for name, cls in classes.items()}
     sections["eval"] = _with_task_defaults(sections["eval"], schema)
     own = {name: typed_section(name, cls, settings) for name, cls in schema.own.items()}
-    config = Config(**sections, own=own, loss=_loss_weights(settings, schema), settings=settings)
+    named = {name: typed_section(name, cls, settings) for name, cls in schema.named.items()}
+    config = Config(**sections, own=own, named=named, loss=_loss_weights(settings, schema), settings=settings)
     if config.train.epochs is None and config.train.steps is None:
         raise InputError("The run has no length. Set train/epochs or train/steps.")
+    if config.train.ema and config.train.swa:
+        raise InputError("train/ema and train/swa are both set, and only one average can be scored. Remove one.")
     if config.eval.patience and config.eval.every.unit not in ("step", "epoch"):
         raise InputError(f"eval/patience needs eval/every in steps or epochs, not {config.eval.every}.")
     if (config.finetune.ignore or config.finetune.rename) and not config.finetune.source:
@@ -89,7 +93,9 @@ def _known(settings: Settings, classes: Mapping[str, type[Section]]) -> Settings
     known = {key: setting for key, setting in settings.items() if key in valid or key.startswith("loss/")}
     for key, setting in settings.items():
         # A removal may name a key of the optimizer or schedule that an earlier layer chose.
-        excused = setting.inherited or (setting.removes and key.startswith(("optim/", "schedule/", "task/")))
+        excused = setting.inherited or (
+            setting.removes and key.startswith(("optim", "schedule/", "task/", "callbacks"))
+        )
         if key not in known and not excused:
             raise InputError(_unknown(key, setting, valid))
     return known
@@ -141,8 +147,8 @@ def _with_task_defaults(section: standard.EvalSection, schema: Schema) -> standa
     return section.model_copy(update={"metric": metric, "mode": mode})
 
 
-def _loss_weights(settings: Settings, schema: Schema) -> dict[str, float]:
-    weights = {term.lower(): float(weight) for term, weight in schema.loss_weights.items()}
+def _loss_weights(settings: Settings, schema: Schema) -> dict[str, float | Ramp]:
+    weights = {term.lower(): parse_weight(weight) for term, weight in schema.loss_weights.items()}
     for key, setting in settings.items():
         section, _, term = key.partition("/")
         if section != "loss":
@@ -152,9 +158,7 @@ def _loss_weights(settings: Settings, schema: Schema) -> dict[str, float]:
                 continue
             raise InputError(f"{key} in {setting.origin}: the task has no such loss term. {suggest(term, weights)}")
         try:
-            weights[term] = float(interpret(setting.value, float)) + 0.0
-        except (TypeError, ValueError):
-            weights[term] = math.nan
-        if not 0 <= weights[term] < math.inf:
-            raise InputError(f"{_quote(key, setting)}: a loss weight should be a number, 0 or more.")
+            weights[term] = parse_weight(interpret(setting.value, str))
+        except ValueError as error:
+            raise InputError(f"{_quote(key, setting)}: {error}.") from None
     return weights

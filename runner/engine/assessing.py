@@ -5,32 +5,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from runner.engine.batches import open_split
 from runner.engine.evaluation import Evaluator
 from runner.engine.portable import as_json
-from runner.engine.recipe import missing_paths_explained
 from runner.engine.recorder import save_pictures
 from runner.engine.trained import Trained
-from runner.errors import InputError, abridge, suggest
+from runner.errors import abridge
 from runner.store import atomic, evaluations, lock, mirror, tracking
 from runner.store.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("train", "val", "test")
-
 
 def assess(trained: Trained, split_name: str, predictions: Path | None) -> dict[str, Any]:
     config, step = trained.recipe.config, trained.state["step"]
-    try:
-        with missing_paths_explained(config):
-            split = open_split(trained.task, split_name, config.train.seed)
-    except Exception as error:
-        if split_name in SPLITS:
-            raise
-        raise InputError(f"The task has no split {split_name!r} ({error!r}). {suggest(split_name, SPLITS)}") from None
-    if split is None:
-        raise InputError(f"The data has no {split_name} split. Choose another with --split: train, val or test.")
+    split = trained.open(split_name, "evaluation_dataset")
     evaluator = Evaluator(trained.task, split, config, trained.placed())
     evaluation = evaluator.evaluate()
     assert evaluation

@@ -31,16 +31,16 @@ class Split:
     generators: Sequence[seeding.Generator]
 
 
-def open_split(task: Task, name: str, seed: int) -> Split | None:
+def open_split(task: Task, name: str, seed: int, method: str = "dataset") -> Split | None:
     seeding.seed_host(seed, "dataset")  # the same for each split, so that a random division of one set is a division
-    dataset: Any = task.dataset(name)
+    dataset: Any = getattr(task, method)(name)
     if dataset is None:
         return None
     if isinstance(dataset, torch.utils.data.IterableDataset) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     ):
         raise InputError(
-            f"{type(task).__name__}.dataset({name!r}) returned a {type(dataset).__name__}. "
+            f"{type(task).__name__}.{method}({name!r}) returned a {type(dataset).__name__}. "
             "Return a map-style data set, with __len__ and __getitem__."
         )
     if not len(dataset):
@@ -69,13 +69,19 @@ class Piece(NamedTuple):
 def training_orders(timeline: Timeline, first_step: int, group: Group, task: Task) -> Iterator[Order]:
     train = timeline.train
     needs_pairs = any(isinstance(module, torch.nn.BatchNorm1d) for module in task.modules())
+    synchronised = any(isinstance(module, torch.nn.SyncBatchNorm) for module in task.modules())
     for step, epoch, indices in timeline.batches(first_step):
         # BatchNorm1d refuses a lone sample, so an epoch's short batch is not cut that fine.
         least = 2 if needs_pairs and len(indices) < train.batch_size else 1
-        mine = _divide(indices, group.size, least)[group.rank]
-        parts = [(part, len(part) / len(indices)) for part in _divide(mine, train.accumulate, least) if part]
-        # A rank that a short batch leaves empty must still join the gradient's reduction, so it weighs a stand-in 0.
-        yield Order(step, epoch, parts or [(indices[:least], 0.0)])
+        shares = [
+            [part for part in _divide(share, train.accumulate, least) if part]
+            for share in _divide(indices, group.size, least)
+        ]
+        parts = [(part, len(part) / len(indices)) for part in shares[group.rank]]
+        # A rank that a short batch leaves empty must still join the gradient's reduction, and with SyncBatchNorm
+        # every forward pass of the others, so it weighs stand-ins 0.
+        wanted = len(shares[0]) if synchronised else 1
+        yield Order(step, epoch, parts + [(indices[:least], 0.0)] * (wanted - len(parts)))
 
 
 def evaluation_orders(split: Split, batch_size: int, limit: int | None, group: Group) -> list[Order]:

@@ -33,7 +33,7 @@ def code_digests(recipe: Recipe, earlier: set[str]) -> dict[str, str]:
         return {}
     modules = [
         sys.modules[recipe.task_class.__module__],
-        *(sys.modules.get(name) for name in sorted(sys.modules.keys() - earlier)),
+        *(sys.modules.get(name) for name in sorted(sys.modules.keys() - earlier - recipe.callback_modules)),
     ]
     waiting = [(str(getattr(m, "__name__", "")), Path(file)) for m in modules if (file := _source_file(m))]
     own_file = waiting[0][1] if _source_file(modules[0]) else None

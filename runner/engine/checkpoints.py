@@ -1,5 +1,6 @@
 """Checkpoint files: dicts that `torch.load(weights_only=True)` opens."""
 
+import copy
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,11 +56,18 @@ def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int
     return {"model": model, "step": step, "progress": vars(task.progress), **described}
 
 
+def scored_weights(state: State) -> dict[str, Any]:
+    """The average of the weights, in a run that keeps one."""
+    model: dict[str, Any] = copy.copy(state["model"])
+    model.update(state.get("averaged", {}))
+    return model
+
+
 def save_best(path: Path, state: State, best: Best) -> None:
     """best.pt: the weights of a checkpoint without its optimizer, and their scores."""
-    kept = {key: state[key] for key in ("model", "step", "progress", "id", "config", "bases", "info")}
+    kept = {key: state[key] for key in ("step", "progress", "id", "config", "bases", "info")}
     classes = {"classes": state["info"]["classes"]} if "classes" in state["info"] else {}
-    save(path, {**kept, **classes, "scores": best.scores, "best": vars(best)})
+    save(path, {**kept, "model": scored_weights(state), **classes, "scores": best.scores, "best": vars(best)})
 
 
 class _Watched:

@@ -85,7 +85,11 @@ class Display:
         speed = self._speed.metrics()
         return (
             f"step {step}/{total}  epoch {-(-step // per_epoch)}/{-(-total // per_epoch)}",
-            "  ".join(f"{name} {value:.4g}" for name, value in figures.items() if name != "grad_norm"),
+            "  ".join(
+                f"{name} {value:.4g}"
+                for name, value in figures.items()
+                if name != "grad_norm" and not name.startswith(("lr/", "weight/"))
+            ),
             f"{speed['time/samples_per_second']:,.1f} samples/s  data {speed['time/data'] * 1000:.1f} ms  "
             f"compute {speed['time/compute'] * 1000:.1f} ms  ETA {eta}",
         )

@@ -24,6 +24,7 @@ def write(job: Job, stepper: Stepper, step: int, by_rank: dict[int, list[dict[st
     try:
         state = checkpoints.weights_state(job.record, job.info, stepper.task, step) | {
             "pieces": [piece | {"rank": rank} for rank, pieces in by_rank.items() for piece in pieces],
+            "loss_weights": stepper.loss_weights,
             "lr": figures.pop("lr"),
             "terms": figures,
             "error": redact(f"{type(error).__name__}: {error}"),

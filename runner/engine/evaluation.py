@@ -12,7 +12,7 @@ from runner.engine import seeding
 from runner.engine.batches import Fetcher, Piece, Split, evaluation_orders, loading
 from runner.engine.devices import Placement, to_device
 from runner.engine.group import ALONE, Group
-from runner.engine.losses import as_terms, weighted_sum
+from runner.engine.losses import as_terms, final_weights, weighted_sum
 from runner.engine.task import Task, defines
 from runner.errors import InputError
 
@@ -111,7 +111,7 @@ class Evaluator:
                         "Return a list with one record for each sample."
                     )
             if self._wants_loss:
-                loss = piece.weight * weighted_sum(as_terms(self.task(batch)), self.config.loss).item()
+                loss = piece.weight * weighted_sum(as_terms(self.task(batch)), final_weights(self.config)).item()
         return loss, records if self.placement.kind == "cpu" else to_device(records, CPU)
 
 

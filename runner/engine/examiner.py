@@ -1,6 +1,8 @@
 """Validation while a run trains: when to score and to draw, and when to give up."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from runner.engine import checkpoints
 from runner.engine.evaluation import Evaluator, Scores
@@ -23,11 +25,10 @@ class Examiner:
         timeline: Timeline,
         recorder: Recorder | None,
         stop: StopRequest,
-        owed: bool,
     ) -> None:
         self.job, self.evaluator, self.timeline, self.recorder, self.stop = job, evaluator, timeline, recorder, stop
         self.config = config = evaluator.config
-        self.owed = owed
+        self.owed = False
         """An evaluation is due. One that a signal or an error cuts short stays so, through a checkpoint too."""
         self._eval_alarm = Alarm(config.eval.every, timeline, at_the_end=True)
         self._draw_alarm = Alarm(config.log.images, timeline, at_the_end=bool(config.log.images))
@@ -75,6 +76,12 @@ class Examiner:
     def is_out_of_patience(self, step: int) -> bool:
         patience, every = self.config.eval.patience, self.timeline.steps(self.config.eval.every)
         return patience is not None and step // every - self._best_step // every >= patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"owes_evaluation": self.owed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.owed = bool(state.get("owes_evaluation"))
 
     def _rescore(self, best_step: int) -> None:
         log.info("The validation data changed, so best.pt is scored again.")

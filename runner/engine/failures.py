@@ -5,11 +5,11 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 
 from runner.config.secrets import redact
 from runner.errors import InputError, RunFailedError, RunnerError
 from runner.store import atomic
-from runner.store.directory import RunDirectory
 
 
 def explain(error: BaseException) -> BaseException:
@@ -37,19 +37,19 @@ def summarise(error: BaseException) -> str:
     return str(redact(f"{type(error).__name__}: {lines[0]}"))[:500]
 
 
-def report(directory: RunDirectory, rank: int, error: BaseException) -> None:
+def report(folder: Path, rank: int, error: BaseException) -> None:
     error = explain(error)
     text = describe(error) if isinstance(error, RunnerError) else f"Rank {rank} failed:\n{describe(error)}"
     found = {"time": time.time(), "text": text, "bad_input": isinstance(error, InputError)}
     try:
-        atomic.write_json(directory.path / f".failure-{rank}.json", found)
+        atomic.write_json(folder / f".failure-{rank}.json", found)
     except OSError:  # the disk may be what failed
         print(text, file=sys.stderr)
 
 
-def first_reported(directory: RunDirectory) -> RunnerError | None:
+def first_reported(folder: Path) -> RunnerError | None:
     reports = []
-    for path in directory.path.glob(".failure-*.json"):
+    for path in folder.glob(".failure-*.json"):
         with suppress(OSError, ValueError):
             reports.append(json.loads(path.read_bytes()))
     if not reports:
@@ -58,6 +58,6 @@ def first_reported(directory: RunDirectory) -> RunnerError | None:
     return (InputError if first["bad_input"] else RunFailedError)(first["text"])
 
 
-def forget(directory: RunDirectory) -> None:
-    for path in directory.path.glob(".failure-*.json"):
+def forget(folder: Path) -> None:
+    for path in folder.glob(".failure-*.json"):
         path.unlink(missing_ok=True)

@@ -1,6 +1,8 @@
 """What becomes of a step that fails: it is skipped, or it is dumped and ends the run."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from runner.engine import dumps
 from runner.engine.batches import Piece
@@ -12,9 +14,9 @@ log = logging.getLogger(__name__)
 
 
 class Guard:
-    def __init__(self, job: Job, stepper: Stepper, skipped: tuple[int, int]) -> None:
+    def __init__(self, job: Job, stepper: Stepper) -> None:
         self.job, self.stepper, self.group, self.train = job, stepper, stepper.group, stepper.config.train
-        self.skipped, self.in_a_row = skipped
+        self.skipped = self.in_a_row = 0
 
     def step(self, pieces: list[Piece], step: int) -> Figures:
         try:
@@ -31,6 +33,12 @@ class Guard:
                 )
             raise
         return figures | {"skipped": self.skipped} if self.train.nonfinite == "skip" else figures
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": (self.skipped, self.in_a_row)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.skipped, self.in_a_row = state.get("skipped", (0, 0))
 
     def _skip_or_fail(self, error: NonFiniteError, pieces: list[Piece], step: int) -> Figures:
         skips = self.train.nonfinite == "skip"

@@ -12,10 +12,10 @@ from runner import logs
 from runner.engine import announcing, changes, checkpoints, failures, preflight, recovery, signals
 from runner.engine.group import ALONE, Group
 from runner.engine.job import Job
-from runner.engine.loop import train_job
 from runner.engine.preflight import Cleared
 from runner.engine.request import Options, Outcome, Request
 from runner.engine.torchrun import Torchrun
+from runner.engine.training import Training, train_job
 from runner.errors import InputError
 from runner.store import atomic, index, lock, mirror, provenance, tracking
 from runner.store.directory import RunDirectory
@@ -89,7 +89,7 @@ def _attempt(
     """One launch's work under the lock. Returns the number of the signal that paused it, or 0."""
     directory = request.directory
     with ExitStack() as afterwards, signals.catching() as stop:
-        if options.delete or directory.half_deleted:
+        if cleared.starts_over:
             cleared.record.retired = directory.delete()
         with logs.also_to(directory.log_file, cleared.logged):
             job = _begin(request, options, cleared)
@@ -111,7 +111,7 @@ def _attempt(
 def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
     directory, record, config = request.directory, cleared.record, request.recipe.config
     checkpoint = recovery.recover(directory, record)
-    failures.forget(directory)
+    failures.forget(directory.path)
     attempt = provenance.record_attempt(directory, len(record.attempts) + 1, changes.project_folder(request.recipe))
     attempt["hardware"] |= {"device": cleared.placement.kind, "gpus": cleared.placement.gpus()}
     attempt |= {"step": record.step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}
@@ -135,9 +135,15 @@ def _train(job: Job, cleared: Cleared, team: Torchrun | None, stop: signals.Stop
         return team.train(job, cleared.materials, stop)
     if job.placement.processes == 1:
         return train_job(job, ALONE, stop, cleared.materials)
-    from runner.engine.ranks import train_on_ranks  # the elastic launcher is slow to import
+    from runner.engine.ranks import RankDiedError, run_on_ranks  # the elastic launcher is slow to import
 
-    return train_on_ranks(job, stop)
+    try:
+        return run_on_ranks(Training(job), job.placement, stop)
+    except RankDiedError:
+        # A rank may be signalled before it can install its handlers, or die when all is saved.
+        if stop.number or job.directory.read().status != "running":
+            return stop.number
+        raise
 
 
 def _record_failure(directory: RunDirectory, error: BaseException) -> None:
@@ -150,4 +156,4 @@ def _record_failure(directory: RunDirectory, error: BaseException) -> None:
         if record.status != "finished":
             record.status, record.error = ("paused", None) if interrupted else ("failed", failures.summarise(error))
             directory.write(record)
-    failures.forget(directory)
+    failures.forget(directory.path)

@@ -4,47 +4,24 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
 
-from runner import logs
 from runner.engine import checkpoints
-from runner.engine.batches import Fetcher, Piece, loading, training_orders
-from runner.engine.devices import kernels
+from runner.engine.averaging import Average
+from runner.engine.batches import Fetcher, Piece
 from runner.engine.display import Display, Speed
 from runner.engine.evaluation import Evaluator, Scores
 from runner.engine.examiner import Examiner
 from runner.engine.group import Group
 from runner.engine.guard import Guard
 from runner.engine.job import Job, Materials
-from runner.engine.recipe import configure
+from runner.engine.monitors import Monitors
+from runner.engine.observers import Observers
 from runner.engine.recorder import Recorder
 from runner.engine.signals import StopRequest
 from runner.engine.step import Figures, Stepper
 from runner.engine.timeline import Alarm, Timeline
 
 log = logging.getLogger(__name__)
-
-
-def train_job(job: Job, group: Group, stop: StopRequest, materials: Materials | None = None) -> int:
-    """Train as one rank, and return the number of the signal that paused the run, or 0.
-
-    Without `materials` from the checks before the launch, this process builds its own.
-    """
-    if materials is None:
-        with logs.muted(logging.WARNING):  # the checks have reported the data's problems already
-            materials = Materials.of(configure(job.settings), job.info)
-        if job.checkpoint is None:
-            materials.load_pretrained()
-    config, placement, loop = materials.recipe.config, job.placement, Loop(job, materials, group, stop)
-    fetcher = Fetcher(materials.train, materials.task.collate, config.train.seed)
-    orders = training_orders(loop.timeline, loop.step, group, materials.task)
-    with (
-        closing(loop.recorder.journal) if loop.recorder else nullcontext(),
-        kernels(config.system.deterministic),
-        loading(fetcher, orders, placement.workers, placement.kind == "cuda") as stream,
-        Display(loop.timeline, loop.step, bar=group.leads and not job.logging.quiet) as display,
-    ):
-        return loop.run(stream, display)
 
 
 class Loop:
@@ -58,15 +35,22 @@ class Loop:
         self.step = self.saved_step = int(state.get("step", 0))
         task.progress = timeline.progress(self.step)
 
+        self.fetcher = Fetcher(materials.train, task.collate, config.train.seed)
         self.stepper = Stepper(task, materials.recipe, timeline, job.placement, group)
-        self.stepper.load_state_dict(state)
-        self.guard = Guard(job, self.stepper, state.get("skipped", (0, 0)))
-        self.recorder = self.examiner = None
+        self.guard = Guard(job, self.stepper)
+        self.average = Average(self.stepper, self.fetcher)
+        self.recorder = self.monitors = self.observers = self.examiner = None
         if group.leads:
             self.recorder = Recorder(job.directory, job.record, config, job.info, task, state.get("journal", 0))
+            self.monitors = Monitors(self.recorder, timeline, len(job.placement.gpus()))
+            self.observers = Observers(job, materials.recipe, task, timeline)
         if materials.val:
             evaluator = Evaluator(task, materials.val, config, job.placement, group)
-            self.examiner = Examiner(job, evaluator, timeline, self.recorder, stop, bool(state.get("owes_evaluation")))
+            self.examiner = Examiner(job, evaluator, timeline, self.recorder, stop)
+        # A checkpoint is the task's weights and the state of these parts.
+        self.parts = [part for part in (self.stepper, self.guard, self.average, self.observers, self.examiner) if part]
+        for part in self.parts:
+            part.load_state_dict(state)
         self.log_alarm = Alarm(config.log.scalars, timeline, at_the_end=bool(config.log.scalars))
         self.save_alarm = Alarm(config.save.every, timeline, at_the_end=True)
         self.signal, self.seconds, self.started, self.speed = 0, 0.0, time.monotonic(), Speed()
@@ -79,10 +63,11 @@ class Loop:
         while not (self._is_finished() or self._should_pause()):
             figures = self._train(stream, display)
             self._agree()
-            if self.log_alarm.is_due(self.step, self.seconds):
-                self._log(figures)
+            self._observe(figures)
             if self.examiner and self.examiner.is_due(self.step, self.seconds):
                 self._examine(self.examiner)
+            elif self.step == self.timeline.total_steps:
+                self.average.complete()  # there is no validation data, whose scoring would have done it
             if self.save_alarm.is_due(self.step, self.seconds):
                 self._save()
         self._save()
@@ -97,6 +82,8 @@ class Loop:
         timing = self.timeline.batch_size(self.step), loaded - began, time.perf_counter() - loaded
         self.step += 1
         self.task.progress = self.timeline.progress(self.step)
+        if not self.guard.in_a_row or self.config.train.swa:  # a skipped step moves no moving average
+            self.average.after_step(self.step)
         self.speed.add(*timing)
         display.update(self.step, figures, timing)
         return figures
@@ -106,16 +93,25 @@ class Loop:
         number, self.seconds = self.group.largest(self.stop.number, time.monotonic() - self.started)
         self.signal = int(number)
 
-    def _log(self, figures: Figures) -> None:
-        if self.recorder:
+    def _observe(self, figures: Figures) -> None:
+        if self.recorder and self.log_alarm.is_due(self.step, self.seconds):
             metrics = {f"train/{name}": value for name, value in figures.items()}
             self.recorder.journal.append(self.step, metrics | self.speed.metrics())
-        self.speed = Speed()
+            self.speed = Speed()
+        if self.monitors:
+            self.monitors.after_step(self.step, self.seconds)
+        if self.observers and self.observers.after_step(self.seconds, figures):
+            self.stepper.train_mode()  # a callback may have left the task in eval mode
 
     def _examine(self, examiner: Examiner) -> None:
+        owed = examiner.owed
         try:
-            scores = examiner.examine(self.step)
+            with self.average.applied():
+                scores = examiner.examine(self.step)
+                if self.observers and scores is not None:
+                    self.observers.after_eval(scores)
         except Exception:
+            examiner.owed = owed
             self._save()  # the steps since the last checkpoint are not at fault
             raise
         if scores is not None:
@@ -126,16 +122,13 @@ class Loop:
 
     def _save(self, scores: Scores | None = None) -> None:
         if self.recorder and (self.saved_step != self.step or scores is not None):
-            own = {"owes_evaluation": self._owes_evaluation(), "skipped": (self.guard.skipped, self.guard.in_a_row)}
-            self.recorder.checkpoint(self.step, self.stepper.state_dict() | own, scores)
+            state = {key: value for part in self.parts for key, value in part.state_dict().items()}
+            self.recorder.checkpoint(self.step, state, scores)
         self.saved_step = self.step
-
-    def _owes_evaluation(self) -> bool:
-        return self.examiner is not None and self.examiner.owed
 
     def _is_finished(self) -> bool:
         gave_up = self.examiner is not None and self.examiner.is_out_of_patience(self.step)
-        return (self.step >= self.timeline.total_steps or gave_up) and not self._owes_evaluation()
+        return (self.step >= self.timeline.total_steps or gave_up) and not (self.examiner and self.examiner.owed)
 
     def _should_pause(self) -> bool:
         until = self.job.until

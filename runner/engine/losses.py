@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from runner.config.merged import Config
+from runner.config.ramps import Ramp
+from runner.engine.timeline import Timeline
 from runner.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,16 @@ def _warn_of_a_total(names: tuple[str, ...]) -> None:
 def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
     first, *rest = (term if (w := weights.get(name.lower(), 1)) == 1 else term * w for name, term in terms.items())
     return sum(rest, first)
+
+
+def weights_at(config: Config, timeline: Timeline, step: int) -> dict[str, float]:
+    lengths = timeline.steps_per_epoch, timeline.total_steps
+    return {term: w.at(step, *lengths) if isinstance(w, Ramp) else w for term, w in config.loss.items()}
+
+
+def final_weights(config: Config) -> dict[str, float]:
+    """The validation loss takes each ramp's end, so that it means the same all through a run."""
+    return {term: weight.end if isinstance(weight, Ramp) else weight for term, weight in config.loss.items()}
 
 
 def check_names(weights: Iterable[str], terms: Iterable[str]) -> None:

@@ -1,6 +1,8 @@
-"""Find and build the optimizer."""
+"""Find and build the optimizers: one for each named group of weights, and one for the rest."""
 
 import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,9 +10,13 @@ from torch.optim import Optimizer
 
 from runner.config.merged import Config
 from runner.config.settings import Settings
+from runner.config.standard import GroupSection
 from runner.engine.importing import import_class
+from runner.engine.patterns import matching
+from runner.engine.task import Task
 from runner.errors import InputError, suggest
 
+MAIN = "optim"
 TORCH_OPTIMIZERS = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
@@ -18,34 +24,105 @@ TORCH_OPTIMIZERS = {
 }
 
 
-def find(name: str, settings: Settings) -> type[Optimizer]:
+def find(name: str, key: str, settings: Settings) -> type[Optimizer]:
     if name in TORCH_OPTIMIZERS:
         return TORCH_OPTIMIZERS[name]
-    setting = settings["optim/name"]
     if ":" not in name:
         raise InputError(
-            f"optim/name = {name} ({setting.origin}) is not in torch.optim. {suggest(name, TORCH_OPTIMIZERS)} "
+            f"{key} = {name} ({settings[key].origin}) is not in torch.optim. {suggest(name, TORCH_OPTIMIZERS)} "
             "Any other optimizer is written package.module:Class."
         )
-    found = import_class(name, setting.base, "optim/name")
+    found = import_class(name, settings[key].base, key)
     if not issubclass(found, Optimizer):
-        raise InputError(f"optim/name = {name} is not an optimizer. Derive the class from torch.optim.Optimizer.")
+        raise InputError(f"{key} = {name} is not an optimizer. Derive the class from torch.optim.Optimizer.")
     return found
 
 
-def build(cls: type[Optimizer], config: Config, task: nn.Module) -> Optimizer:
-    weights = [weight for weight in task.parameters() if weight.requires_grad]
-    if not weights:
+class Optimizers:
+    def __init__(self, classes: Mapping[str, type[Optimizer]], config: Config, task: Task) -> None:
+        """`classes` is by section: `optim`, and each `optim.GROUP`."""
+        self._all: dict[str, Optimizer] = {}
+        self._rates: dict[str, float] = {}
+        for section, weights in _divide(config, task).items():
+            arguments = config.optimizer_arguments(section)
+            if classes[section] is classes[MAIN]:
+                arguments = config.optimizer_arguments(MAIN) | arguments
+            self._rates[section] = arguments.setdefault("lr", config.optim.lr)
+            self._all[section] = _build(classes[section], section, weights, arguments, config.optim.no_decay)
+        self.needs_closure = any(map(_needs_closure, self._all.values()))
+        if self.needs_closure and (len(self._all) > 1 or config.train.precision == "fp16"):
+            raise InputError("optim/name: an optimizer such as L-BFGS works with neither named groups nor fp16.")
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(self._all.values())
+
+    def scale_rates(self, factor: float) -> dict[str, float]:
+        """Returns the rates as figures: `lr`, and `lr/GROUP`."""
+        for section, optimizer in self._all.items():
+            for group in optimizer.param_groups:
+                group["lr"] = self._rates[section] * factor
+        rates = {
+            section.replace(MAIN, "lr", 1).replace(".", "/", 1): rate * factor for section, rate in self._rates.items()
+        }
+        return {"lr": next(iter(rates.values()))} | rates
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {section: optimizer.state_dict() for section, optimizer in self._all.items()}
+        return {"optimizer": states.pop(MAIN, None), "group_optimizers": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for section, optimizer in self._all.items():
+            optimizer.load_state_dict(state["optimizer"] if section == MAIN else state["group_optimizers"][section])
+
+
+def _divide(config: Config, task: Task) -> dict[str, list[nn.Parameter]]:
+    """The weights to train, by section."""
+    named = dict(task.named_parameters(remove_duplicate=False))
+    trainable = {id(weight): name for name, weight in reversed(named.items()) if weight.requires_grad}
+    if not trainable:
         raise InputError("No weight is left to train. Narrow train/freeze, or give the task parameters.")
+    offered = {name.lower(): list(weights) for name, weights in task.parameter_groups().items()}
+    owners: dict[int, str] = {}
+    for section, group in config.named.items():
+        if not isinstance(group, GroupSection):
+            continue
+        label = section.partition(".")[2]
+        if not group.match and label not in offered:
+            hint = f"The task's own groups: {suggest(label, offered)} " if offered else ""
+            raise InputError(f"[{section}] is no group of the task. {hint}Or choose its weights with {section}/match.")
+        chosen = [named[n] for n in matching(group.match, named, f"{section}/match")] if group.match else offered[label]
+        if not (members := {id(weight) for weight in chosen} & trainable.keys()):
+            raise InputError(f"[{section}] has no weight to train. Remove the group, or narrow train/freeze.")
+        if twice := sorted(members & owners.keys(), key=trainable.__getitem__):
+            raise InputError(
+                f"{trainable[twice[0]]} is in both [{owners[twice[0]]}] and [{section}]. Narrow one's match."
+            )
+        owners |= dict.fromkeys(members, section)
+    divided: dict[str, list[nn.Parameter]] = {MAIN: []}
+    for weight in task.parameters():
+        if weight.requires_grad:
+            divided.setdefault(owners.get(id(weight), MAIN), []).append(weight)
+    return {section: weights for section, weights in divided.items() if weights}
+
+
+def _build(
+    cls: type[Optimizer], section: str, weights: list[nn.Parameter], arguments: dict[str, Any], no_decay: bool
+) -> Optimizer:
+    groups: list[dict[str, Any]] = [{"params": weights}]
+    if no_decay:  # the weights of norms, and all biases, have one dimension
+        groups = [
+            {"params": [w for w in weights if w.ndim > 1]},
+            {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
+        ]
     try:
-        return cls(weights, lr=config.optim.lr, **config.optimizer_arguments)  # type: ignore[call-arg]
+        return cls([group for group in groups if group["params"]] if no_decay else weights, **arguments)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
-            f"optim/name = {config.optim.name} cannot be built: {error}. Change [optim] to suit."
+            f"The {cls.__name__} of [{section}] cannot be built: {error}. Change [{section}] to suit."
         ) from None
 
 
-def needs_closure(optimizer: Optimizer) -> bool:
+def _needs_closure(optimizer: Optimizer) -> bool:
     """L-BFGS and its like compute the loss several times in a step."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

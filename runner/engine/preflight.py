@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from runner import logs
-from runner.engine import changes, checkpoints, optimizers
+from runner.config.merged import Config
+from runner.config.ramps import Ramp
+from runner.engine import changes, checkpoints
 from runner.engine.batches import Fetcher, training_orders
 from runner.engine.devices import Placement, place, to_device
 from runner.engine.evaluation import Evaluator
@@ -18,12 +20,15 @@ from runner.engine.freezing import freeze
 from runner.engine.group import ALONE, Group
 from runner.engine.job import Materials
 from runner.engine.losses import as_terms, check_names
+from runner.engine.monitors import watched_weights
+from runner.engine.optimizers import Optimizers
 from runner.engine.recipe import missing_paths_explained
 from runner.engine.recorder import require_metric
 from runner.engine.request import Options, Request
 from runner.engine.timeline import Timeline
 from runner.engine.weights import WeightsFile, transfer
 from runner.errors import InputError
+from runner.store import journal
 from runner.store.directory import RunDirectory
 from runner.store.record import Record
 
@@ -41,6 +46,8 @@ class Cleared:
     """Changes of data or code that the user let through."""
     transferred: bool
     """The task holds a finetune's first weights, which no checkpoint has yet."""
+    starts_over: bool
+    """What the directory holds is to be deleted first."""
     logged: list[logging.LogRecord]
     """What the task said about its data."""
 
@@ -64,7 +71,9 @@ def clear(
         materials = Materials.of(recipe, info)
         data = changes.fingerprints(materials)
     code = changes.code_digests(recipe, modules)
-    changed = changes.compare(old, data, code) if old and has_weights else []
+    changed = changes.compare(old, data, code) if old else []
+    if changed and not has_weights and not any(journal.read(directory.journal_file)):
+        keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
     if changed and not options.accept_changes:
         raise InputError(
             f"Since run {config.id} began, {' and '.join(changed)}. Add --accept-changes to go on with the run all the "
@@ -76,22 +85,35 @@ def clear(
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
     if finished:
-        return Cleared(materials, info, placement, record, changed, False, lines)
+        return Cleared(materials, info, placement, record, changed, False, False, lines)
 
     labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
     record.config = config.values | {"run": config.values["run"] | labels}  # a name outlasts the flag that gave it
     record.bases, record.precision = config.bases, placement.precision
-    record.total_steps = Timeline.of(config.train, materials.train.size).total_steps
+    timeline = Timeline.of(config.train, materials.train.size)
+    record.total_steps = timeline.total_steps
+    _check_points(config, timeline)
     freeze(materials.task, config.train.freeze)
+    watched_weights(config, materials.task)
+    recipe.build_callbacks()
     if not has_weights:
-        optimizers.build(recipe.optimizer_class, config, materials.task)
+        Optimizers(recipe.optimizer_classes, config, materials.task)
         _rehearse(materials, info, placement)
     if config.finetune.source:
         _start_from_source(request, record, stored, materials if not has_weights else None)
     elif not has_weights:
         materials.load_pretrained()
     transferred = bool(config.finetune.source) and not has_weights
-    return Cleared(materials, info, placement, record, changed, transferred, lines)
+    return Cleared(materials, info, placement, record, changed, transferred, not keeps, lines)
+
+
+def _check_points(config: Config, timeline: Timeline) -> None:
+    lengths = timeline.steps_per_epoch, timeline.total_steps
+    if config.train.swa and config.train.swa.in_steps(*lengths) > timeline.total_steps:
+        raise InputError(f"train/swa = {config.train.swa} is after the run's end, at step {timeline.total_steps}.")
+    for term, ramp in config.loss.items():
+        if isinstance(ramp, Ramp) and ramp.begins.in_steps(*lengths) > ramp.ends.in_steps(*lengths):
+            raise InputError(f"loss/{term} = {ramp} ends before it begins, in a run of {timeline.total_steps} steps.")
 
 
 def _stored_info(directory: RunDirectory) -> dict[str, Any]:

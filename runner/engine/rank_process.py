@@ -4,10 +4,8 @@ import logging
 import os
 import pickle
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
-from runner import logs
 from runner.engine import failures, signals
 from runner.orphans import die_with
 from runner.store import atomic
@@ -30,7 +28,7 @@ def main() -> None:
     }
     os.environ.update(defaults | dict(os.environ))
     with signals.catching(relay=scratch / "signal") as stop:
-        went_well = _train(scratch, stop)
+        went_well = _work(scratch, stop)
         if went_well:
             alive.unlink()
         sys.stdout.flush()
@@ -38,25 +36,21 @@ def main() -> None:
         os._exit(0 if went_well else 1)
 
 
-def _train(scratch: Path, stop: signals.StopRequest) -> bool:
+def _work(scratch: Path, stop: signals.StopRequest) -> bool:
     from runner.engine.group import Group  # only now, because torch reads the environment as it loads
-    from runner.engine.loop import train_job
 
-    job, group = pickle.loads((scratch / "job").read_bytes()), None
+    work, group = pickle.loads((scratch / "work").read_bytes()), None
     try:
-        job.logging.apply()
+        work.logging.apply()
         group = Group.join()
-        with ExitStack() as stack:
-            if group.leads:
-                stack.enter_context(logs.also_to(job.directory.log_file))
-            else:
-                logging.disable(logging.INFO)
-            number = train_job(job, group, stop)
+        if not group.leads:
+            logging.disable(logging.INFO)
+        number = work.perform(group, stop)
         if number and group.leads:
             atomic.write_text(scratch / "signal", str(number))
         group.largest(0)  # no rank leaves while another may still be reading from it
     except BaseException as error:
         if not (group and group.lost_a_peer(error)):
-            failures.report(job.directory, int(os.environ["RANK"]), error)
+            failures.report(work.reports, int(os.environ["RANK"]), error)
         return False
     return True

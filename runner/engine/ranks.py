@@ -11,7 +11,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 from torch._C._distributed_c10d import TCPStore
@@ -20,9 +20,11 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from runner.engine import failures
-from runner.engine.job import Job
+from runner.engine.devices import Placement
+from runner.engine.group import Group
 from runner.engine.signals import StopRequest
 from runner.errors import RunFailedError
+from runner.logs import Logging
 from runner.resources import python_command
 from runner.store import atomic
 from runner.store.provenance import usable_cores
@@ -31,11 +33,29 @@ GRACE_SECONDS = 4.0
 """How long the other ranks have to end by themselves after one has failed."""
 
 
-def train_on_ranks(job: Job, stop: StopRequest) -> int:
-    """Returns the number of the signal that paused the run, or 0."""
+class Work(Protocol):
+    """What each rank is handed, pickled."""
+
+    @property
+    def logging(self) -> Logging: ...
+
+    @property
+    def reports(self) -> Path:
+        """The folder in which a rank that fails leaves its error."""
+
+    def perform(self, group: Group, stop: StopRequest) -> int:
+        """Returns the number of the signal that stopped it, or 0."""
+
+
+class RankDiedError(RunFailedError):
+    """A rank ended without a word."""
+
+
+def run_on_ranks(work: Work, placement: Placement, stop: StopRequest) -> int:
+    """Returns the number of the signal that stopped the work, or 0."""
     with tempfile.TemporaryDirectory(prefix="runner-") as name, socket.create_server(("127.0.0.1", 0)) as listener:
         scratch, port = Path(name), listener.getsockname()[1]
-        (scratch / "job").write_bytes(pickle.dumps(job))  # read only by our own children, from a private folder
+        (scratch / "work").write_bytes(pickle.dumps(work))  # read only by our own children, from a private folder
         (scratch / "path").write_text("\n".join(sys.path))
         # The launcher's own store would listen on every interface; finding this one on its port, it shares it.
         store = TCPStore(
@@ -49,7 +69,7 @@ def train_on_ranks(job: Job, stop: StopRequest) -> int:
         )
         # On the main thread the launcher would take over the signals, and kill ranks that are still saving.
         with ThreadPoolExecutor(1) as thread:
-            launched = thread.submit(_launch, job, scratch, port)
+            launched = thread.submit(_launch, placement, scratch, port)
             try:
                 killed = _watch(launched, scratch, stop)
             finally:
@@ -60,21 +80,17 @@ def train_on_ranks(job: Job, stop: StopRequest) -> int:
         try:
             launched.result()
         except ChildFailedError as error:
-            if reported := failures.first_reported(job.directory):
-                raise reported from None
-            # A rank may be signalled before it can install its handlers, or die when all is saved.
-            if not stop.number and job.directory.read().status == "running":
-                raise RunFailedError(_death(error, killed)) from None
+            raise failures.first_reported(work.reports) or RankDiedError(_death(error, killed)) from None
         return stop.number or (int((scratch / "signal").read_text()) if (scratch / "signal").exists() else 0)
 
 
-def _launch(job: Job, scratch: Path, port: int) -> None:
+def _launch(placement: Placement, scratch: Path, port: int) -> None:
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
-        nproc_per_node=job.placement.processes,
+        nproc_per_node=placement.processes,
         logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "logs")),
-        run_id=job.record.id,
+        run_id=scratch.name,
         rdzv_backend="static",
         rdzv_endpoint=f"127.0.0.1:{port}",
         rdzv_configs={"rank": 0},
@@ -85,7 +101,7 @@ def _launch(job: Job, scratch: Path, port: int) -> None:
         if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher")):
             logging.getLogger(name).disabled = True  # its account of a failure would bury the rank's own
     python, *arguments = python_command("runner.engine.rank_process")
-    threads = max(usable_cores() // job.placement.processes, 1) if job.placement.kind == "cpu" else 1
+    threads = max(usable_cores() // placement.processes, 1) if placement.kind == "cpu" else 1
     elastic_launch(config, python)(*arguments, str(os.getpid()), str(scratch), str(threads))
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +13,14 @@ from pydantic.fields import FieldInfo
 from torch.nn import UninitializedParameter
 from torch.optim import Optimizer
 
-from runner.config import signatures
+from runner.config import signatures, standard
+from runner.config.intervals import Interval
 from runner.config.merged import Config
 from runner.config.paths import paths_within
 from runner.config.settings import Settings
-from runner.config.validation import Schema, validate, written_text
+from runner.config.validation import Schema, effective, validate, written_text
 from runner.engine import importing, optimizers, seeding
+from runner.engine.callback import Callback
 from runner.engine.freezing import in_eval_mode
 from runner.engine.portable import portable
 from runner.engine.task import Task, defines
@@ -26,6 +30,9 @@ BUILT_IN = {
     "centernet": "runner.tasks.centernet:CenterNet",
     "yolo2": "runner.tasks.yolo2:Yolo2",
     "torchvision": "runner.tasks.torchvision_detector:TorchvisionDetector",
+    "classify": "runner.tasks.classify:Classify",
+    "siamese": "runner.tasks.siamese:Siamese",
+    "keypoints": "runner.tasks.keypoints:Keypoints",
 }
 
 
@@ -33,7 +40,12 @@ BUILT_IN = {
 class Recipe:
     config: Config
     task_class: type[Task]
-    optimizer_class: type[Optimizer]
+    optimizer_classes: Mapping[str, type[Optimizer]]
+    """By section."""
+    callback_classes: Mapping[str, type[Callback]]
+    """By label."""
+    callback_modules: frozenset[str]
+    """Those that only the callbacks brought in. They are no part of the run's code."""
 
     def describe(self) -> dict[str, Any]:
         if not defines(self.task_class, "describe"):
@@ -61,6 +73,19 @@ class Recipe:
             )
         return task
 
+    def build_callbacks(self) -> dict[str, tuple[Callback, Interval]]:
+        """By label, each with the interval of its `after_step`."""
+        built = {}
+        for label, cls in self.callback_classes.items():
+            arguments = dict(self.config.located(f"callbacks.{label}"))
+            every, callback = arguments.pop("every"), cls(**arguments)
+            try:
+                built[label] = callback, Interval.parse(callback.every) if every is None else every
+            except ValueError as error:
+                raise InputError(f"callbacks/{label}: {cls.__name__}.every is {callback.every!r}: {error}.") from None
+            portable(callback.state_dict(), f"The state of callbacks/{label}")
+        return built
+
     def _arguments(self, strict: bool) -> dict[str, Any]:
         plain = {key: value for key, value in self.config.located("task", strict) if key not in ("name", "version")}
         return plain | {name: self.config.located(name, strict) for name in self.config.own}
@@ -76,12 +101,47 @@ def configure(settings: Settings) -> Recipe:
             f"{', '.join(BUILT_IN)} or file.py:Class."
         )
     task = _task_class(name, settings)
-    optimizer = optimizers.find(_normalise(settings, "optim/name") or "adamw", settings)
+    by_section, loaded = _optimizer_classes(settings), set(sys.modules)
+    callbacks = _callback_classes(settings)
+    callback_modules = frozenset(sys.modules.keys() - loaded)
+    named: dict[str, Any] = {
+        section: signatures.optimizer_section(
+            cls, standard.OptimSection if section == "optim" else standard.GroupSection
+        )
+        for section, cls in by_section.items()
+    }
+    named |= {f"callbacks.{label}": signatures.callback_section(cls) for label, cls in callbacks.items()}
+    named |= {"callbacks": signatures.labels_section(callbacks)} if callbacks else {}
     task_section, own = signatures.task_sections(task)
-    schema = Schema(
-        task_section, signatures.optimizer_section(optimizer), own, task.metric, task.mode, task.loss_weights
-    )
-    return Recipe(validate(settings, schema), task, optimizer)
+    schema = Schema(task_section, named.pop("optim"), own, named, task.metric, task.mode, task.loss_weights)
+    return Recipe(validate(settings, schema), task, by_section, callbacks, callback_modules)
+
+
+def _optimizer_classes(settings: Settings) -> dict[str, type[Optimizer]]:
+    main = optimizers.find(_normalise(settings, "optim/name") or "adamw", "optim/name", settings)
+    classes = {"optim": main}
+    for section in sorted({key.partition("/")[0] for key in effective(settings) if key.startswith("optim.")}):
+        name = _normalise(settings, f"{section}/name")
+        classes[section] = optimizers.find(name, f"{section}/name", settings) if name else main
+    return classes
+
+
+def _callback_classes(settings: Settings) -> dict[str, type[Callback]]:
+    classes = {}
+    for key in [key for key in effective(settings) if key.startswith("callbacks/")]:
+        label, reference = key.partition("/")[2], written_text(settings, key) or ""
+        if ":" not in reference or not re.fullmatch(r"[a-z][\w-]*", label):
+            raise InputError(f"{key} = {reference} ({settings[key].origin}): write callbacks/LABEL = file.py:Class.")
+        found = importing.import_class(reference, settings[key].base, key)
+        if not issubclass(found, Callback):
+            raise InputError(f"{key} = {reference} is not a callback. Derive the class from runner.Callback.")
+        classes[label] = found
+    # The options of a callback that a later layer removed go with it.
+    for key in [key for key in settings if key.startswith("callbacks.")]:
+        owner = settings.get(key.partition("/")[0].replace(".", "/", 1))
+        if owner and owner.removes:
+            del settings[key]
+    return classes
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class Recorder:
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
 
     def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
-        state = self.weights(step)
+        state = {**self.weights(step), **training}
         if spoilt := non_finite(state["model"]) - self._never_finite:
             raise RunFailedError(
                 f"By step {step} these weights are not finite, so they were not saved: {abridge(sorted(spoilt))}. "
@@ -50,7 +50,7 @@ class Recorder:
             best = candidate if candidate and candidate.beats(best) else best
         path = self.directory.checkpoint_file(step)
         extras = {"journal": self.journal.sync(), "scores": scores, "best": best and vars(best)}
-        checkpoints.save(path, {**state, **training, **extras})
+        checkpoints.save(path, state | extras)
         if best and best is not self.record.best:
             checkpoints.save_best(self.directory.best_file, state, best)
         if scores is not None:

@@ -58,7 +58,7 @@ def replay(run: RunDirectory, settings: Settings) -> Finding:
         tracer.reset()
         with placement.autocast():
             terms = as_terms(task(to_device(batch, device)))
-            loss = weighted_sum(terms, config.loss)
+            loss = weighted_sum(terms, state["loss_weights"])
         finding.terms = {name: term.item() for name, term in terms.items()}
         if not loss.isfinite():
             finding.kind, finding.module = "output", tracer.first_output or TASK_ITSELF

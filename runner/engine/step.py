@@ -1,7 +1,9 @@
 """One optimizer step."""
 
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.engine import optimizers, seeding
+from runner.config.ramps import Ramp
+from runner.engine import seeding
 from runner.engine.batches import Piece
 from runner.engine.buffers import BufferCopy
 from runner.engine.devices import Placement, to_device
 from runner.engine.freezing import freeze, train_mode
 from runner.engine.group import Group
-from runner.engine.losses import as_terms, weighted_sum
+from runner.engine.losses import as_terms, weighted_sum, weights_at
+from runner.engine.optimizers import Optimizers
 from runner.engine.recipe import Recipe
 from runner.engine.schedules import rate_factor
 from runner.engine.task import Task
@@ -35,38 +39,40 @@ class Stepper:
         self.task = task.to(self.device)
         freeze(task, self.config.train.freeze)
         self.module = group.wrap(task, self.device, self.config.train.sync_batchnorm)
-        self.optimizer = optimizers.build(recipe.optimizer_class, self.config, task)
+        self.optimizers = Optimizers(recipe.optimizer_classes, self.config, task)
         self.scaler = torch.GradScaler(self.device.type, enabled=placement.precision == "fp16")
+        self.rate_factor: Callable[[int], float] = functools.partial(rate_factor, self.config.schedule, timeline)
         self.figures: Figures = {}
         """Of the latest step, as far as it got."""
+        self.loss_weights: dict[str, float] = {}
+        self._ramped = [term for term, weight in self.config.loss.items() if isinstance(weight, Ramp)]
         self._weights = [weight for weight in task.parameters() if weight.requires_grad]
-        self._needs_closure = optimizers.needs_closure(self.optimizer)
         self._buffers = BufferCopy(task)
         self.train_mode()
 
     def step(self, pieces: list[Piece], step: int) -> Figures:
         """Take the step that follows `step` finished ones."""
-        rate = self.config.optim.lr * rate_factor(self.config.schedule, self.timeline, step)
-        for parameter_group in self.optimizer.param_groups:
-            parameter_group["lr"] = rate
+        self.loss_weights = weights_at(self.config, self.timeline, step)
+        self.figures = self.optimizers.scale_rates(self.rate_factor(step))
+        self.figures |= {f"weight/{term}": self.loss_weights[term] for term in self._ramped}
         self._buffers.take()
-        self.figures = {"lr": rate}
         try:
             self.figures = self._gradient(pieces, step) | self.figures
-            # With fp16, an overflow is how the scaler finds its scale, unless no scale helps.
-            routine = self.scaler.is_enabled() and self.scaler.get_scale() > 1
+            overflowed = not math.isfinite(self.figures["grad_norm"])
             if not math.isfinite(self.figures["loss"]):
                 raise NonFiniteError(f"the loss is {self.figures['loss']}")
-            if not (math.isfinite(self.figures["grad_norm"]) or routine):
+            # With fp16, an overflow is how the scaler finds its scale, unless no scale helps.
+            if overflowed and not (self.scaler.is_enabled() and self.scaler.get_scale() > 1):
                 raise NonFiniteError(f"the gradient's norm is {self.figures['grad_norm']}")
         except Exception:
             self._buffers.put_back()  # the forward pass has already changed BatchNorm's statistics
             raise
-        if self._needs_closure:
-            self.optimizer.step(lambda: self._gradient(pieces, step)["loss"])
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+        for optimizer in () if overflowed else self.optimizers:
+            if self.optimizers.needs_closure:
+                optimizer.step(lambda: self._gradient(pieces, step)["loss"])
+            else:
+                optimizer.step()
+        self.scaler.update()
         return self.figures
 
     def _gradient(self, pieces: list[Piece], step: int) -> Figures:
@@ -81,12 +87,13 @@ class Stepper:
                 self.task._logged = logged
                 with self.placement.autocast():
                     terms = as_terms(self.module(to_device(piece.batch, self.device)))
-                    loss = weighted_sum(terms, self.config.loss)
+                    loss = weighted_sum(terms, self.loss_weights)
                 self.task._logged = None
                 share = piece.weight * self.group.size  # DDP divides by the number of ranks
                 self.scaler.scale(loss if share == 1 else loss * share).backward()
             mine.append((piece.weight, {"loss": loss, **logged, **terms} | {"loss": loss}))
-        self.scaler.unscale_(self.optimizer)
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
         norm = self._clip()
         numbers = [(weight, {key: _number(value) for key, value in found.items()}) for weight, found in mine]
         return _mean([part for rank in self.group.everyone(numbers) for part in rank]) | {"grad_norm": norm}
@@ -116,11 +123,11 @@ class Stepper:
         train_mode(self.task, self.config.train.freeze)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+        return self.optimizers.state_dict() | {"scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "optimizer" in state:  # a finetune's first checkpoint has only weights
-            self.optimizer.load_state_dict(state["optimizer"])
+            self.optimizers.load_state_dict(state)
             self.scaler.load_state_dict(state["scaler"])
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -33,7 +33,7 @@ class Task(nn.Module):
     """The default of `eval/metric`: a key of what `score` returns, or `loss` for the validation loss."""
     mode: ClassVar[str] = "max"
     """The default of `eval/mode`. A loss is minimised whatever this says."""
-    loss_weights: ClassVar[Mapping[str, float]] = {}
+    loss_weights: ClassVar[Mapping[str, float | str]] = {}
     """The defaults of `[loss]`; other terms weigh 1. A task that lists its terms here must list them all."""
 
     progress = Progress()
@@ -120,6 +120,26 @@ class Task(nn.Module):
     def annotate(self, image: "Image", record: dict[str, Any], scores: Mapping[str, float]) -> "Image":
         """A copy of an image with its prediction drawn on it. `scores` are the weights' validation scores, if known."""
         raise NotImplementedError
+
+    def evaluation_dataset(self, split: str) -> Dataset[Any] | None:
+        """The split without augmentation, for `runner eval`."""
+        return self.dataset(split)
+
+    def embedding_dataset(self, split: str) -> Dataset[Any] | None:
+        """The samples whose features `runner extract` writes."""
+        return self.evaluation_dataset(split)
+
+    def sample_names(self, split: str) -> Sequence[str] | None:
+        """The names of those samples, in order. Without them they are numbered."""
+        return None
+
+    def embed(self, batch: Any) -> Tensor:
+        """Features, with a row for each sample."""
+        raise NotImplementedError
+
+    def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
+        """Weights by name, for `[optim.NAME]` to give settings of their own."""
+        return {}
 
     def graph(self) -> Graph | None:
         """What `runner export` writes as ONNX."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from runner.engine import failures, signals
 from runner.engine.group import Group
 from runner.engine.job import Job, Materials
-from runner.engine.loop import train_job
 from runner.engine.request import Outcome
+from runner.engine.training import train_job
 from runner.errors import RunFailedError, RunnerError
 
 
@@ -39,7 +39,7 @@ class Torchrun:
             if not self.group.lost_a_peer(error):
                 raise
             died = RunFailedError("Another rank died. Repeat the command on every node to resume.")
-            raise failures.first_reported(job.directory) or died from None
+            raise failures.first_reported(job.directory.path) or died from None
 
     def _follow(self) -> Outcome:
         logging.disable(logging.INFO)
@@ -54,7 +54,7 @@ class Torchrun:
                 if self.group.lost_a_peer(error):
                     raise RunFailedError(f"Rank {self.group.rank} stops, because another rank has failed.") from None
                 if isinstance(message, Job):
-                    failures.report(message.directory, self.group.rank, error)
+                    failures.report(message.directory.path, self.group.rank, error)
                 raise
         if isinstance(message, RunnerError):
             raise message

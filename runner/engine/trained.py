@@ -7,30 +7,36 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.merged import differences
-from runner.config.settings import Settings, from_stored, overlay
-from runner.config.standard import outside_the_id
+from runner.config.settings import Settings, flatten, from_stored, overlay
+from runner.config.standard import names_code, outside_the_id
 from runner.config.validation import written_text
 from runner.engine import changes, checkpoints
+from runner.engine.batches import Split, open_split
 from runner.engine.devices import Placement, place
-from runner.engine.recipe import BUILT_IN, Recipe, configure
+from runner.engine.recipe import Recipe, configure, missing_paths_explained
 from runner.engine.task import Progress, Task
-from runner.errors import InputError, abridge
+from runner.errors import InputError, abridge, suggest
 from runner.store import queries
 from runner.store.directory import RunDirectory
 
 log = logging.getLogger(__name__)
+
+SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
 class Trained:
     recipe: Recipe
     task: Task
+    path: Path
     state: checkpoints.State
+    settings: Settings
+    """The command's own."""
     run: RunDirectory | None
     altered: set[str]
     """The settings of the id to which the command gave other values."""
 
-    def placed(self) -> Placement:
+    def placed(self, local_rank: int = 0) -> Placement:
         """Move the task to this machine's device. On the CPU, half precision is used only if the config says bf16."""
         config = self.recipe.config
         precision: str = config.train.precision
@@ -39,8 +45,21 @@ class Trained:
         elif precision == "auto" and self.run:
             precision = self.run.read().precision
         placement = place(config.system, precision, processes=1)
-        self.task.to(placement.device(0))
+        self.task.to(placement.device(local_rank))
         return placement
+
+    def open(self, name: str, method: str) -> Split:
+        """A split, through one of the task's data set methods."""
+        try:
+            with missing_paths_explained(self.recipe.config):
+                split = open_split(self.task, name, self.recipe.config.train.seed, method)
+        except Exception as error:
+            if name in SPLITS:
+                raise
+            raise InputError(f"The task has no split {name!r} ({error!r}). {suggest(name, SPLITS)}") from None
+        if split is None:
+            raise InputError(f"The data has no {name} split. Choose another with --split: train, val or test.")
+        return split
 
 
 def open_trained(
@@ -69,7 +88,7 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
     record = run.read() if run else None
     config, bases = (record.config, record.bases) if record else (state["config"], state["bases"])
     # How it was optimised and on what machine says nothing about using it here.
-    config = {name: values for name, values in config.items() if name not in ("optim", "system")}
+    config = {n: values for n, values in config.items() if n.partition(".")[0] not in ("optim", "system", "callbacks")}
     if names_foreign_code(config) and not (run or trust or written_text(settings, "task/name")):
         raise InputError(
             f"{path} names the task {config['task']['name']}, and loading it would run that code. "
@@ -82,14 +101,20 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     task = recipe.build(state["info"], needs_data=False)
     try:
-        task.load_state_dict(state["model"])
+        task.load_state_dict(checkpoints.scored_weights(state))
     except RuntimeError as error:
         reason = " ".join(str(error).split("\n\t")[:2][-1].split())[:300]
         raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None
     task.progress = Progress(**state["progress"])
     changed = {key.lower() for key in differences(config, recipe.config.values)}
     return Trained(
-        recipe, task.eval(), state, run, {key for key in changed & settings.keys() if not outside_the_id(key)}
+        recipe,
+        task.eval(),
+        path,
+        state,
+        settings,
+        run,
+        {key for key in changed & settings.keys() if not outside_the_id(key)},
     )
 
 
@@ -119,5 +144,5 @@ def run_holding(file: Path) -> RunDirectory | None:
 
 def names_foreign_code(config: dict[str, dict[str, Any]]) -> list[str]:
     """The settings that would import something other than the runner's and torch's own classes."""
-    keys = [] if config["task"]["name"] in BUILT_IN else ["task/name"]
-    return keys + (["optim/name"] if ":" in str(config.get("optim", {}).get("name", "")) else [])
+    named = {key: str(value) for key, value in flatten(config).items() if names_code(key.lower())}
+    return [key for key, value in named.items() if ":" in value and not outside_the_id(key)]

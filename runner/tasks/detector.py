@@ -1,12 +1,13 @@
 """What detectors share: data, records, scores and pictures. A subclass adds `forward` and `detect`."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import Graph, Task
@@ -56,6 +57,13 @@ class Detector(Task):
         if labels is None:
             return None
         return DetectionSet(self.splits.source, labels, self.data, self.augment if split == "train" else None)
+
+    def evaluation_dataset(self, split: str) -> DetectionSet | None:
+        found = self.dataset(split)
+        return None if found is None else dataclasses.replace(found, augment=None)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        return {name: weights for name, part in self.named_children() if (weights := list(part.parameters()))}
 
     def fingerprint(self, split: str) -> str | None:
         labels = self.splits.labels(split)
