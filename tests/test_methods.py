@@ -19,7 +19,7 @@ import runner
 from runner.config.layers import read_layers
 from runner.config.ramps import parse_weight
 from runner.engine.batches import training_orders
-from runner.engine.group import Group
+from runner.engine.group import Group, synchronise_batchnorm
 from runner.engine.recipe import configure
 from runner.engine.timeline import Timeline
 
@@ -132,6 +132,22 @@ def test_synchronised_batchnorm_gets_as_many_pieces_on_every_rank(project):
     task = torch.nn.SyncBatchNorm.convert_sync_batchnorm(fresh("task/norm=true"))
     short = [next(training_orders(Timeline.of(train, 11), 1, Group(rank, 2), task)).parts for rank in (0, 1)]
     assert [[weight for _, weight in parts] for parts in short] == [[1 / 3, 1 / 3], [1 / 3, 0]]
+
+
+def test_synchronising_batchnorm_keeps_what_a_layer_computes():
+    from timm.layers import BatchNormAct2d
+
+    class Doubling(torch.nn.BatchNorm2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    net = torch.nn.Sequential(torch.nn.BatchNorm2d(2), torch.nn.Sequential(BatchNormAct2d(2)), Doubling(2)).eval()
+    x = torch.randn(3, 2, 4, 4)
+    before, names = net(x), list(net.state_dict())
+    synchronise_batchnorm(net, None)
+    assert [isinstance(layer, torch.nn.SyncBatchNorm) for layer in (net[0], net[1][0], net[2])] == [True, True, False]
+    assert torch.equal(net(x), before)
+    assert list(net.state_dict()) == names
 
 
 def calls(run, file="tally"):

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import os
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
@@ -52,7 +54,7 @@ class Group:
         if device.type == "cuda":
             gradients = dist.new_group(backend="nccl", timeout=_PATIENCE)
             if sync_batchnorm:
-                nn.SyncBatchNorm.convert_sync_batchnorm(task, gradients)
+                synchronise_batchnorm(task, gradients)
         # Looking for unused weights lets a task leave a term out, as it can on one process. It also stops DDP from
         # reordering its buckets after the first step, which would change the rounding of a resumed run.
         return DistributedDataParallel(task, process_group=gradients, find_unused_parameters=True)
@@ -99,6 +101,18 @@ class Group:
         """Whether the error only follows from another rank's end."""
         is_network = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(str(error)))
         return self.size > 1 and (isinstance(error, dist.DistError) or is_network)
+
+
+def synchronise_batchnorm(module: nn.Module, gradients: Any) -> None:
+    """torch's converter would strip a subclass of its own `forward`, such as the activation inside timm's layers."""
+    for name, child in module.named_children():
+        if not isinstance(child, _BatchNorm):
+            synchronise_batchnorm(child, gradients)
+        elif type(child).forward is _BatchNorm.forward:
+            setattr(module, name, nn.SyncBatchNorm.convert_sync_batchnorm(child, gradients))
+        elif type(child).__module__.startswith("timm."):
+            convert = importlib.import_module("timm.layers").convert_sync_batchnorm
+            setattr(module, name, convert(child, gradients).train(child.training))
 
 
 def _leave() -> None:

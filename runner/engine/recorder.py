@@ -12,6 +12,7 @@ import torch
 
 from runner.config.merged import Config, digest
 from runner.engine import checkpoints
+from runner.engine.devices import to_device
 from runner.engine.evaluation import Scores
 from runner.engine.task import Task
 from runner.errors import InputError, RunFailedError, abridge, suggest
@@ -37,7 +38,7 @@ class Recorder:
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
 
     def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
-        state = {**self.weights(step), **training}
+        state = self.weights(step) | to_device(dict(training), torch.device("cpu"))  # so that it opens anywhere
         if spoilt := non_finite(state["model"]) - self._never_finite:
             raise RunFailedError(
                 f"By step {step} these weights are not finite, so they were not saved: {abridge(sorted(spoilt))}. "
