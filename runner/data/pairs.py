@@ -1,0 +1,227 @@
+"""Pairs of images as samples: drawn from class folders, or listed in a file."""
+
+import functools
+import hashlib
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, NamedTuple, TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+from torch.utils.data import Dataset, get_worker_info
+
+from runner import InputError
+from runner.data.class_folders import ClassFolders, find_classes
+from runner.data.classification import PhotoSet
+from runner.data.detection import REMEMBERED
+from runner.data.image_section import FolderData
+from runner.data.pairs_file import Pair, split_pairs
+from runner.data.photos import UNLABELLED, Photos, digest, report
+
+Rows = NDArray[np.int64]
+"""Shape (pairs, 3): the indices of two images, and 1 if they are the same."""
+
+
+class PairData(FolderData):
+    """Where the images are, how they are paired, and how the network sees them."""
+
+    root: Path
+    """Class folders as for `classify`, or a pairs file with a line such as `a.jpg,b.jpg,1` for each pair."""
+    partners: Annotated[int, Field(ge=1, le=1000)] = 5
+    """With class folders, each scored image is paired with this many of its own class, and as many of others."""
+    reference: Path | None = None
+    """For `runner predict`: an image with which every other is compared."""
+
+
+class Sample(NamedTuple):
+    images: Sequence[Tensor]  # one or two, each uint8 (3, height, width)
+    names: Sequence[str]
+    same: int = UNLABELLED
+
+
+class Batch(TypedDict):
+    images: Tensor  # uint8 (images, 3, height, width)
+    names: list[str]  # of `images`
+    members: Tensor  # (batch, 1 or 2), into `images`
+    same: Tensor  # (batch,)
+
+
+def collate(samples: Sequence[Sample], share: bool) -> Batch:
+    """With `share`, an image that is in several pairs goes through the network once."""
+    images: list[Tensor] = []
+    names: list[str] = []
+    known: dict[str, int] = {}
+    members = []
+    for sample in samples:
+        for image, name in zip(sample.images, sample.names, strict=True):
+            # A video's frames all have its name.
+            if not (share and name in known and torch.equal(image, images[known[name]])):
+                known[name] = len(images)
+                images.append(image)
+                names.append(name)
+            members.append(known[name])
+    return Batch(
+        images=torch.stack(images),
+        names=names,
+        members=torch.tensor(members).view(len(samples), -1),
+        same=torch.tensor([sample.same for sample in samples]),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Singles(Dataset[Sample]):
+    images: PhotoSet
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.images[index]
+        return Sample([sample["image"]], [sample["name"]])
+
+
+@dataclass(frozen=True, eq=False)
+class ListedPairs(Dataset[Sample]):
+    images: PhotoSet
+    rows: Rows
+    _inputs: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Sample:
+        *members, same = self.rows[index].tolist()
+        return Sample([self._input(i) for i in members], [str(self.images.photos.names[i]) for i in members], same)
+
+    def _input(self, index: int) -> Tensor:
+        width, height = self.images.data.size
+        # Loader workers would each grow a copy.
+        if self.images.augment or get_worker_info() or 3 * width * height * len(self.images) > REMEMBERED:
+            return self.images[index]["image"]
+        if index not in self._inputs:
+            self._inputs[index] = self.images[index]["image"]
+        return self._inputs[index]
+
+
+@dataclass(frozen=True, eq=False)
+class RandomPairs(Dataset[Sample]):
+    """Each image with a fresh partner, which is of its own class half of the time."""
+
+    images: PhotoSet
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Sample:
+        start, end = _class_span(self._runs, index)
+        same = end - start > 1 and random.random() < 0.5
+        draw = random.randrange(end - start - 1 if same else len(self) - (end - start))
+        first, second = self.images[index], self.images[_partner(index, start, end, same, draw)]
+        return Sample([first["image"], second["image"]], [first["name"], second["name"]], int(same))
+
+    @functools.cached_property
+    def _runs(self) -> NDArray[np.int64]:
+        return _run_edges(self.images.photos)
+
+
+def fixed_pairs(photos: Photos, partners: int) -> Rows:
+    """Pairs that no seed changes. Each image chooses partners by a hash of its name, and no pair comes twice."""
+    edges, pairs = _run_edges(photos), set()
+    for index in range(len(photos)):
+        start, end = _class_span(edges, index)
+        name = hashlib.sha256(str(photos.names[index]).encode(errors="surrogateescape")).digest()
+        for same, choices in ((True, end - start - 1), (False, len(photos) - (end - start))):
+            draws: set[int] = set()
+            lot = name + bytes([same])
+            while len(draws) < min(partners, choices):
+                lot = hashlib.sha256(lot).digest()
+                draws.add(int.from_bytes(lot) % choices)
+            pairs |= {(*sorted((index, _partner(index, start, end, same, draw))), same) for draw in draws}
+    return np.array(sorted(pairs), np.int64).reshape(-1, 3)
+
+
+class PairSplits:
+    """Touches the data only when a split is asked for."""
+
+    def __init__(self, data: PairData) -> None:
+        self.data, self._folders = data, ClassFolders(data, None)
+        self._splits: dict[str, tuple[Photos, Rows] | None] = {}
+
+    @property
+    def is_listed(self) -> bool:
+        return self.data.root.is_file()
+
+    def photos(self, split: str) -> Photos | None:
+        if not self.is_listed:
+            return self._folders.photos(split)
+        found = self.pairs(split)
+        return None if found is None else found[0]
+
+    def pairs(self, split: str) -> tuple[Photos, Rows] | None:
+        if split not in self._splits:
+            found = self._listed(split) if self.is_listed else self._paired(split)
+            if found is not None and len(set(found[1][:, 2].tolist())) < 2:
+                raise InputError(
+                    f"The {split} split of {self.data.root} has {len(found[1])} pairs, and needs both same and "
+                    "different ones. Add images or pairs to it, or change data/val_share or data/test_share."
+                )
+            self._splits[split] = found
+        return self._splits[split]
+
+    def check_training(self) -> None:
+        if not self.is_listed:
+            find_classes(self.data)
+        elif self.pairs("train") is None:
+            raise InputError(f"{self.data.root} leaves no pairs to train on. Mark some as train in a split column.")
+        photos = self.photos("train")
+        if not self.is_listed and photos is not None and not 1 < len(_run_edges(photos)) - 1 < len(photos):
+            raise InputError(f"{self.data.root} needs training images of two classes, and two of one class. Add some.")
+
+    def fingerprint(self, split: str) -> str | None:
+        if split == "train" and not self.is_listed:
+            return self._folders.fingerprint(split)
+        if (found := self.pairs(split)) is None:
+            return None
+        files = [found[0].identity(i) for i in range(len(found[0]))]
+        return digest((files[first], files[second], same) for first, second, same in found[1].tolist())
+
+    @functools.cached_property
+    def _file(self) -> dict[str, list[Pair]]:
+        if self.data.classes:
+            raise InputError(f"The pairs file {self.data.root} has no classes. Remove the key: -m data/classes=")
+        pairing = split_pairs(self.data.root, self.data.test_share, self.data.val_share)
+        report(self.data.root, tuple(pairing.notes))
+        return pairing.splits
+
+    def _listed(self, split: str) -> tuple[Photos, Rows] | None:
+        if (pairs := self._file.get(split)) is None:
+            return None
+        ids = {name: i for i, name in enumerate(sorted({name for pair in pairs for name in (pair.first, pair.second)}))}
+        rows = np.array([(ids[pair.first], ids[pair.second], pair.same) for pair in pairs], np.int64)
+        return Photos.of(self.data.root.parent, list(ids)), rows
+
+    def _paired(self, split: str) -> tuple[Photos, Rows] | None:
+        photos = self._folders.photos(split)
+        return None if photos is None else (photos, fixed_pairs(photos, self.data.partners))
+
+
+def _run_edges(photos: Photos) -> NDArray[np.int64]:
+    """A class's images are adjacent; these are where each class begins, and where the last one ends."""
+    return np.concatenate([[0], np.flatnonzero(np.diff(photos.class_ids)) + 1, [len(photos)]])
+
+
+def _class_span(edges: NDArray[np.int64], index: int) -> tuple[int, int]:
+    run = np.searchsorted(edges, index, side="right")
+    return int(edges[run - 1]), int(edges[run])
+
+
+def _partner(index: int, start: int, end: int, same: bool, draw: int) -> int:
+    """`draw` counts through the class's other images, or through those of all other classes."""
+    if same:
+        return start + draw + (start + draw >= index)
+    return draw if draw < start else draw + end - start

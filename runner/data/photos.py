@@ -1,0 +1,69 @@
+"""Lists of image files with a class each, and what the readers of such lists share."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.data import images
+
+log = logging.getLogger(__name__)
+
+REPORTED = 20  # problems of a set that are warnings; the rest are logged at debug level
+UNLABELLED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Photos:
+    """Flat arrays, which forked loader workers can read without copying them."""
+
+    top: Path
+    names: NDArray[np.str_]  # paths from `top`
+    class_ids: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, top: Path, names: Sequence[str], class_ids: Sequence[int] | None = None) -> Self:
+        ids = [UNLABELLED] * len(names) if class_ids is None else class_ids
+        return cls(top, np.array(names, np.str_), np.array(ids, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, index: int) -> Path:
+        return self.top / str(self.names[index])
+
+    def identity(self, index: int) -> tuple[str, int]:
+        """What a fingerprint knows of a file: its name and size, and none of its folders."""
+        path = self.path(index)
+        return path.name, path.stat().st_size
+
+
+def fault(path: Path) -> str | None:
+    """Why an image cannot be read, judged by its header."""
+    try:
+        images.read_header(path)
+    except images.UNREADABLE as error:
+        return f"left out, as it cannot be read ({error})"
+    return None
+
+
+def digest(rows: Iterable[object]) -> str:
+    """The fingerprint of a split, from a row of plain values for each sample."""
+    hashed = hashlib.sha256()
+    for row in rows:
+        hashed.update(ascii(row).encode())
+    return hashed.hexdigest()
+
+
+@functools.cache  # a command may build its task several times
+def report(root: Path, problems: tuple[str, ...]) -> None:
+    for number, problem in enumerate(problems):
+        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", root, problem)
+    if len(problems) > REPORTED:
+        log.warning("%s has %d more problems, which are logged at debug level", root, len(problems) - REPORTED)

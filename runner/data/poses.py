@@ -1,0 +1,245 @@
+"""Objects with keypoints as samples: a crop around each box."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import Field, field_validator
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner import InputError, Section
+from runner.data.choosing import choose
+from runner.data.coco import CocoPart
+from runner.data.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
+from runner.data.holding_out import divide
+from runner.data.image_section import Names, Parts, Sides
+from runner.data.labels import Corners
+from runner.data.photos import digest, report
+from runner.data.views import View, ViewAugment, open_image, retouch
+from runner.errors import abridge, suggest
+
+VAL_SHARE = 0.2
+
+
+class PoseData(Section):
+    """Where the images and keypoints are, and how the network sees each object."""
+
+    root: Path
+    """A COCO keypoints folder, or one JSON file of it."""
+    size: Sides = (128, 128)
+    """The crop in pixels, width first: `128`, `192 256` or `192x256`."""
+    classes: Names = ()
+    """The categories to use. By default all that have keypoints."""
+    splits: Parts = ()
+    """Which JSON files make each split, as in `train=train2017, val=val2017`. By default they are found by name."""
+    padding: Annotated[float, Field(ge=1, le=4)] = 1.25
+    """The crop is the box, grown by this factor and then to the shape of `size`."""
+    flip_pairs: tuple[str, ...] = ()
+    """Keypoints that trade places in a mirror, as in `port=starboard`. Left and right names do by themselves."""
+
+    @field_validator("flip_pairs")
+    @classmethod
+    def _pairs(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        """In one spelling and order, so that equal choices have equal ids."""
+        pairs = [sorted(entry.split("=")) for entry in re.sub(r"\s*=\s*", "=", "\n".join(entries)).splitlines()]
+        names = [name for pair in pairs for name in pair]
+        if not all(len(pair) == 2 and all(pair) for pair in pairs) or len(set(names)) < len(names):
+            raise ValueError("write each pair as NAME=NAME, and no name twice")
+        return tuple(sorted("=".join(pair) for pair in pairs))
+
+
+class Original(NamedTuple):
+    """An object in its image's own pixels, which is where it is scored."""
+
+    image: str
+    box: Corners
+    points: NDArray[np.float64] | None  # (points, 3): x, y and visibility; None outside any data set
+    view: View
+
+
+class Sample(NamedTuple):
+    image: Tensor  # uint8 (3, height, width)
+    points: Tensor  # (points, 2), in the crop's pixels
+    labelled: Tensor  # bool (points,), false also for a point outside the crop
+    original: Original
+
+
+class Batch(TypedDict):
+    images: Tensor
+    points: Tensor
+    labelled: Tensor
+    originals: list[Original]
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """Flat arrays, which forked loader workers can read without copying them."""
+
+    top: Path
+    images: NDArray[np.str_]  # (objects,)
+    file_bytes: NDArray[np.int64]  # (objects,)
+    boxes: NDArray[np.float64]  # (objects, 4)
+    points: NDArray[np.float64]  # (objects, the model's points, 3)
+
+    def digest(self, names: Sequence[str]) -> str:
+        """Neither folders nor the order of the keypoints enter it."""
+        rows = zip(self.images.tolist(), self.file_bytes.tolist(), self.boxes.tolist(), self.points, strict=True)
+        return digest(
+            (
+                image.rpartition("/")[2],
+                size,
+                box,
+                sorted(p for p in zip(names, points.tolist(), strict=True) if p[1][2]),
+            )
+            for image, size, box, points in rows
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class PoseSet(Dataset[Sample]):
+    objects: Objects
+    data: PoseData
+    mirrored: Sequence[int]  # for each keypoint, the one that it becomes in a mirror
+    augment: ViewAugment | None = None
+
+    def __len__(self) -> int:
+        return len(self.objects.images)
+
+    def __getitem__(self, index: int) -> Sample:
+        name, box, points = str(self.objects.images[index]), self.objects.boxes[index], self.objects.points[index]
+        corners: Corners = tuple(box.tolist())
+        view = plain_view(corners, self.data)
+        if self.augment:
+            view = view.jittered(self.augment)
+        image = view.render(open_image(self.objects.top / name))
+        seen = points[list(self.mirrored)] if view.mirrors else points
+        positions = view.to_input(seen[:, :2])
+        labelled = (seen[:, 2] > 0) & (positions >= 0).all(1) & (positions <= self.data.size).all(1)
+        return Sample(
+            retouch(image, self.augment) if self.augment else image,
+            torch.tensor(positions, dtype=torch.float32),
+            torch.tensor(labelled),
+            Original(name, corners, points, view),
+        )
+
+
+def plain_view(box: Corners, data: PoseData) -> View:
+    return View.of(box, data.size, "letterbox", data.padding)
+
+
+def unlabelled(image: Image.Image, name: str, box: Corners, data: PoseData, count: int) -> Sample:
+    view = plain_view(box, data)
+    nothing = torch.zeros(count, dtype=torch.bool)
+    return Sample(view.render(image), torch.zeros(count, 2), nothing, Original(name, box, None, view))
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    images, points, labelled, originals = zip(*samples, strict=True)
+    return Batch(
+        images=torch.stack(images),
+        points=torch.stack(points),
+        labelled=torch.stack(labelled),
+        originals=list(originals),
+    )
+
+
+class PoseFiles:
+    """The splits of a set as they are written. Touches the data only when one is asked for."""
+
+    def __init__(self, data: PoseData) -> None:
+        self.data, self.kinds = data, dict[str, Kind]()
+        self._read: dict[str, list[Posed]] = {}
+
+    @functools.cached_property
+    def _parts(self) -> tuple[Path, dict[str, list[CocoPart]]]:
+        layout = find_parts(self.data.root)
+        wanted = {split: names.split("+") for split, _, names in (entry.partition("=") for entry in self.data.splits)}
+        choice = choose(layout, wanted)
+        report(self.data.root, tuple(choice.notes))
+        parts = {name: part for name, part in layout.parts.items() if isinstance(part, CocoPart)}
+        return layout.top, {split: [parts[name] for name in names] for split, names in choice.parts.items()}
+
+    @property
+    def top(self) -> Path:
+        return self._parts[0]
+
+    def objects(self, split: str) -> list[Posed]:
+        parts = self._parts[1]
+        if split == "test" or "val" in parts or "train" not in parts:
+            return self._listed(split) if split in parts else []
+        objects = self._listed("train")
+        homes = divide([found.image for found in objects], 0, VAL_SHARE)
+        return [found for found, home in zip(objects, homes, strict=True) if home == split]
+
+    def _listed(self, split: str) -> list[Posed]:
+        if split not in self._read:
+            objects: list[Posed] = []
+            for part in self._parts[1][split]:
+                poses = read_poses(part)
+                report(self.data.root, tuple(poses.problems))
+                for name, kind in poses.kinds.items():
+                    if self.kinds.setdefault(name, kind).points != kind.points:
+                        raise InputError(
+                            f"{part.file} gives {name} the keypoints {abridge(kind.points)}, and another file gives it "
+                            f"{abridge(self.kinds[name].points)}. List the same ones in both, in the same order."
+                        )
+                objects += poses.objects
+            self._read[split] = objects
+        return self._read[split]
+
+    def packed(self, split: str, classes: Sequence[str], names: Sequence[str]) -> Objects | None:
+        """The objects of `classes`, with their points in the order of `names`."""
+        if not (every := self.objects(split)):
+            return None
+        objects = [found for found in every if found.category in classes]
+        points, ids = np.zeros((len(objects), len(names), 3)), {name: i for i, name in enumerate(names)}
+        for row, found in zip(points, objects, strict=True):
+            for name, point in zip(self.kinds[found.category].points, found.points, strict=True):
+                if name in ids:
+                    row[ids[name]] = point
+        if not (kept := points[:, :, 2].any(1)).any():
+            raise InputError(
+                f"The {split} split of {self.data.root} has no {abridge(classes)} with the model's keypoints "
+                f"({abridge(names)}). Use data that has, or finetune with --ignore 'head.*'."
+            )
+        if not self.data.classes and (lost := len(every) - kept.sum()):
+            report(self.data.root, (f"left {lost} object(s) out of {split}, of other classes or keypoints",))
+        return Objects(
+            self.top,
+            np.array([found.image for found in objects], np.str_)[kept],
+            np.array([found.file_bytes for found in objects], np.int64)[kept],
+            np.array([found.box for found in objects], np.float64)[kept],
+            points[kept],
+        )
+
+
+def describe(data: PoseData) -> dict[str, Any]:
+    """Categories share the keypoints that they name alike."""
+    files = PoseFiles(data)
+    if not (found := {posed.category for posed in files.objects("train")}):
+        raise InputError(f"data/root {data.root} has no train split. Name one with -m data/splits=train=PART.")
+    for name in data.classes:
+        if name not in found:
+            raise InputError(
+                f"data/classes names {name}, which has no keypoints in {data.root}. {suggest(name, found)}"
+            )
+    classes = list(data.classes or sorted(found))
+    names = list(dict.fromkeys(point for name in classes for point in files.kinds[name].points))
+    for name in (name for pair in data.flip_pairs for name in pair.split("=")):
+        if name not in names:
+            raise InputError(f"data/flip_pairs names {name}, which is no keypoint. {suggest(name, names)}")
+    lines = {(names.index(a), names.index(b)) for name in classes for a, b in files.kinds[name].skeleton}
+    return {
+        "classes": classes,
+        "keypoints": names,
+        "mirrored": flip_order(names, data.flip_pairs),
+        "skeleton": [list(line) for line in sorted(lines)],
+    }

@@ -1,0 +1,116 @@
+"""A window onto an image, which may be zoomed, turned and mirrored, and the network input that shows it."""
+
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from runner import Section
+from runner.data.augment import Fraction, Zoom
+from runner.data.colour import recolour, shift_hue
+from runner.data.image_section import Framing
+from runner.data.images import read_image
+from runner.data.scene import PADDING, Size
+
+Points = NDArray[np.float64]
+"""Shape (points, 2): x and y in pixels, where (0, 0) is the image's top left corner."""
+
+
+class ViewAugment(Section):
+    """Random changes to training images. Evaluation never augments."""
+
+    horizontal_flip: Fraction = 0.5
+    """The probability of mirroring left and right."""
+    vertical_flip: Fraction = 0.0
+    """The probability of mirroring top and bottom, for images that have no up."""
+    scale: tuple[Zoom, Zoom] = (0.8, 1.25)
+    """The least and the greatest zoom. Above 1 the input is a crop; below 1 it may be padded. `1 1` is off."""
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The greatest move along each axis, as a fraction of the input's size."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """The greatest rotation either way, in degrees."""
+    colour: Fraction = 0.2
+    """The greatest relative change of brightness, of contrast and of saturation."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The greatest shift of hue, as a fraction of the colour wheel."""
+
+    @field_validator("scale")
+    @classmethod
+    def _ascending(cls, scale: tuple[float, float]) -> tuple[float, float]:
+        if scale[0] > scale[1]:
+            raise ValueError("write the smaller zoom first")
+        return scale
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    size: Size  # of the input
+    centre: NDArray[np.float64]  # (2,), the image's point in the middle of the input
+    axes: NDArray[np.float64]  # (2, 2), whose rows are the steps in the image for one input pixel right and down
+
+    @classmethod
+    def of(cls, box: tuple[float, float, float, float], size: Size, fit: Framing, padding: float = 1) -> Self:
+        """The plain view of a box's corners, after it has grown by the factor `padding`."""
+        corners = np.array(box, np.float64).reshape(2, 2)
+        steps = padding * (corners[1] - corners[0]) / size
+        if fit != "stretch":
+            steps = np.full(2, steps.min() if fit == "crop" else steps.max())
+        return cls(size, corners.mean(0), np.diag(steps))
+
+    @property
+    def mirrors(self) -> bool:
+        """Two flips are a half turn, which leaves left and right as they were."""
+        return bool(np.linalg.det(self.axes) < 0)
+
+    def to_image(self, points: Points) -> Points:
+        return np.asarray((points - np.array(self.size) / 2) @ self.axes + self.centre)
+
+    def to_input(self, points: Points) -> Points:
+        return np.asarray((points - self.centre) @ np.linalg.inv(self.axes) + np.array(self.size) / 2)
+
+    def jittered(self, settings: ViewAugment) -> "View":
+        """It draws from `random`, which the runner seeds for each sample."""
+        zoom = math.exp(random.uniform(*map(math.log, settings.scale)))
+        angle = math.radians(random.uniform(-settings.rotation, settings.rotation))
+        flips = [-1 if random.random() < p else 1 for p in (settings.horizontal_flip, settings.vertical_flip)]
+        move = np.array([side * random.uniform(-settings.shift, settings.shift) for side in self.size])
+        turn = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
+        axes = np.diag(flips) @ turn @ self.axes / zoom
+        return View(self.size, self.centre + move @ axes, axes)
+
+    def render(self, image: Image.Image) -> Tensor:
+        """uint8 (3, height, width), padded where the window leaves the image."""
+        width, height = self.size
+        corners = self.to_image(np.array([[0, 0], [width, 0], [0, height], [width, height]], np.float64))
+        low, high = corners.min(0).clip(0, image.size), corners.max(0).clip(0, image.size)
+        if (high - low).min() < 1e-3:
+            return torch.full((3, height, width), PADDING, dtype=torch.uint8)
+        # Pillow's affine transform does not antialias, so the part in view is first brought to the input's scale.
+        sides = ((high - low) / np.linalg.norm(self.axes, axis=0)).round().clip(min=1)
+        part = image.resize((int(sides[0]), int(sides[1])), Image.Resampling.BILINEAR, (*low, *high))
+        scale = sides / (high - low)
+        matrix = np.column_stack([(self.axes * scale).T, (corners[0] - low) * scale]).ravel().tolist()
+        seen = part.transform(
+            self.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor=(PADDING,) * 3
+        )
+        return torch.from_numpy(np.array(seen)).permute(2, 0, 1)
+
+
+def open_image(path: Path) -> Image.Image:
+    return Image.fromarray(read_image(path))
+
+
+def retouch(image: Tensor, settings: ViewAugment) -> Tensor:
+    if settings.colour:
+        image = recolour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
+    if settings.hue:
+        image = shift_hue(image, random.uniform(-settings.hue, settings.hue))
+    return image

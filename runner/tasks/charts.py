@@ -1,0 +1,72 @@
+"""Charts of a whole split, as images. Import this late, since matplotlib is slow to load."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from PIL import Image
+
+COUNTED_ROWS = 21  # with more, the cells are too small for numbers
+NAMED_POINTS = 10  # as many as there are colours
+
+
+def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
+    side = min(4.5 + 0.2 * len(counts), 16)
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row", shrink=0.7)
+    font = 10 if len(counts) <= COUNTED_ROWS else 7
+    axes.set_xticks(range(len(counts)), [literal(name) for name in predicted], rotation=45, ha="right", fontsize=font)
+    axes.set_yticks(range(len(counts)), [literal(name) for name in true], fontsize=font)
+    axes.set(xlabel="predicted", ylabel="true", title=title)
+    if len(counts) <= COUNTED_ROWS:
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour)
+    return render(figure)
+
+
+def distances(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
+    """Histograms of the distances within pairs."""
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, values in {"same": same, "different": different}.items():
+        axes.hist(values, bins=40, range=(0, 2), alpha=0.6, label=f"{name} ({len(values)} pairs)")
+    axes.axvline(threshold, color="black", linestyle="--", label=f"threshold {threshold:.2f}")
+    axes.set(xlabel="distance", ylabel="pairs", xlim=(0, 2), title=title)
+    axes.legend()
+    return render(figure)
+
+
+def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Image:
+    """For each keypoint, the share of its errors that lie within a growing distance."""
+    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    limits = np.linspace(0, 3 * tolerance, 121)
+    weakest = sorted(errors, key=lambda name: (errors[name] <= tolerance).mean())[:NAMED_POINTS]
+    lines = [axes.plot(limits, (errors[name][:, None] <= limits).mean(0))[0] for name in weakest]
+    names = [f"{literal(name)}  {(errors[name] <= tolerance).mean():.3f}" for name in weakest]
+    title = f"PCK at {tolerance:g}" + (f", the weakest {NAMED_POINTS}" if len(errors) > NAMED_POINTS else "")
+    figure.legend(lines, names, loc="outside right upper", title=title)
+    axes.axvline(tolerance, color="black", linestyle="--")
+    axes.set(xlabel="error, as a fraction of the box's longer side", ylabel="share of points", ylim=(0, 1.02))
+    axes.grid(alpha=0.3)
+    return render(figure)
+
+
+def literal(name: str) -> str:
+    """Between two dollar signs, matplotlib would read a class's name as a formula."""
+    return name[:30].encode(errors="replace").decode().replace("$", r"\$")
+
+
+def render(figure: Figure) -> Image.Image:
+    canvas = FigureCanvasAgg(figure)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

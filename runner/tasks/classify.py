@@ -1,0 +1,182 @@
+"""Image classification: a backbone and a linear head."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from runner import InputError, Task
+from runner.data.class_folders import ClassFolders, find_classes
+from runner.data.classification import Batch, PhotoSet, Sample, as_input
+from runner.data.image_section import FolderData
+from runner.data.photos import UNLABELLED
+from runner.data.views import ViewAugment, open_image
+from runner.errors import suggest
+from runner.tasks import class_scores, sheets
+from runner.tasks.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
+
+BALANCED = ("balanced",)
+PICTURED, COLUMNS = 12, 6  # images on a sheet, and in a row of it
+ANNOTATED = 3  # classes named on a copy
+
+
+class ClassifyModel(EncoderModel):
+    """The network and its loss."""
+
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the backbone's features that is dropped in training."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each target that is spread evenly over all classes."""
+    class_weights: tuple[str, ...] = ()
+    """`balanced`, so that every class counts alike in the loss, or weights as in `hat=2, skirt=3`; the rest weigh 1."""
+    mirror: bool = False
+    """Predict from the mean of the logits of an image and of its mirror image, which takes 2 passes."""
+
+    @field_validator("class_weights")
+    @classmethod
+    def _named_weights(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        """In one spelling and order, so that equal choices have equal ids."""
+        if tuple(entry.lower() for entry in entries) == BALANCED:
+            return BALANCED
+        weights: dict[str, float] = {}
+        for entry in re.sub(r"\s*=\s*", "=", "\n".join(entries)).splitlines():
+            name, _, text = entry.rpartition("=")
+            try:
+                weight = float(text)
+            except ValueError:
+                weight = math.nan
+            if not name or not 0 <= weight < math.inf:
+                raise ValueError(f"write balanced, or CLASS=WEIGHT with a weight of 0 or more, not {entry!r}")
+            if name in weights:
+                raise ValueError(f"name {name} only once")
+            weights[name] = weight
+        return tuple(f"{name}={weights[name]}" for name in sorted(weights))
+
+
+class Classify(Task):
+    """Gives each image one class."""
+
+    metric = "accuracy"
+    loss_weights: ClassVar[Mapping[str, float]] = {"class": 1.0}
+    class_weights: Tensor
+
+    def __init__(self, data: FolderData, model: ClassifyModel, augment: ViewAugment, info: dict[str, Any]) -> None:
+        super().__init__()
+        self.data, self.settings, self.augment = data, model, augment
+        self.classes: list[str] = list(info["classes"])
+        self.folders = ClassFolders(data, self.classes)
+        weights = _class_weights(model.class_weights, self.classes, info["counts"])
+        self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
+        self.backbone = encoder(model, data.size)
+        self.head = nn.Linear(self.backbone.length, len(self.classes))
+        # A head that starts with no opinion sends no noise into pretrained weights.
+        nn.init.normal_(self.head.weight, std=0.001)
+        nn.init.zeros_(self.head.bias)
+
+    @classmethod
+    def describe(cls, data: FolderData) -> dict[str, Any]:
+        classes = find_classes(data)
+        photos = ClassFolders(data, classes).photos("train")
+        assert photos is not None
+        return {"classes": classes, "counts": np.bincount(photos.class_ids, minlength=len(classes)).tolist()}
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained and not isinstance(self.backbone, SmallEncoder):
+            self.backbone.load_pretrained()
+
+    def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        return backbone_and_head(self)
+
+    def dataset(self, split: str) -> PhotoSet | None:
+        return self._photo_set(split, self.augment if split == "train" else None)
+
+    def evaluation_dataset(self, split: str) -> PhotoSet | None:
+        return self._photo_set(split, None)
+
+    def sample_names(self, split: str) -> Sequence[str]:
+        photos = self.folders.photos(split)
+        return [] if photos is None else [str(name) for name in photos.names]
+
+    def fingerprint(self, split: str) -> str | None:
+        return self.folders.fingerprint(split)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        features = F.dropout(self.backbone.features(batch["image"]), self.settings.dropout, self.training)
+        logits, labels = self.head(features).float(), batch["label"]
+        self.log("accuracy", (logits.argmax(1) == labels).float().mean())
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.settings.label_smoothing)
+        # torch's own `weight` divides by the batch's total weight, and then a batch's pieces would not add up to it.
+        return {"class": (losses * self.class_weights[labels]).mean()}
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.backbone.features(batch["image"]).float()
+
+    @torch.no_grad()
+    def probabilities(self, images: Tensor) -> Tensor:
+        """Shape (batch, classes), for uint8 images of (batch, 3, height, width)."""
+        views = [images, images.flip(3)] if self.settings.mirror else [images]
+        return torch.stack([self.head(self.backbone.features(view)).float() for view in views]).mean(0).softmax(1)
+
+    def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        top = self.probabilities(batch["image"]).topk(min(class_scores.TOP, len(self.classes)))
+        rows = zip(batch["name"], top.indices.tolist(), top.values.tolist(), batch["label"].tolist(), strict=True)
+        return [
+            {"image": name, "label": self.classes[ids[0]], "labels": [self.classes[i] for i in ids], "scores": scores}
+            | ({} if label == UNLABELLED else {"truth": self.classes[label]})
+            for name, ids, scores, label in rows
+        ]
+
+    def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        return class_scores.all_scores(records, self.classes)
+
+    def draw(self, batch: Batch) -> dict[str, Image]:
+        return {"predictions": _sheet(batch["image"][:PICTURED], self.predict(batch)[:PICTURED])}
+
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+        from runner.tasks import charts  # matplotlib is slow to import
+
+        counts, names = class_scores.confusion(records, self.classes)
+        title = f"Accuracy {self.score(records)['accuracy']:.3f} on {len(records)} images"
+        pictures = {"confusion": charts.confusion(counts, names, names, title)}
+        if worst := class_scores.surest_mistakes(records)[:PICTURED]:
+            images = [as_input(open_image(self.data.root / record["image"]), self.data) for record in worst]
+            pictures["worst"] = _sheet(images, worst)
+        return pictures
+
+    def read_image(self, image: Image, name: str) -> Sample:
+        return Sample(image=as_input(image, self.data), label=UNLABELLED, name=name)
+
+    def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
+        lines = [f"{name} {score:.2f}" for name, score in zip(record["labels"], record["scores"], strict=True)]
+        return sheets.headed(image, lines[:ANNOTATED])
+
+    def _photo_set(self, split: str, augment: ViewAugment | None) -> PhotoSet | None:
+        photos = self.folders.photos(split)
+        return None if photos is None else PhotoSet(photos, self.data, augment)
+
+
+def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Sequence[int]) -> list[float]:
+    if entries == BALANCED:  # their mean over the training images is 1, so the loss keeps its scale
+        share = sum(counts) / sum(count > 0 for count in counts)
+        return [share / max(count, 1) for count in counts]
+    given = {name: float(weight) for name, _, weight in (entry.rpartition("=") for entry in entries)}
+    for name in given:
+        if name not in classes:
+            raise InputError(f"model/class_weights names {name}, which is no class. {suggest(name, classes)}")
+    return [given.get(name, 1.0) for name in classes]
+
+
+def _sheet(images: Iterable[Tensor], records: Sequence[dict[str, Any]]) -> Image:
+    panels = []
+    for image, record in zip(images, records, strict=True):
+        ink = sheets.RIGHT if record["label"] == record["truth"] else sheets.WRONG
+        panel = sheets.captioned(sheets.tile(image), f"{record['label'][:20]} {record['scores'][0]:.2f}", ink)
+        panels.append(sheets.captioned(panel, f"true: {record['truth'][:20]}"))
+    return sheets.sheet(panels, min(COLUMNS, len(panels)))

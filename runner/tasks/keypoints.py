@@ -1,0 +1,185 @@
+"""Keypoints of an object whose box is known: a heatmap for each, over the object's crop."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import torch
+from PIL.Image import Image
+from pydantic import Field
+from torch import Tensor, nn
+
+from runner import Task
+from runner.data import poses
+from runner.data.poses import Batch, Objects, PoseData, PoseFiles, PoseSet, Sample
+from runner.data.views import ViewAugment, open_image
+from runner.tasks import point_maps, point_pictures, point_scores, sheets
+from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
+from runner.tasks.centernet import Neck
+from runner.tasks.encoders import SMALL_DEPTH, BackboneModel, backbone_and_head
+
+STRIDE = 4  # crop pixels to a heatmap cell
+PICTURED = 4  # objects on the sheet of heatmaps
+WORST, COLUMNS = 8, 4  # objects on the sheet of mistakes, and in a row of it
+
+
+class KeypointsModel(BackboneModel):
+    """The network, its heatmaps, and when a point counts as right."""
+
+    neck_width: Annotated[int, Field(ge=4, le=1024)] = 64
+    """Channels of the feature pyramid that merges the backbone's maps."""
+    sigma: Annotated[float, Field(ge=0.5, le=16)] = 1.0
+    """The standard deviation of a true heatmap, in cells of 4 crop pixels."""
+    tolerance: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """For PCK, a point is right within this fraction of its box's longer side."""
+    threshold: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """The copies that `runner predict` writes show the points that score this or more."""
+    mirror: bool = False
+    """Predict from the mean of the heatmaps of a crop and of its mirror image, which takes 2 passes."""
+
+
+class Keypoints(Task):
+    """Finds the named points of an object in a crop around its box."""
+
+    metric = "pck"
+    loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0}
+
+    def __init__(self, data: PoseData, model: KeypointsModel, augment: ViewAugment, info: dict[str, Any]) -> None:
+        super().__init__()
+        self.data, self.settings, self.augment = data, model, augment
+        self.classes: list[str] = list(info["classes"])
+        self.keypoints: list[str] = list(info["keypoints"])
+        self.mirrored: list[int] = list(info["mirrored"])
+        self.skeleton: list[list[int]] = list(info["skeleton"])
+        self.files = PoseFiles(data)
+        self._objects: dict[str, Objects | None] = {}
+        self.backbone: Backbone = (
+            SmallBackbone(model.width, SMALL_DEPTH, STRIDE)
+            if model.backbone == SMALL
+            else TimmBackbone(model.backbone, data.size, STRIDE)
+        )
+        self.neck = Neck(self.backbone.channels, model.neck_width)
+        self.head = nn.Conv2d(model.neck_width, len(self.keypoints), 1, bias=False)  # a softmax would cancel a bias
+
+    @classmethod
+    def describe(cls, data: PoseData) -> dict[str, Any]:
+        return poses.describe(data)
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
+            self.backbone.load_pretrained()
+
+    def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        return backbone_and_head(self)
+
+    def dataset(self, split: str) -> PoseSet | None:
+        return self._pose_set(split, self.augment if split == "train" else None)
+
+    def evaluation_dataset(self, split: str) -> PoseSet | None:
+        return self._pose_set(split, None)
+
+    def sample_names(self, split: str) -> Sequence[str]:
+        """`image#2` is the second object of that image."""
+        objects, seen, names = self._split(split), Counter[str](), []
+        for image in [] if objects is None else objects.images.tolist():
+            seen[image] += 1
+            names.append(f"{image}#{seen[image]}")
+        return names
+
+    def fingerprint(self, split: str) -> str | None:
+        objects = self._split(split)
+        return None if objects is None else objects.digest(self.keypoints)
+
+    def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        return poses.collate(samples)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self._logits(batch["images"])
+        points = batch["points"] / self._cell(logits)
+        return {"heatmap": point_maps.loss(logits, points, batch["labelled"], self.settings.sigma)}
+
+    def embed(self, batch: Batch) -> Tensor:
+        coarsest: Tensor = self.backbone(batch["images"])[-1]
+        return coarsest.float().mean((2, 3))
+
+    @torch.no_grad()
+    def heatmaps(self, images: Tensor) -> Tensor:
+        """For uint8 crops, maps of (batch, keypoints, rows, columns) that each sum to 1."""
+        maps = point_maps.probabilities(self._logits(images))
+        if not self.settings.mirror:
+            return maps
+        return (maps + point_maps.probabilities(self._logits(images.flip(3))).flip(3)[:, self.mirrored]) / 2
+
+    def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        maps = self.heatmaps(batch["images"])
+        cells, scores = point_maps.decode(maps, self.settings.sigma)
+        found = zip(batch["originals"], (cells * self._cell(maps)).cpu().numpy(), scores.tolist(), strict=True)
+        return [
+            {
+                "image": original.image,
+                "box": list(original.box),
+                "keypoints": self.keypoints,
+                "points": original.view.to_image(points).tolist(),
+                "scores": confidences,
+            }
+            | ({} if original.points is None else {"truth": original.points.tolist()})
+            for original, points, confidences in found
+        ]
+
+    def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        return point_scores.all_scores(records, self.keypoints, self.settings.tolerance)
+
+    def draw(self, batch: Batch) -> dict[str, Image]:
+        maps, panels = self.heatmaps(batch["images"][:PICTURED]).cpu().numpy(), []
+        for i, record in enumerate(self.predict(batch)[:PICTURED]):
+            crop, view = batch["images"][i], batch["originals"][i].view
+            panels.append(point_pictures.compared(crop, view, record, self.settings.tolerance))
+            panels += point_pictures.heatmaps(crop, view, record, maps[i], self.keypoints)
+        return {"heatmaps": sheets.sheet(panels, len(panels) // len(maps))}
+
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+        from runner.tasks import charts  # matplotlib is slow to import
+
+        tolerance, panels = self.settings.tolerance, []
+        for record in point_scores.worst_first(records)[:WORST]:
+            view = poses.plain_view(tuple(record["box"]), self.data)
+            crop = view.render(open_image(self.files.top / record["image"]))
+            panels.append(point_pictures.compared(crop, view, record, tolerance))
+        return {
+            "pck": charts.pck_curves(point_scores.by_keypoint(records, self.keypoints), tolerance),
+            "worst": sheets.sheet(panels, min(COLUMNS, len(panels))),
+        }
+
+    def read_image(self, image: Image, name: str) -> Sample:
+        """The whole image is taken as one object's box."""
+        return self.read_box(image, name, (0, 0, *image.size))
+
+    def read_box(self, image: Image, name: str, box: Sequence[float]) -> Sample:
+        """The sample of one object, such as a detector's find: left, top, right and bottom in the image's pixels."""
+        left, top, right, bottom = box
+        return poses.unlabelled(image, name, (left, top, right, bottom), self.data, len(self.keypoints))
+
+    def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
+        return point_pictures.annotated(image, record, self.keypoints, self.skeleton, self.settings.threshold)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        grid = tuple((side + STRIDE - 1) // STRIDE for side in images.shape[2:])
+        features = self.neck(self.backbone(images), grid)
+        with torch.autocast(
+            images.device.type, enabled=False
+        ):  # half precision is too coarse for a point within a cell
+            logits: Tensor = self.head(features.to(self.head.weight.dtype))
+        return logits.contiguous()
+
+    def _cell(self, maps: Tensor) -> Tensor:
+        """Its width and height in crop pixels: a little under STRIDE where that does not divide the crop."""
+        return maps.new_tensor([self.data.size[0] / maps.shape[3], self.data.size[1] / maps.shape[2]])
+
+    def _split(self, split: str) -> Objects | None:
+        if split not in self._objects:
+            self._objects[split] = self.files.packed(split, self.classes, self.keypoints)
+        return self._objects[split]
+
+    def _pose_set(self, split: str, augment: ViewAugment | None) -> PoseSet | None:
+        objects = self._split(split)
+        return None if objects is None else PoseSet(objects, self.data, self.mirrored, augment)

@@ -1,0 +1,45 @@
+"""Heatmaps as distributions: each keypoint's logits are a softmax over all cells.
+
+Points are in cells here, where (0, 0) is the map's top left corner and the first cell's centre is (0.5, 0.5).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def gaussians(points: Tensor, rows: int, columns: int, sigma: float) -> Tensor:
+    """For points of (batch, points, 2), maps of (batch, points, rows, columns) that each sum to 1."""
+    across, down = ((-0.5 * (offsets / sigma).square()).softmax(-1) for offsets in _offsets(points, rows, columns))
+    return down[..., :, None] * across[..., None, :]
+
+
+def loss(logits: Tensor, points: Tensor, labelled: Tensor, sigma: float) -> Tensor:
+    """The KL divergence from the true maps: a mean over each sample's labelled points, and then over the samples."""
+    target = gaussians(points, logits.shape[2], logits.shape[3], sigma).flatten(2)
+    divergence = (torch.xlogy(target, target) - target * logits.flatten(2).log_softmax(2)).sum(2)
+    return ((divergence * labelled).sum(1) / labelled.sum(1).clamp(min=1)).mean()
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    return logits.flatten(2).softmax(2).view_as(logits)
+
+
+def decode(maps: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+    """Each map's point, which is its centre of mass around the peak, and the share of the mass that lies there."""
+    rows, columns = maps.shape[2:]
+    peak = maps.flatten(2).argmax(2)
+    peaks = torch.stack([peak % columns, peak // columns], 2) + 0.5
+    across, down = _offsets(peaks, rows, columns)
+    reach = math.ceil(3 * sigma)
+    near = maps * (down.abs() <= reach)[..., :, None] * (across.abs() <= reach)[..., None, :]
+    mass = near.sum((2, 3))
+    moves = torch.stack([(near.sum(2) * across).sum(2), (near.sum(3) * down).sum(2)], 2)
+    return peaks + moves / mass[..., None], mass.clamp(max=1)
+
+
+def _offsets(points: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """From each point to the centre of every column, and of every row."""
+    across, down = (torch.arange(count, device=points.device) + 0.5 for count in (columns, rows))
+    return across - points[..., :1], down - points[..., 1:]

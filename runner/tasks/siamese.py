@@ -1,0 +1,182 @@
+"""A siamese network with the contrastive loss (Hadsell, Chopra and LeCun, 2006), on embeddings of unit length."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import torch
+from PIL import Image, ImageOps
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from runner import Task
+from runner.data.classification import PhotoSet, as_input
+from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, Singles, collate
+from runner.data.photos import UNLABELLED
+from runner.data.views import ViewAugment, open_image
+from runner.tasks import pair_scores, sheets
+from runner.tasks.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
+
+PICTURED, COLUMNS = 9, 3  # pairs on a sheet, and in a row of it
+
+
+class SiameseModel(EncoderModel):
+    """The network, its loss, and when two images count as the same."""
+
+    dimensions: Annotated[int, Field(ge=2, le=8192)] = 128
+    """The numbers in an embedding. It has unit length, so distances lie between 0 and 2."""
+    margin: Annotated[float, Field(gt=0, le=2)] = 1.0
+    """The loss pushes the images of a different pair at least this far apart."""
+    threshold: Annotated[float, Field(ge=0, le=2)] | None = None
+    """Two images nearer than this are called the same. By default half of the margin, where both errors cost alike."""
+    mirror: bool = False
+    """Outside the loss, embed the mean of the features of an image and of its mirror image, which takes 2 passes."""
+
+
+class Siamese(Task):
+    """Embeds images so that those of the same thing lie close together."""
+
+    metric = "auc"
+    loss_weights: ClassVar[Mapping[str, float]] = {"contrastive": 1.0}
+
+    def __init__(self, data: PairData, model: SiameseModel, augment: ViewAugment) -> None:
+        super().__init__()
+        self.data, self.settings, self.augment = data, model, augment
+        self.threshold = model.margin / 2 if model.threshold is None else model.threshold
+        self.splits = PairSplits(data)
+        self.backbone = encoder(model, data.size)
+        self.head = nn.Linear(self.backbone.length, model.dimensions)
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained and not isinstance(self.backbone, SmallEncoder):
+            self.backbone.load_pretrained()
+
+    def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        return backbone_and_head(self)
+
+    def dataset(self, split: str) -> ListedPairs | RandomPairs | None:
+        if split != "train":
+            return self.evaluation_dataset(split)
+        self.splits.check_training()
+        if self.splits.is_listed:
+            return self._listed(split, self.augment)
+        photos = self.splits.photos(split)
+        return None if photos is None else RandomPairs(PhotoSet(photos, self.data, self.augment))
+
+    def evaluation_dataset(self, split: str) -> ListedPairs | None:
+        return self._listed(split, None)
+
+    def embedding_dataset(self, split: str) -> Singles | None:
+        photos = self.splits.photos(split)
+        return None if photos is None else Singles(PhotoSet(photos, self.data))
+
+    def sample_names(self, split: str) -> Sequence[str]:
+        photos = self.splits.photos(split)
+        return [] if photos is None else [str(name) for name in photos.names]
+
+    def fingerprint(self, split: str) -> str | None:
+        return self.splits.fingerprint(split)
+
+    def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        return collate(samples, share=step is None)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        distances, same = _distances(self.embeddings(batch["images"]), batch["members"]), batch["same"] == 1
+        self.log("accuracy", ((distances < self.threshold) == same).float().mean())
+        return {"contrastive": torch.where(same, distances, F.relu(self.settings.margin - distances)).square().mean()}
+
+    def embeddings(self, images: Tensor, mirror: bool = False) -> Tensor:
+        """Shape (images, dimensions), for uint8 images of (images, 3, height, width)."""
+        features = self.backbone.features(images)
+        if mirror:
+            features = (features + self.backbone.features(images.flip(3))) / 2
+        return F.normalize(self.head(features).float())
+
+    def embed(self, batch: Batch) -> Tensor:
+        """Of each sample's first image."""
+        return self.embeddings(batch["images"], self.settings.mirror)[batch["members"][:, 0]]
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        embeddings, members, names = (
+            self.embeddings(batch["images"], self.settings.mirror),
+            batch["members"],
+            batch["names"],
+        )
+        records: list[dict[str, Any]] = [{"image": names[i]} for i in members[:, 0].tolist()]
+        if members.shape[1] == 2:
+            measured = zip(records, members[:, 1].tolist(), _distances(embeddings, members).tolist(), strict=True)
+            for record, other, distance in measured:
+                record |= {"other": names[other], "distance": distance, "same": distance < self.threshold}
+        for record, first, same in zip(records, members[:, 0].tolist(), batch["same"].tolist(), strict=True):
+            record |= {"embedding": embeddings[first].tolist()} if same == UNLABELLED else {"truth": bool(same)}
+        return records
+
+    def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        return pair_scores.all_scores(records)
+
+    def draw(self, batch: Batch) -> dict[str, Image.Image]:
+        records = self.predict(batch)
+        chosen = range(0, len(records), max(len(records) // PICTURED, 1))[:PICTURED]  # neighbours share an image
+        return {"pairs": _sheet([batch["images"][batch["members"][i]] for i in chosen], [records[i] for i in chosen])}
+
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image.Image]:
+        from runner.tasks import charts  # matplotlib is slow to import
+
+        same, different = pair_scores.distances(records)
+        title = f"ROC AUC {pair_scores.auc(same, different):.3f}"
+        pictures = {"distances": charts.distances(same, different, self.threshold, title)}
+        wrong = (record for record in records if record["same"] != record["truth"])
+        if worst := sorted(wrong, key=lambda record: -abs(record["distance"] - self.threshold))[:PICTURED]:
+            top = self.data.root.parent if self.splits.is_listed else self.data.root
+            pairs = [[as_input(open_image(top / r[key]), self.data) for key in ("image", "other")] for r in worst]
+            pictures["worst"] = _sheet(pairs, worst)
+        return pictures
+
+    def read_image(self, image: Image.Image, name: str) -> Sample:
+        if self.data.reference is None:
+            return Sample([as_input(image, self.data)], [name])
+        return Sample([as_input(image, self.data), self._reference[1]], [name, str(self.data.reference)])
+
+    def annotate(self, image: Image.Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image.Image:
+        """The reference in a corner with the verdict or, with no reference, the embedding as a strip of greys."""
+        if "distance" in record:
+            copy = sheets.headed(image, [_verdict(record)])
+            inset = ImageOps.contain(self._reference[0], (max(min(image.size) // 3, 16),) * 2)
+        else:
+            copy, embedding = image.copy(), torch.tensor(record["embedding"])
+            greys = (127.5 + 127.5 * embedding / embedding.abs().max()).to(torch.uint8)[None].numpy()
+            inset = Image.fromarray(greys).resize((image.width, max(image.height // 12, 1)), Image.Resampling.NEAREST)
+        copy.paste(inset, (image.width - inset.width, image.height - inset.height))
+        return copy
+
+    @functools.cached_property
+    def _reference(self) -> tuple[Image.Image, Tensor]:
+        assert self.data.reference is not None
+        image = open_image(self.data.reference)
+        return image, as_input(image, self.data)
+
+    def _listed(self, split: str, augment: ViewAugment | None) -> ListedPairs | None:
+        found = self.splits.pairs(split)
+        return None if found is None else ListedPairs(PhotoSet(found[0], self.data, augment), found[1])
+
+
+def _distances(embeddings: Tensor, members: Tensor) -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(embeddings[members[:, 0]] - embeddings[members[:, 1]], dim=1)
+    return distances
+
+
+def _verdict(record: dict[str, Any]) -> str:
+    return f"{'same' if record['same'] else 'different'}, distance {record['distance']:.2f}"
+
+
+def _sheet(pairs: Sequence[Iterable[Tensor]], records: Sequence[dict[str, Any]]) -> Image.Image:
+    panels = []
+    for images, record in zip(pairs, records, strict=True):
+        both = ImageOps.expand(sheets.sheet([sheets.tile(image) for image in images], 2), (0, 0, 20, 0), "white")
+        panel = sheets.captioned(
+            both, _verdict(record), sheets.RIGHT if record["same"] == record["truth"] else sheets.WRONG
+        )
+        panels.append(sheets.captioned(panel, f"true: {'same' if record['truth'] else 'different'}"))
+    return sheets.sheet(panels, min(COLUMNS, len(panels)))
