@@ -41,8 +41,9 @@ def read_pairs(path: Path) -> list[Pair]:
     """The pairs as they are written."""
     rows = list(_rows(path))
     columns = [0, 1, 2, 3]
-    if rows and not any(cell.lower().endswith(SUFFIXES) for cell in rows[0][1]):
-        columns = _columns(path, *rows.pop(0))
+    if rows and not _image_columns(rows[0][1]):
+        line, header = rows.pop(0)
+        columns = _columns(path, line, header, rows[0][1]) if rows else columns
     if not rows:
         raise InputError(f"{path} lists no pairs. {SHAPE}")
     pairs: list[Pair] = []
@@ -85,7 +86,7 @@ def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The cells of each line that has any, with its number."""
-    lines = ["" if line.lstrip().startswith("#") else line for line in read_text(path).split("\n")]
+    lines = ["" if line.lstrip().startswith(("#", "sep=")) else line for line in read_text(path).split("\n")]
     first = next((line for line in lines if line.strip()), "")
     delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", first).count)
     try:
@@ -101,17 +102,22 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             yield number, stripped
 
 
-def _columns(path: Path, line: int, header: Sequence[str]) -> list[int]:
+def _columns(path: Path, line: int, header: Sequence[str], example: Sequence[str]) -> list[int]:
     """Where a header puts the first image, the second, the flag and the split."""
     names = [name.lower() for name in header]
     flags = [i for i, name in enumerate(names) if SAME_COLUMN.fullmatch(name)]
-    others = [i for i, name in enumerate(names) if name not in ("", "id", "split") and i not in flags]
-    if len(flags) != 1 or len(others) < 2:
+    if len(flags) != 1:
         raise InputError(
             f"{path}, line {line}: {' '.join(header)[:100]!r} is neither a pair of images nor a header such as "
             f"first,second,same,split. {SHAPE}"
         )
-    return [*others[:2], flags[0], names.index("split") if "split" in names else len(names)]
+    if len(images := _image_columns(example)) != 2:
+        raise InputError(f"The first row under the header of {path} names {len(images)} image files, not 2. {SHAPE}")
+    return [*images, flags[0], names.index("split") if "split" in names else len(names)]
+
+
+def _image_columns(cells: Sequence[str]) -> list[int]:
+    return [i for i, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
 
 
 def _located(path: Path, written: Sequence[str], notes: list[str]) -> dict[str, str]:
