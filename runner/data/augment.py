@@ -87,7 +87,8 @@ def _view(scene: Scene, size: Size, window: Size, fit: Fit, settings: Augment) -
     if settings.rotation:
         width, height = scene.size
         scene = rotate(scene, random.uniform(-settings.rotation, settings.rotation), settings.outline)
-        left, top = left + (scene.size[0] - width) // 2, top + (scene.size[1] - height) // 2
+        left = _meeting(left + (scene.size[0] - width) // 2, scene.size[0], window[0])
+        top = _meeting(top + (scene.size[1] - height) // 2, scene.size[1], window[1])
     scene = crop(scene, (left, top), window, settings.min_visible)
     if random.random() < settings.horizontal_flip:
         scene = flip(scene, axis=0)
@@ -113,4 +114,9 @@ def _happens(probability: float) -> bool:
 def _crop_start(have: int, want: int, shift: float) -> int:
     slack = have - want
     start = round(random.uniform(min(slack, 0) - shift * want, max(slack, 0) + shift * want))
-    return min(max(start, 1 - want), have - 1)  # the window always meets the image
+    return _meeting(start, have, want)
+
+
+def _meeting(start: int, have: int, want: int) -> int:
+    """The nearest start at which a window of `want` pixels meets an image of `have`."""
+    return min(max(start, 1 - want), have - 1)

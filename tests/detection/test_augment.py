@@ -59,6 +59,17 @@ def test_rotation_keeps_the_middle_of_the_image_in_the_middle():
     assert (boxes[:, 3] - boxes[:, 1]).max() > 20
 
 
+@pytest.mark.parametrize("size", [(1, 1), (900, 3), (2, 500)])
+def test_the_strongest_settings_give_whole_inputs_from_any_image(size):
+    random.seed(0)
+    scene = Scene(torch.zeros(3, *size[::-1], dtype=torch.uint8), torch.tensor([[0.0, 0, *size]]), torch.tensor([0]))
+    settings = Augment(scale=(0.1, 4), shift=0.5, rotation=180, transpose=0.5, mosaic=0.5, blur=0.2, blur_sigma=16)
+    for _ in range(25):
+        view = augment(scene, (96, 64), "letterbox", settings, lambda: scene)
+        assert view.image.shape == (3, 64, 96)
+        assert ((view.boxes >= 0) & (view.boxes <= torch.tensor([96, 64] * 2))).all()
+
+
 def test_a_mosaic_keeps_the_boxes_of_its_four_images_on_their_pixels():
     counts = set()
     for seed in range(20):
