@@ -1,5 +1,6 @@
 """The command line. Commands parse, call and print; each imports what it needs only when it runs."""
 
+import errno
 import sys
 import traceback
 from typing import Any
@@ -23,7 +24,7 @@ class Runner(click.Group):
             sys.exit(error.exit_code)
         except WriteError as error:
             click.echo(f"Error: Cannot write {error.filename}: {error.strerror}.", err=True)
-            sys.exit(1)
+            sys.exit(2 if error.errno in (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EACCES) else 1)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             sys.exit(130)

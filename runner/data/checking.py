@@ -70,7 +70,7 @@ class Checker:
                 outcome = "its boxes were turned with it, as its EXIF says"
             claim = f"states {stated[0]:g}x{stated[1]:g} for an image of {width}x{height}"
             self.report(label_file, f"{claim} ({image.name}); {outcome}")
-        kept = [inside for box in boxes if (inside := self._clipped(box, header.size, image, label_file))]
+        kept = [inside for box in boxes if (inside := self._clipped(box, header.size, image, label_file, in_fractions))]
         if image.folder not in self._prefixes:
             self._prefixes[image.folder] = f"{self.name(image.folder.path)}/".removeprefix("./")
         name = self._prefixes[image.folder] + image.name
@@ -83,8 +83,13 @@ class Checker:
             raise UnlabelledError(f"No image of {self.origin} can be used: {why}. Each needs its file and its labels.")
         return Labels.pack(self._images, self._problems)
 
-    def _clipped(self, box: Box, size: tuple[int, int], image: File, label_file: Path) -> Box | None:
+    def _clipped(
+        self, box: Box, size: tuple[int, int], image: File, label_file: Path, in_fractions: bool
+    ) -> Box | None:
         (left, top, right, bottom), (width, height) = box.corners, size
+        if not in_fractions and max(box.corners) <= 1 and min(size) > 2:
+            self.report(label_file, f"left out a {box.name} box within the first pixel; write pixels, not fractions")
+            return None
         if 0 <= left < right - THINNEST < right <= width and 0 <= top < bottom - THINNEST < bottom <= height:
             return box
         inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)

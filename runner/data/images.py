@@ -13,7 +13,7 @@ from runner import InputError
 Pixels = NDArray[np.uint8]
 """Shape (height, width, 3)."""
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 KINDS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # whatever the suffix says
 MAX_PIXELS = 80_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)  # Pillow raises each of these for damaged files
@@ -38,7 +38,7 @@ def read_image(path: Path) -> Pixels:
                 ImageOps.exif_transpose(image, in_place=True)
             return _rgb(image)
     except UNREADABLE as error:
-        raise InputError(f"Cannot read the image {path}: {error}. Replace it, or take it out of its split.") from error
+        raise InputError(f"Cannot read the image {path}: {error}. Replace it, or leave it out.") from error
 
 
 def _open(file: BinaryIO) -> Image.Image:

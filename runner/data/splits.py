@@ -65,7 +65,7 @@ class Splits:
             problems = (f"left out the boxes of {abridge(unknown)}, which the model does not detect", *problems)
         if problems:
             _report(where, problems)
-        return labels.select(self.classes)
+        return labels.select(self.data.classes or self.classes).select(self.classes)
 
 
 def _opened(data: DetectionData) -> Source:

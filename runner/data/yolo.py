@@ -19,15 +19,22 @@ FRACTIONS = (-0.5, 1.5)  # outside this, a value is no fraction that a tool let 
 ROW = "Write `class x_centre y_centre width height`, as fractions of the image."
 
 
-def read_rows(path: Path, classes: tuple[str, ...], keypoint_columns: int = 0) -> list[Box]:
-    """Boxes with their corners as fractions. With no `classes`, each is named by its number."""
+def read_rows(
+    path: Path, classes: tuple[str, ...], keypoint_columns: int = 0, forms: set[int] | None = None
+) -> list[Box]:
+    """Boxes with their corners as fractions. With no `classes`, each is named by its number.
+
+    `forms` gathers the lengths of the polygon rows that could also be a box and its keypoints, and 0 for other rows.
+    """
     boxes = []
     for number, line in enumerate(read_lines(path), 1):
         if line and not line.startswith("#"):
             try:
-                boxes.append(_box(line.split(), classes, keypoint_columns))
+                boxes.append(_box(words := line.split(), classes, keypoint_columns))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
+            if forms is not None and 0 not in forms:
+                forms.add(len(words) if not keypoint_columns and _could_be_keypoints(words) else 0)
     return boxes
 
 
@@ -45,6 +52,7 @@ class YoloPart:
         homes = {folder: label_folder(disk, folder) for folder in dict.fromkeys(file.folder for file in pictures)}
         texts: list[File] = []
         bare: list[str] = []
+        forms: set[int] = set()
         for picture in pictures:
             home = homes[picture.folder]
             text = (home.find(f"{stem(picture.name)}.txt") or home.find(f"{picture.name}.txt")) if home else None
@@ -53,7 +61,7 @@ class YoloPart:
                     bare.append(picture.name)
             else:
                 texts.append(text)
-                boxes = read_rows(text.path, self.classes, self.keypoint_columns)
+                boxes = read_rows(text.path, self.classes, self.keypoint_columns, forms)
                 checker.add(picture, boxes, text.path, in_fractions=True)
         if pictures and not texts:
             raise UnlabelledError(
@@ -62,6 +70,9 @@ class YoloPart:
             )
         if bare:
             checker.report(self.sources[0], f"kept as background, having no label file: {abridge(bare)}")
+        if len(forms) == 1 and 0 not in forms:
+            doubt = "every row was read as a polygon, but fits a box with keypoints too; for those, set kpt_shape"
+            checker.report(self.sources[0], doubt)
         uses = Counter(texts)
         for text in (text for text, count in uses.items() if count > 1):
             checker.report(text.path, "is the label file of several images")
@@ -139,6 +150,14 @@ def _box(words: list[str], classes: tuple[str, ...], keypoint_columns: int) -> B
         return Box(name, (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])))
     x, y, width, height = values
     return Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+
+
+def _could_be_keypoints(words: list[str]) -> bool:
+    x, y, width, height, *points = map(float, words[1:])
+    inside = (
+        abs(a - x) <= width / 2 and abs(b - y) <= height / 2 for a, b in zip(points[::2], points[1::2], strict=True)
+    )
+    return bool(points) and all(inside)
 
 
 def _number(word: str) -> float:

@@ -68,7 +68,8 @@ def described_layout(disk: Disk, file: Path) -> Layout:
     for key, written in _part_paths(keys).items():
         sources = []
         for text in written:
-            if (found := _follow(text, bases)) is None:
+            usual = [name for name in (f"{key}/images", f"images/{key}") if len(written) == 1 and (top / name).is_dir()]
+            if (found := _follow(text, bases) or next(((top / name, name) for name in usual), None)) is None:
                 notes.append(f"{file.name} names {text} for {key}, which was not found and is left out")
                 continue
             sources.append(found[0])

@@ -66,7 +66,7 @@ def to_onnx(trained: Trained, path: Path) -> dict[str, Any]:
     found = torch.cat(errors)
     worst = float(found.max()) if len(found) else None
     if worst is None:
-        log.warning("onnxruntime runs the graph, but there was no output to compare. Give data with -m data/root=PATH.")
+        log.warning("onnxruntime runs the graph, but it is unchecked: neither it nor torch gave any output to compare.")
     elif not worst <= TOLERANCE:
         raise RunnerError(
             f"onnxruntime differs from torch by {worst:.3g}, over the limit of {TOLERANCE}. {path} was not written."

@@ -54,7 +54,7 @@ def extract(trained: Trained, split_name: str, output: Path) -> dict[str, Any]:
     if output.suffix not in (".npy", ".bin"):
         raise InputError(f"--output {output} should end in .npy or .bin.")
     if not defines(type(trained.task), "embed"):
-        raise InputError(f"{type(trained.task).__name__} has no features to extract. Give it an `embed(batch)` method.")
+        raise InputError(f"{type(trained.task).__name__} has no `embed(batch)` method, and so no features to extract.")
     split = trained.open(split_name, "embedding_dataset")
     names = trained.task.sample_names(split_name)
     if names is not None and len(names) != split.size:

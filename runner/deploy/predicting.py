@@ -46,7 +46,7 @@ class Predictor:
         # A threshold that the user chose replaces the one that validation found.
         best = trained.run.read().best if trained.run else None
         scores = trained.state.get("scores") or (best.scores if best else {})
-        self.scores = {} if "model/threshold" in trained.altered else scores
+        self.scores = scores | {"threshold": 0.0} if "model/threshold" in trained.altered else scores
         if not defines(type(self.task), "predict") or not (self.takes_images or defines(type(self.task), "read")):
             raise InputError(f"{type(self.task).__name__} cannot predict on files. Give it `read(path)` and `predict`.")
 

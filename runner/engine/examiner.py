@@ -8,7 +8,7 @@ from runner.engine import checkpoints
 from runner.engine.evaluation import Evaluator, Scores
 from runner.engine.job import Job
 from runner.engine.portable import portable
-from runner.engine.recorder import Recorder, evaluation_metrics, require_metric, save_pictures, validation_key
+from runner.engine.recorder import Recorder, require_metric, save_pictures, validation_key
 from runner.engine.signals import StopRequest
 from runner.engine.timeline import Alarm, Timeline
 
@@ -43,7 +43,7 @@ class Examiner:
         if step == 0 and self.config.eval.first:
             evaluation = self.evaluator.evaluate(self.config.eval.limit, lambda: self.stop.number)
             if self.recorder and evaluation:
-                self.recorder.journal.append(0, evaluation_metrics(evaluation.scores, None))
+                self.recorder.scores(0, evaluation.scores, None)
         # MLflow's viewer opens at step 0, and a mistake in `draw` is better found now than in an hour.
         self._draw_now = bool(self.config.log.images) if step == 0 else self.owed and self._draw_alarm.is_due(step, 0)
 

@@ -55,13 +55,16 @@ class Recorder:
         if best and best is not self.record.best:
             checkpoints.save_best(self.directory.best_file, state, best)
         if scores is not None:
-            self.journal.append(step, evaluation_metrics(scores, best))
-            shown = "  ".join(f"{name} {value:.4g}" for name, value in list(scores.items())[:8])
-            log.info("step %d  val: %s%s", step, shown, "  (new best)" if best is not self.record.best else "")
+            self.scores(step, scores, best)
         self.record.step, self.record.checkpoint, self.record.best = step, path.name, best
         self.directory.write(self.record)
         for old in list(self.directory.checkpoints().values())[: -self.config.save.keep]:
             old.unlink(missing_ok=True)
+
+    def scores(self, step: int, scores: Scores, best: Best | None) -> None:
+        self.journal.append(step, evaluation_metrics(scores, best))
+        shown = "  ".join(f"{name} {value:.4g}" for name, value in list(scores.items())[:8])
+        log.info("step %d  val: %s%s", step, shown, "  (new best)" if best and best.step == step else "")
 
     def rescore(self, step: int, scores: Scores) -> None:
         """Give best.pt, whose weights the task holds, its scores on validation data that has changed."""

@@ -80,5 +80,10 @@ def resumption(directory: RunDirectory, modifications: Settings) -> Request:
 
 
 def describe_differences(changed: dict[str, tuple[Any, Any]]) -> str:
-    pairs = [f"{key} {as_text(old)[:24]} -> {as_text(new)[:24]}" for key, (old, new) in changed.items()]
+    pairs = [f"{key} {_short(old)} -> {_short(new)}" for key, (old, new) in changed.items()]
     return abridge(pairs, 8)
+
+
+def _short(value: Any) -> str:
+    text = as_text(value)
+    return text if len(text) <= 40 else f"{text[:12]}...{text[-24:]}"

@@ -1,6 +1,7 @@
 """What detectors share: data, records, scores and pictures. A subclass adds `forward` and `detect`."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +11,20 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import Graph, Task
+from runner import Graph, InputError, Task
 from runner.data.augment import Augment
 from runner.data.detection import Batch, DetectionSet, Original, Sample, collate, unlabelled
 from runner.data.section import DetectionData
 from runner.data.splits import Splits, find_classes
+from runner.errors import suggest
 from runner.tasks import box_pictures, box_scores
 from runner.tasks.box_export import DetectionGraph, detection_errors
 from runner.tasks.box_matching import confusion, match
 
+log = logging.getLogger(__name__)
+
 PICTURED = 4  # images on a sheet
+UNTUNED_THRESHOLD = 0.3  # for drawing, when no validation has found a better one
 
 
 class Detections(NamedTuple):
@@ -39,6 +44,11 @@ class Detector(Task):
         self.augment = augment
         self.classes: list[str] = list(info["classes"])
         self.splits = Splits(data, self.classes)
+        if unknown := [name for name in data.classes if name not in self.classes]:
+            raise InputError(
+                f"data/classes: the model does not detect {unknown[0]}. {suggest(unknown[0], self.classes)}"
+            )
+        self._reported = [self.classes.index(name) for name in data.classes or self.classes]  # `-m` may narrow them
 
     def detect(self, images: Tensor) -> list[Detections]:
         """Find the objects in uint8 images of shape (batch, 3, height, width)."""
@@ -83,7 +93,9 @@ class Detector(Task):
     def results(self, records: list[dict[str, Any]], split: str) -> list[dict[str, Any]]:
         labels = self.splits.labels(split)
         assert labels is not None
-        return box_scores.coco_results(records, labels.category_ids)
+        if not (results := box_scores.coco_results(records, labels.category_ids)):
+            log.warning("No detection scores above model/threshold, and pycocotools cannot load an empty list.")
+        return results
 
     def draw(self, batch: Batch) -> dict[str, Image]:
         records, inputs = self.predict(batch), batch["images"][:PICTURED]
@@ -114,7 +126,7 @@ class Detector(Task):
         return unlabelled(np.array(image), name, self.data)
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
-        return box_pictures.annotated(image, record, self.classes, scores.get("threshold", 0))
+        return box_pictures.annotated(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
 
     def graph(self) -> Graph:
         width, height = self.data.size
@@ -127,13 +139,16 @@ class Detector(Task):
         )
 
     def _record(self, original: Original, found: Detections, input_size: tuple[int, int]) -> dict[str, Any]:
+        boxes = original.restore(found.boxes, input_size)
+        # A box in a letterbox's padding has nothing left of it.
+        kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & torch.isin(found.labels, found.labels.new_tensor(self._reported))
         record = {
             "image": original.name,
             "width": original.size[0],
             "height": original.size[1],
-            "boxes": original.restore(found.boxes, input_size).tolist(),
-            "scores": found.scores.tolist(),
-            "labels": [self.classes[i] for i in found.labels.tolist()],
+            "boxes": boxes[kept].tolist(),
+            "scores": found.scores[kept].tolist(),
+            "labels": [self.classes[i] for i in found.labels[kept].tolist()],
         }
         if original.image_id is None:
             return record

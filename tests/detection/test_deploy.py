@@ -66,6 +66,17 @@ def test_an_evaluation_is_recorded_and_pycocotools_confirms_it(project, run):
     assert Path(run["dir"], "artifacts/images/test_confusion/00000130.png").exists()
 
 
+def test_classes_can_be_narrowed_and_padding_holds_no_boxes(project, run):
+    scores = project.json("eval", run["dir"], "-m", "data/classes=square")["metrics"]
+    assert scores["map"] == scores["ap/square"] == pytest.approx(run["best"]["scores"]["ap/square"])
+    assert "ap/circle" not in scores
+    assert "Did you mean square" in project.refuses("eval", run["dir"], "-m", "data/classes=sqare")
+    shape(0, (400, 30)).save("strip.png")
+    (record,) = project.json("predict", run["dir"], "strip.png", "--threshold", "0", "-m", "data/fit=letterbox")
+    assert record["boxes"]
+    assert all(right > left and bottom > top for left, top, right, bottom in record["boxes"])
+
+
 def test_predict_on_images_and_folders(project, run):
     shutil.copy(run["best"]["path"], "lone.pt")
     Path("in/deep").mkdir(parents=True)
@@ -176,13 +187,13 @@ def test_a_users_task_predicts_and_exports(project):
     (mine,) = project.json("ls")
     assert "read(path)" in project.refuses("predict", mine["id"], "config.ini")
     assert "--format safetensors" in project.refuses("export", mine["id"], "--format", "onnx")
-    with Path("toys.py").open("a") as file:
-        file.write(
-            "\n    def read(self, path):\n        "
-            "return torch.tensor([float(x) for x in path.read_text().split()]), 0, 0\n"
-            "\n    def graph(self):\n"
-            "        return runner.Graph(self.head, {'x': torch.ones(1, 16)}, ['logits'])\n"
-        )
+    parts = (
+        "    def read(self, path):\n"
+        "        return torch.tensor([float(x) for x in path.read_text().split()]), 0, 0\n"
+        "    def graph(self):\n"
+        "        return runner.Graph(self.head, {'x': torch.ones(1, 16)}, ['logits'])\n"
+    )
+    Path("toys.py").write_text(Path("toys.py").read_text().replace("    def draw(", parts + "    def draw("))
     Path("point.txt").write_text("-9 0 0 0 0 0 0 0")
     assert project.json("predict", mine["id"], "point.txt") == [{"file": "point.txt", "right": True, "index": 0}]
     assert project.json("export", mine["id"], "-o", "toy.onnx")[0]["values_compared"] == 2

@@ -150,3 +150,10 @@ def test_a_damaged_file_gives_its_box_or_an_input_error(new_voc, start, length, 
         assert "a.xml" in str(error)
     else:
         assert len(boxes) == 1
+
+
+def test_fractions_where_pixels_belong_are_left_out_and_reported(pets):
+    pets.add("val", "c", ("cat", (0.1, 0.1, 0.4, 0.5)))
+    labels = opened(pets.root).labels("val")
+    assert len(labels.corners) == 2
+    assert "c.xml: left out a cat box within the first pixel" in " ".join(labels.problems)

@@ -173,3 +173,18 @@ def test_a_damaged_file_gives_its_box_or_an_input_error(tmp_path_factory, start,
         assert len(read_rows(file, ("a", "b"))) == 1
     except InputError as error:
         assert "a.txt" in str(error)
+
+
+def test_rows_that_could_all_be_keypoints_are_reported(roboflow):
+    for file in (roboflow / "valid" / "labels").iterdir():
+        write(file, "0 .25 .3 .3 .4 .2 .2 .3 .3")
+    assert "kpt_shape" in " ".join(opened(roboflow).labels("val").problems)
+    write(file, "0 .1 .1 .5 .1 .5 .5 .1 .5")
+    assert not opened(roboflow).labels("val").problems
+
+
+def test_a_misspelt_path_falls_back_to_the_splits_usual_folder(roboflow):
+    write(roboflow / "data.yaml", "train: train/images\nvalid: vall/imgs\nnames: [dog, cat]")
+    source = opened(roboflow)
+    assert scenes_of(source.labels("val")).keys() == VAL.keys()
+    assert "read valid/images beside it" in source.notes[0]
