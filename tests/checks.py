@@ -62,7 +62,7 @@ def mlflow_client(where):
 
 def assert_mirrored(run, client, status="FINISHED"):
     """MLflow has one run for it, with exactly the journal's points and the same best weights."""
-    from runner.store.mlflow_copy import key_for
+    from runner.store.mlflow_fields import key_for
 
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     (copy,) = client.search_runs(experiments, f"tags.`runner.id` = '{run['id']}'")

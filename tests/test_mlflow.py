@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
 from runner.store import mirror
-from runner.store.mlflow_copy import key_for
+from runner.store.mlflow_fields import key_for
 
 ON = "tracking/mlflow="
 

@@ -48,7 +48,7 @@ class TaskSection(Section):
     """What to train. The plain arguments of the task's constructor are keys here too."""
 
     name: str
-    """A built-in task (`centernet`), `file.py:Class` or `package.module:Class`."""
+    """`centernet`, `yolo2`, `torchvision`, `classify`, `siamese`, `keypoints`, `file.py:Class` or `module:Class`."""
     version: str = "1"
     """Any text. Change it to get a new run after changing the task's code or data."""
 

@@ -12,7 +12,8 @@ from runner.data.disk import Disk
 from runner.data.holding_out import divide
 from runner.data.image_section import FolderData
 from runner.data.images import SUFFIXES
-from runner.data.photos import Photos, digest, fault, report
+from runner.data.photos import Photos, digest, fault
+from runner.data.reporting import report
 from runner.data.section import SPLITS
 from runner.errors import abridge, suggest
 

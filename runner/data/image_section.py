@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from runner import Section
-from runner.data.section import DetectionData
+from runner.data.section import Names, width_and_height
 
 Side = Annotated[int, Field(ge=32, le=4096)]
-Sides = Annotated[tuple[Side, Side], BeforeValidator(DetectionData._width_and_height)]
-Names = Annotated[tuple[str, ...], AfterValidator(DetectionData._distinct)]
-Parts = Annotated[tuple[str, ...], BeforeValidator(DetectionData._one_entry_a_split)]
+Sides = Annotated[tuple[Side, Side], BeforeValidator(width_and_height)]
 Framing = Literal["crop", "stretch", "letterbox"]
 
 

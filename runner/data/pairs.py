@@ -21,7 +21,8 @@ from runner.data.classification import PhotoSet
 from runner.data.detection import REMEMBERED
 from runner.data.image_section import FolderData
 from runner.data.pairs_file import Pair, split_pairs
-from runner.data.photos import UNLABELLED, Photos, digest, report
+from runner.data.photos import UNLABELLED, Photos, digest
+from runner.data.reporting import report
 
 Rows = NDArray[np.int64]
 """Shape (pairs, 3): the indices of two images, and 1 if they are the same."""

@@ -1,8 +1,6 @@
 """Lists of image files with a class each, and what the readers of such lists share."""
 
-import functools
 import hashlib
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +11,6 @@ from numpy.typing import NDArray
 
 from runner.data import images
 
-log = logging.getLogger(__name__)
-
-REPORTED = 20  # problems of a set that are warnings; the rest are logged at debug level
 UNLABELLED = -1
 
 
@@ -59,11 +54,3 @@ def digest(rows: Iterable[object]) -> str:
     for row in rows:
         hashed.update(ascii(row).encode())
     return hashed.hexdigest()
-
-
-@functools.cache  # a command may build its task several times
-def report(root: Path, problems: tuple[str, ...]) -> None:
-    for number, problem in enumerate(problems):
-        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", root, problem)
-    if len(problems) > REPORTED:
-        log.warning("%s has %d more problems, which are logged at debug level", root, len(problems) - REPORTED)

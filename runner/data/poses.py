@@ -20,9 +20,11 @@ from runner.data.choosing import choose
 from runner.data.coco import CocoPart
 from runner.data.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
 from runner.data.holding_out import divide
-from runner.data.image_section import Names, Parts, Sides
+from runner.data.image_section import Sides
 from runner.data.labels import Corners
-from runner.data.photos import digest, report
+from runner.data.photos import digest
+from runner.data.reporting import report
+from runner.data.section import Names, Parts
 from runner.data.views import View, ViewAugment, open_image, retouch
 from runner.errors import abridge, suggest
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from runner import Section, added
 
@@ -15,21 +15,57 @@ Format = Literal["auto", "voc", "coco", "yolo"]
 SPLITS = ("train", "val", "test")
 
 
+def width_and_height(size: Any) -> list[str]:
+    parts = size if isinstance(size, list | tuple) else [size]
+    sides = re.split(r"\s*[xX\u00d7,]\s*|\s+", " ".join(map(str, parts)).strip())
+    if len(sides) > 2:
+        raise ValueError("write one side, or a width and a height, such as 320 or 320x240")
+    return sides * 2 if len(sides) == 1 else sides
+
+
+def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
+    if repeated := sorted({name for name in classes if classes.count(name) > 1}):
+        raise ValueError(f"name {', '.join(repeated)} only once")
+    return classes
+
+
+def _one_entry_a_split(splits: Any) -> list[str]:
+    """In one spelling and order, so that equal choices have equal ids."""
+    if isinstance(splits, dict):
+        splits = [f"{k}={'+'.join(map(str, v)) if isinstance(v, list) else v}" for k, v in splits.items()]
+    words = splits if isinstance(splits, list | tuple) else str(splits).split(",")
+    text = re.sub(r"\s*([=+])\s*", r"\1", "\n".join(str(word).strip() for word in words))
+    entries: dict[str, str] = {}
+    for entry in text.splitlines():
+        split, _, joined = entry.partition("=")
+        split, names = split.lower(), [name.replace("\\", "/").strip("/") for name in joined.split("+")]
+        if split not in SPLITS or not all(names):
+            raise ValueError(f"write train, val or test, then = and its parts, as in train=a+b, not {entry!r}")
+        if split in entries:
+            raise ValueError(f"name {split} only once, and join its parts with +")
+        entries[split] = "+".join(names)
+    return [f"{split}={entries[split]}" for split in SPLITS if split in entries]
+
+
+Names = Annotated[tuple[str, ...], AfterValidator(_distinct)]
+Parts = Annotated[tuple[str, ...], BeforeValidator(_one_entry_a_split)]
+
+
 class DetectionData(Section):
     """Where the images and labels are, and how the network sees them."""
 
     root: Annotated[Literal["generated:shapes"] | Url | Path, Field(union_mode="left_to_right")]
     """A Pascal VOC, COCO or YOLO folder; its data.yaml, obj.data or JSON file; a zip or tar archive of it, or that
     archive's URL; or `generated:shapes` for a built-in set that needs no download."""
-    size: tuple[Side, Side] = (512, 512)
+    size: Annotated[tuple[Side, Side], BeforeValidator(width_and_height)] = (512, 512)
     """The network's input in pixels, width first: `320`, `320 240` or `320x240`."""
-    classes: tuple[str, ...] = ()
+    classes: Names = ()
     """The classes to detect, in this order; other objects are background. By default all of them, sorted by name."""
     fit: Literal["stretch", "letterbox"] = added("stretch")
     """How an image is brought to `size`: stretched, or scaled with its aspect ratio kept and padded."""
     format: Format = added("auto")
     """The format of the labels. It needs naming only where a folder holds several."""
-    splits: tuple[str, ...] = added(())
+    splits: Parts = added(())
     """Which parts of the set make each split, as in `train=VOC2007/trainval+VOC2012/trainval, val=VOC2007/test`.
     `runner data` lists the parts. A split that is not named here is found by its usual names."""
     sha256: str | None = added(None)
@@ -40,41 +76,6 @@ class DetectionData(Section):
         """`splits` as the names of each split's parts."""
         pairs = (entry.partition("=") for entry in self.splits)
         return {split: names.split("+") for split, _, names in pairs}
-
-    @field_validator("size", mode="before")
-    @classmethod
-    def _width_and_height(cls, size: Any) -> list[str]:
-        parts = size if isinstance(size, list | tuple) else [size]
-        sides = re.split(r"\s*[xX\u00d7,]\s*|\s+", " ".join(map(str, parts)).strip())
-        if len(sides) > 2:
-            raise ValueError("write one side, or a width and a height, such as 320 or 320x240")
-        return sides * 2 if len(sides) == 1 else sides
-
-    @field_validator("classes")
-    @classmethod
-    def _distinct(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
-        if repeated := sorted({name for name in classes if classes.count(name) > 1}):
-            raise ValueError(f"name {', '.join(repeated)} only once")
-        return classes
-
-    @field_validator("splits", mode="before")
-    @classmethod
-    def _one_entry_a_split(cls, splits: Any) -> list[str]:
-        """In one spelling and order, so that equal choices have equal ids."""
-        if isinstance(splits, dict):
-            splits = [f"{k}={'+'.join(map(str, v)) if isinstance(v, list) else v}" for k, v in splits.items()]
-        words = splits if isinstance(splits, list | tuple) else str(splits).split(",")
-        text = re.sub(r"\s*([=+])\s*", r"\1", "\n".join(str(word).strip() for word in words))
-        entries: dict[str, str] = {}
-        for entry in text.splitlines():
-            split, _, joined = entry.partition("=")
-            split, names = split.lower(), [name.replace("\\", "/").strip("/") for name in joined.split("+")]
-            if split not in SPLITS or not all(names):
-                raise ValueError(f"write train, val or test, then = and its parts, as in train=a+b, not {entry!r}")
-            if split in entries:
-                raise ValueError(f"name {split} only once, and join its parts with +")
-            entries[split] = "+".join(names)
-        return [f"{split}={entries[split]}" for split in SPLITS if split in entries]
 
     @field_validator("sha256")
     @classmethod

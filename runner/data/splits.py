@@ -7,13 +7,12 @@ import numpy as np
 
 from runner import InputError
 from runner.data.labels import Labels
+from runner.data.reporting import report
 from runner.data.section import DetectionData
 from runner.data.sources import Source, open_source
 from runner.errors import abridge, suggest
 
 log = logging.getLogger(__name__)
-
-REPORTED = 20  # problems of a split that are warnings; the rest are logged at debug level
 
 
 def find_classes(data: DetectionData) -> list[str]:
@@ -64,7 +63,7 @@ class Splits:
         if unknown and not self.data.classes:
             problems = (f"left out the boxes of {abridge(unknown)}, which the model does not detect", *problems)
         if problems:
-            _report(where, problems)
+            report(where, problems, "`runner data` lists")
         return labels.select(self.data.classes or self.classes).select(self.classes)
 
 
@@ -78,11 +77,3 @@ def _opened(data: DetectionData) -> Source:
 @functools.cache
 def _warn_once(text: str) -> None:
     log.warning("%s", text)
-
-
-@functools.cache  # a command may build its task several times
-def _report(where: str, problems: tuple[str, ...]) -> None:
-    for number, problem in enumerate(problems):
-        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
-    if len(problems) > REPORTED:
-        log.warning("%s has %d more problems, which `runner data` lists", where, len(problems) - REPORTED)

@@ -22,10 +22,9 @@ from mlflow.exceptions import MlflowException
 from PIL import Image
 
 from runner.config.merged import as_text
-from runner.config.settings import flatten
-from runner.config.standard import outside_the_id
 from runner.store import atomic, journal, tracking
 from runner.store.directory import RunDirectory
+from runner.store.mlflow_fields import key_for, name_of, params_of, tags_of
 from runner.store.record import Record
 
 Beat = Callable[[], None]
@@ -99,7 +98,7 @@ class Copy:
         self.tags = dict(run.data.tags)
         self.status = run.info.status
         self.sent_at: dict[str, float] = {}
-        params = [Param(key_for(key), as_text(value)[:6000]) for key, value in _params(record).items()]
+        params = [Param(key_for(key), as_text(value)[:6000]) for key, value in params_of(record).items()]
         for chunk in _chunks([param for param in params if param.key not in run.data.params], 100):
             self.client.log_batch(self.run_id, params=chunk)
         for old in (old for uuid in record.retired for old in store.tagged(uuid, ViewType.ACTIVE_ONLY)):
@@ -114,7 +113,7 @@ class Copy:
         if status == "running":
             self._set_status(status, record)
         self._send_metrics()
-        self._send_tags(_tags(record, status, self.directory))
+        self._send_tags(tags_of(record, status, self.directory))
         with self._turn():
             try:
                 self._send_files(everything)
@@ -138,7 +137,7 @@ class Copy:
         if run is None:
             experiment = store.experiment(record.config["run"]["experiment"])
             tags = {"runner.uuid": record.uuid, "runner.id": record.id}
-            return self.client.create_run(experiment, int(record.created * 1000), tags, _name(record))
+            return self.client.create_run(experiment, int(record.created * 1000), tags, name_of(record))
         if self.client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
             self.client.restore_experiment(run.info.experiment_id)
             run = self.client.get_run(run.info.run_id)
@@ -234,15 +233,6 @@ class Copy:
             atomic.write_json(self.directory.delivery_file, self.state)
 
 
-def key_for(name: str) -> str:
-    """A name that MLflow accepts. One that had to change ends in a digest, so that two names never become one."""
-    parts = [re.sub(r"[^\w.\- :]", "_", part) for part in name.split("/")]
-    key = "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")
-    if key == name and len(key) <= 250:
-        return key
-    return f"{key[:240]}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
-
-
 def _viewable(path: Path) -> Image.Image | None:
     """MLflow's thumbnailer fails on a picture that is a thin strip. A damaged one is left out."""
     try:
@@ -252,39 +242,6 @@ def _viewable(path: Path) -> Image.Image | None:
         return None
     least = max(picture.size) // 100 + 1
     return picture.crop((0, 0, max(picture.width, least), max(picture.height, least)))
-
-
-def _name(record: Record) -> str:
-    return str(record.config["run"]["name"] or record.id)[:250]
-
-
-def _params(record: Record) -> dict[str, Any]:
-    """A param can never change, so only what makes the id is one."""
-    patience = record.config["eval"]["patience"] is not None
-    return {key: value for key, value in flatten(record.config).items() if not outside_the_id(key, patience)}
-
-
-def _tags(record: Record, status: str, directory: RunDirectory) -> dict[str, str]:
-    params, attempt = _params(record), record.attempts[-1] if record.attempts else {}
-    git = (record.attempts[0].get("git") if record.attempts else None) or {}
-    tags = {key: value for key, value in flatten(record.config).items() if key not in params}
-    tags |= {key: value or "true" for key, _, value in (tag.partition("=") for tag in record.config["run"]["tags"])}
-    tags |= {
-        "mlflow.runName": _name(record),
-        "mlflow.source.name": attempt.get("command"),
-        "mlflow.source.type": "LOCAL",
-        "mlflow.source.git.commit": git.get("commit"),
-        "mlflow.source.git.branch": git.get("branch"),
-        "runner.id": record.id,
-        "runner.uuid": record.uuid,
-        "runner.status": status,
-        "runner.error": record.error,
-        "runner.parent": record.parent,
-        "runner.directory": str(directory.path),
-        "runner.host": attempt.get("host"),
-        **{f"runner.best.{key}": getattr(record.best, key, None) for key in ("metric", "value", "step")},
-    }
-    return {key_for(key): as_text(value)[:5000] for key, value in tags.items() if value not in (None, [], "")}
 
 
 def _chunks(items: list[Any], size: int) -> Iterator[list[Any]]:

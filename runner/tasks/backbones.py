@@ -71,7 +71,7 @@ class SmallBackbone(Backbone):
 class TimmBackbone(Backbone):
     def __init__(self, name: str, size: tuple[int, int], stride: int, built_in: Sequence[str] = (SMALL,)) -> None:
         """`built_in` are the task's own backbones, which a misspelt name may have meant."""
-        _check_name(name, built_in)
+        check_name(name, built_in)
         net = _create(name, size, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
         self.name, self.size, self.net = name, size, net
@@ -93,7 +93,7 @@ class TimmBackbone(Backbone):
     def _try_out(self) -> None:
         """Refuse a size that the network cannot take, and freeze the weights that its maps do not depend on.
 
-        Some models keep parts of their classifier, and DistributedDataParallel stops at a weight with no gradient.
+        Some models keep parts of their classifier, which would count as weights to train.
         """
         width, height = self.size
         try:
@@ -111,7 +111,7 @@ class TimmBackbone(Backbone):
             weight.requires_grad_(gradient is not None)
 
 
-def _check_name(name: str, built_in: Sequence[str]) -> None:
+def check_name(name: str, built_in: Sequence[str]) -> None:
     import timm  # takes seconds, and imports torchvision
 
     architecture, _, tag = name.partition(".")

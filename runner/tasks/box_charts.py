@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.artist import Artist
-from matplotlib.figure import Figure
 from PIL import Image
 
+from runner.charts import new_figure, render
 from runner.tasks.box_matching import Integers, Matches
 from runner.tasks.box_scores import envelope
-from runner.tasks.charts import confusion, literal, render
+from runner.tasks.charts import confusion, literal
 
 NAMED_CURVES = 10  # with more classes, only the weakest are coloured and named
 
 
 def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, float]) -> Image.Image:
-    figure = Figure(figsize=(7.5, 4.8), layout="constrained")
+    figure = new_figure(7.5, 4.8)
     axes = figure.subplots()
     curves = []
     for label, total in enumerate(matches.objects.sum(0)):

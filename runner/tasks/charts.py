@@ -1,14 +1,13 @@
 """Charts of a whole split, as images. Import this late, since matplotlib is slow to load."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
+
+from runner.charts import new_figure, render
 
 COUNTED_ROWS = 21  # with more, the cells are too small for numbers
 NAMED_POINTS = 10  # as many as there are colours
@@ -16,7 +15,7 @@ NAMED_POINTS = 10  # as many as there are colours
 
 def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
     side = min(4.5 + 0.2 * len(counts), 16)
-    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    figure = new_figure(side + 1, side)
     axes = figure.subplots()
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row", shrink=0.7)
@@ -33,7 +32,7 @@ def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str
 
 def distances(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
     """Histograms of the distances within pairs."""
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure = new_figure(7, 4.2)
     axes = figure.subplots()
     for name, values in {"same": same, "different": different}.items():
         axes.hist(values, bins=40, range=(0, 2), alpha=0.6, label=f"{name} ({len(values)} pairs)")
@@ -45,7 +44,7 @@ def distances(same: NDArray[Any], different: NDArray[Any], threshold: float, tit
 
 def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Image:
     """For each keypoint, the share of its errors that lie within a growing distance."""
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+    figure = new_figure(7.5, 4.5)
     axes = figure.subplots()
     limits = np.linspace(0, 3 * tolerance, 121)
     weakest = sorted(errors, key=lambda name: (errors[name] <= tolerance).mean())[:NAMED_POINTS]
@@ -62,11 +61,3 @@ def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Im
 def literal(name: str) -> str:
     """Between two dollar signs, matplotlib would read a class's name as a formula."""
     return name[:30].encode(errors="replace").decode().replace("$", r"\$")
-
-
-def render(figure: Figure) -> Image.Image:
-    canvas = FigureCanvasAgg(figure)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Section
-from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, _check_name
+from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, check_name
 
 SMALL_DEPTH = 1
 
@@ -56,7 +56,7 @@ class TimmEncoder(Backbone):
     """A whole model less its classifier, so that it pools as it was trained to."""
 
     def __init__(self, name: str, size: tuple[int, int]) -> None:
-        _check_name(name, [SMALL])
+        check_name(name, [SMALL])
         net = _create(name, size, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
         self.name, self.size, self.net = name, size, net
