@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import assert_identical, load
+from checks import assert_identical, journal, load
 
 import runner
 
@@ -98,7 +98,7 @@ def test_the_optional_parts(project):
     settings = ["task/name=my_package.parts:Parts", "train/batch_size=2", "train/steps=4", "optim/lr=0"]
     project.train(*settings, flags=["--until", "1 step"])
     run = project.train(*settings)
-    last = json.loads(Path(run["dir"], "metrics.jsonl").read_text().splitlines()[-2])
+    last = {key: value for key, step, value in journal(run) if step == 4}
     assert (last["train/epoch"], last["train/fraction"]) == (1, 0.75)
     assert last["train/loss"] == 2 * last["train/fit"] + 0.5 * 3
     assert runner.load(run["id"]).info == {"classes": ["a", "b"], "mean": 4.0}
@@ -173,6 +173,25 @@ def test_a_tied_weight_is_ignored_under_all_its_names(project):
     parent = project.train()
     child = project.json("finetune", "-i", "head.*", "-lr", 0, "-m", "tracking/mlflow=off")
     assert not torch.equal(*(load(run["best"]["path"])["model"]["head.weight"] for run in (parent, child)))
+
+
+def test_a_score_that_the_task_says_should_fall_is_minimised(project):
+    edit_toys(('    metric = "accuracy"\n', '    metric = "accuracy"\n    lower_is_better = ("hump",)\n'))
+    far, _ = (project.train(f"train/steps={steps}", "eval/every=off") for steps in (2, 7))
+    assert [run["id"] for run in project.json("best", "--metric", "hump")] == [far["id"]]
+    assert project.train("eval/metric=hump")["best"]["step"] == 4
+
+
+def test_a_finetune_warns_of_other_classes_and_takes_another_tasks_metric(project):
+    other = "class Other(Toy):\n    metric = 'hump'\n    describe = classmethod(lambda cls: {'classes': ['x', 'y']})\n"
+    edit_toys(
+        ("class Tally", f"{other}class Tally"),
+        ('"accuracy"\n\n', '"accuracy"\n    describe = classmethod(lambda cls: {"classes": ["a", "b"]})\n'),
+    )
+    project.train()
+    result = project("finetune", "--json", "-m", "task/name=toys.py:Other", "tracking/mlflow=off")
+    assert "other classes" in result.stderr
+    assert json.loads(result.stdout)["best"]["metric"] == "hump"
 
 
 def test_runs_on_other_paths_are_not_compared(project):

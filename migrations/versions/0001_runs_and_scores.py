@@ -31,5 +31,6 @@ def upgrade() -> None:
         "scores",
         sa.Column("directory", sa.Text, primary_key=True),
         sa.Column("metric", sa.Text, primary_key=True),
+        sa.Column("mode", sa.Text, nullable=False),
         sa.Column("value", sa.Float, nullable=False),
     )

@@ -174,7 +174,7 @@ class EvalSection(Section):
     metric: str = ""
     """The score that picks best.pt. By default the task's `metric`; `loss` is the validation loss."""
     mode: Literal["max", "min"] = "max"
-    """Whether more or less is better. By default the task's `mode`, and `min` for `loss`."""
+    """Whether more or less is better. By default the task's `mode`, and `min` for a loss or an error."""
     limit: PositiveInt | None = None
     """While training, score at most this many samples, evenly spaced through the split."""
     patience: PositiveInt | None = None
@@ -291,10 +291,6 @@ def outside_the_id(key: str, patience: bool = False) -> bool:
     if patience and key == "eval/every":
         return False
     return key in _OUTSIDE_THE_ID or re.split("[/.]", key)[0] in _OUTSIDE_THE_ID
-
-
-def default_mode(metric: str, task_mode: str) -> str:
-    return "min" if metric == "loss" else task_mode
 
 
 def names_code(key: str) -> bool:

@@ -1,7 +1,7 @@
 """Type and check settings against a schema."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ class Schema:
     own: Mapping[str, type[Section]]
     named: Mapping[str, type[Section]]
     metric: str
-    mode: str
+    mode_of: Callable[[str], str]
     loss_weights: Mapping[str, float | str]
 
 
@@ -143,7 +143,7 @@ def _quote(key: str, setting: Setting) -> str:
 
 def _with_task_defaults(section: standard.EvalSection, schema: Schema) -> standard.EvalSection:
     metric = section.metric or schema.metric
-    mode = section.mode if "mode" in section.model_fields_set else standard.default_mode(metric, schema.mode)
+    mode = section.mode if "mode" in section.model_fields_set else schema.mode_of(metric)
     return section.model_copy(update={"metric": metric, "mode": mode})
 
 

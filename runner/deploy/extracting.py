@@ -50,7 +50,7 @@ class Extraction:
 
 
 def extract(trained: Trained, split_name: str, output: Path) -> dict[str, Any]:
-    """Beside the features go `NAME.names.txt`, a line for each row, and `NAME.json` with their shape."""
+    """Beside the features go `FILE.names.txt`, a line for each row, and `FILE.json` with their shape."""
     if output.suffix not in (".npy", ".bin"):
         raise InputError(f"--output {output} should end in .npy or .bin.")
     if not defines(type(trained.task), "embed"):
@@ -71,10 +71,14 @@ def extract(trained: Trained, split_name: str, output: Path) -> dict[str, Any]:
                     trained.path, trained.run, trained.settings, split_name, output, logs.Logging(), Path(reports)
                 )
                 run_on_ranks(work, placement, stop)
-    with atomic.replacing(names_file := output.with_suffix(".names.txt")) as file:
+    with atomic.replacing(names_file := _beside(output, ".names.txt")) as file:
         for name in range(split.size) if names is None else names:
             file.write(" ".join(str(name).splitlines()).encode(errors="backslashreplace") + b"\n")
-    return dict(json.loads(output.with_suffix(".json").read_bytes()), path=output, names=names_file)
+    return dict(json.loads(_beside(output, ".json").read_bytes()), path=output, names=names_file)
+
+
+def _beside(output: Path, ending: str) -> Path:
+    return output.with_name(output.name + ending)
 
 
 def _write(
@@ -98,7 +102,7 @@ def _write(
             file.write(rows.tobytes())
     if group.leads:
         described = {"split": split.name, "step": trained.state["step"], "shape": shape, "dtype": "float32"}
-        atomic.write_json(output.with_suffix(".json"), described)
+        atomic.write_json(_beside(output, ".json"), described)
 
 
 def _rows(

@@ -41,6 +41,7 @@ class Predictor:
     def __init__(self, trained: Trained, output: Path, annotate: bool) -> None:
         self.task, self.output, self.summary = trained.task, output, Summary(output / "predictions.json")
         self.placement, self.batch_size = trained.placed(), trained.recipe.config.eval.batch_size or BATCH
+        self._errors: list[InputError] = []
         self.takes_images = defines(type(self.task), "read_image")
         self.annotates = annotate and defines(type(self.task), "annotate")
         # A threshold that the user chose replaces the one that validation found.
@@ -62,6 +63,8 @@ class Predictor:
                 file.write(f"{',' if self.summary.records else ''}\n{json.dumps(as_json(record))}".encode())
                 self.summary.records += 1
             file.write(b"\n]\n")
+            if self._errors and not self.summary.records:  # earlier results are worth more than an empty list
+                raise self._errors[0]
         return self.summary
 
     def _stills(self, files: dict[Path, Path]) -> Iterator[Record]:
@@ -112,7 +115,9 @@ class Predictor:
             return self.task.predict(to_device(self.task.collate(samples, None), self.placement.device(0)))
 
     def _pass_over(self, path: Path, error: InputError) -> None:
-        log.warning("%s", error)
+        if str(error) not in map(str, self._errors):
+            log.warning("%s", error)
+            self._errors.append(error)
         self.summary.unreadable.append(str(path))
 
 

@@ -8,6 +8,7 @@ from runner.config.layers import default_files, read_layers
 from runner.config.settings import Setting, Settings, from_stored, overlay
 from runner.config.standard import outside_the_id
 from runner.config.validation import written_text
+from runner.engine.importing import normalise
 from runner.engine.recipe import Recipe, configure
 from runner.engine.request import Request, Source
 from runner.engine.trained import names_foreign_code, run_holding, weights_path
@@ -72,6 +73,8 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Reci
             ]
     if written_text(settings, "eval/metric") not in (None, written_text(stored, "eval/metric")):
         dropped.append("eval/mode")
+    if normalise(written_text(settings, "task/name") or "") not in ("", written_text(stored, "task/name")):
+        dropped += ["eval/metric", "eval/mode"]  # they were the other task's
     patience = written_text(stored, "eval/patience") is not None
     kept = {
         key: setting

@@ -32,6 +32,8 @@ from runner.store import journal
 from runner.store.directory import RunDirectory
 from runner.store.record import Record
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Cleared:
@@ -100,7 +102,7 @@ def clear(
         Optimizers(recipe.optimizer_classes, config, materials.task)
         _rehearse(materials, info, placement)
     if config.finetune.source:
-        _start_from_source(request, record, stored, materials if not has_weights else None)
+        _start_from_source(request, record, stored, materials if not has_weights else None, info)
     elif not has_weights:
         materials.load_pretrained()
     transferred = bool(config.finetune.source) and not has_weights
@@ -123,7 +125,9 @@ def _stored_info(directory: RunDirectory) -> dict[str, Any]:
     raise InputError(f"None of the checkpoints of {directory.path} opens. Restore one, or start over with --delete.")
 
 
-def _start_from_source(request: Request, record: Record, stored: Record | None, fresh: Materials | None) -> None:
+def _start_from_source(
+    request: Request, record: Record, stored: Record | None, fresh: Materials | None, info: dict[str, Any]
+) -> None:
     """Record the parent and, for a run with no weights of its own yet, load the source's."""
     finetune = request.recipe.config.finetune
     if source := request.source:
@@ -144,6 +148,11 @@ def _start_from_source(request: Request, record: Record, stored: Record | None, 
             f"{file.path} no longer holds the weights that this run began from. Use `runner finetune --from`."
         )
     record.source = record.source | transfer(file, fresh.task, finetune)
+    before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")
+    if isinstance(before, list) and isinstance(now, list) and before != now and not record.source["ignored"]:
+        log.warning(
+            "The source has other classes, yet its head was loaded, row by row. Did you mean --ignore 'head.*'?"
+        )
 
 
 def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) -> None:

@@ -1,6 +1,7 @@
 """From settings to a checked config, with the classes that it names."""
 
 import dataclasses
+import functools
 import inspect
 import re
 import sys
@@ -23,7 +24,7 @@ from runner.engine import importing, optimizers, seeding
 from runner.engine.callback import Callback
 from runner.engine.freezing import in_eval_mode
 from runner.engine.portable import portable
-from runner.engine.task import Task, defines
+from runner.engine.task import Task, defines, mode_of
 from runner.errors import InputError, suggest
 
 BUILT_IN = {
@@ -113,7 +114,9 @@ def configure(settings: Settings) -> Recipe:
     named |= {f"callbacks.{label}": signatures.callback_section(cls) for label, cls in callbacks.items()}
     named |= {"callbacks": signatures.labels_section(callbacks)} if callbacks else {}
     task_section, own = signatures.task_sections(task)
-    schema = Schema(task_section, named.pop("optim"), own, named, task.metric, task.mode, task.loss_weights)
+    schema = Schema(
+        task_section, named.pop("optim"), own, named, task.metric, functools.partial(mode_of, task), task.loss_weights
+    )
     return Recipe(validate(settings, schema), task, by_section, callbacks, callback_modules)
 
 

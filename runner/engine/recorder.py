@@ -14,7 +14,7 @@ from runner.config.merged import Config, digest
 from runner.engine import checkpoints
 from runner.engine.devices import to_device
 from runner.engine.evaluation import Scores
-from runner.engine.task import Task
+from runner.engine.task import Task, mode_of
 from runner.errors import InputError, RunFailedError, abridge, suggest
 from runner.store import atomic
 from runner.store.directory import RunDirectory
@@ -85,7 +85,9 @@ class Recorder:
                 "val/%s is %s at step %d, so these weights cannot become the best.", metric, scores[metric], step
             )
             return None
-        return Best(metric, self.config.eval.mode, finite[metric], step, finite, validation_key(self.record))
+        modes = {name: mode_of(type(self.task), name) for name in finite} | {metric: self.config.eval.mode}
+        falling = [name for name, mode in modes.items() if mode == "min"]
+        return Best(metric, modes[metric], finite[metric], step, finite, validation_key(self.record), falling)
 
 
 def save_pictures(directory: RunDirectory, step: int, pictures: "Mapping[str, Image]") -> None:

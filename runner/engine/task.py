@@ -32,7 +32,8 @@ class Task(nn.Module):
     metric: ClassVar[str] = "loss"
     """The default of `eval/metric`: a key of what `score` returns, or `loss` for the validation loss."""
     mode: ClassVar[str] = "max"
-    """The default of `eval/mode`. A loss is minimised whatever this says."""
+    """The default of `eval/mode`. `loss` and the scores in `lower_is_better` are minimised whatever this says."""
+    lower_is_better: ClassVar[tuple[str, ...]] = ()
     loss_weights: ClassVar[Mapping[str, float | str]] = {}
     """The defaults of `[loss]`; other terms weigh 1. A task that lists its terms here must list them all."""
 
@@ -149,6 +150,10 @@ class Task(nn.Module):
         """Record a training figure that is no loss, as `train/<name>`. Call it from `forward`."""
         if self._logged is not None:
             self._logged[name] = value.detach() if isinstance(value, Tensor) else value
+
+
+def mode_of(task: type[Task], score: str) -> str:
+    return "min" if score == "loss" or score in task.lower_is_better else task.mode
 
 
 def defines(task: type[Task], method: str) -> bool:

@@ -58,7 +58,7 @@ class Trained:
                 raise
             raise InputError(f"The task has no split {name!r} ({error!r}). {suggest(name, SPLITS)}") from None
         if split is None:
-            raise InputError(f"The data has no {name} split. Choose another with --split: train, val or test.")
+            raise InputError(f"The data has no {name} split. Choose another with --split.")
         return split
 
 

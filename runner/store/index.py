@@ -177,5 +177,13 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
     }
     connection.execute(tables.runs.insert(), row)
     if best and best.scores:
-        figures = [{"directory": name, "metric": metric, "value": value} for metric, value in best.scores.items()]
+        figures = [
+            {
+                "directory": name,
+                "metric": metric,
+                "mode": "min" if metric in best.lower_is_better else "max",
+                "value": value,
+            }
+            for metric, value in best.scores.items()
+        ]
         connection.execute(tables.scores.insert(), figures)

@@ -58,9 +58,7 @@ def list_runs(root: Path, where: Filter = EVERY) -> list[Run]:
 def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = EVERY) -> list[Ranking]:
     """The best of each set of comparable runs, by each run's own metric unless one is named. Newest set first."""
     query = (
-        sa.select(
-            runs.c.directory, runs.c.data, runs.c.metric.label("own"), runs.c.mode, scores.c.metric, scores.c.value
-        )
+        sa.select(runs.c.directory, runs.c.data, scores.c.metric, scores.c.mode, scores.c.value)
         .join(scores, scores.c.directory == runs.c.directory)
         .where(scores.c.metric == (metric.removeprefix("val/") if metric else runs.c.metric), *where.clauses())
         .order_by(runs.c.created.desc())
@@ -68,7 +66,7 @@ def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = EV
     with index.opened(root) as connection:
         sets = defaultdict(list)
         for row in connection.execute(query):
-            sets[row.data, row.metric, _mode(row)].append(row)
+            sets[row.data, row.metric, row.mode].append(row)
         if metric and not sets:
             known = connection.scalars(sa.select(scores.c.metric).distinct()).all()
             if known and metric not in known:
@@ -117,13 +115,6 @@ def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
     query = sa.select(runs.c.id, runs.c.record["identity"]).where(runs.c.task == task)
     with index.opened(root) as connection:
         return dict(connection.execute(query.order_by(runs.c.created.desc()).limit(500)).all())
-
-
-def _mode(row: Any) -> str:
-    """A run says which way its own metric improves; of its other scores, only a loss is taken to fall."""
-    if row.metric == row.own:
-        return str(row.mode)
-    return "min" if "loss" in row.metric else "max" if row.own == "loss" else str(row.mode)
 
 
 def _run(root: Path, row: Any) -> Run:

@@ -27,6 +27,8 @@ class Best:
     scores: dict[str, float]
     data: str
     """Identifies the validation samples. Only scores with the same `data` and `metric` can be compared."""
+    lower_is_better: list[str]
+    """Those of the scores for which it is."""
 
     def beats(self, other: "Best | None") -> bool:
         return other is None or (self.value > other.value if self.mode == "max" else self.value < other.value)

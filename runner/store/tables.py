@@ -33,5 +33,6 @@ scores = sa.Table(
     metadata,
     sa.Column("directory", sa.Text, primary_key=True),
     sa.Column("metric", sa.Text, primary_key=True),
+    sa.Column("mode", sa.Text, nullable=False),
     sa.Column("value", sa.Float, nullable=False),
 )

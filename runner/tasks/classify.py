@@ -170,7 +170,9 @@ def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Seq
     for name in given:
         if name not in classes:
             raise InputError(f"model/class_weights names {name}, which is no class. {suggest(name, classes)}")
-    return [given.get(name, 1.0) for name in classes]
+    if not any(weights := [given.get(name, 1.0) for name in classes]):
+        raise InputError("model/class_weights are all 0, so nothing could be learnt. Give some class a weight.")
+    return weights
 
 
 def _sheet(images: Iterable[Tensor], records: Sequence[dict[str, Any]]) -> Image:

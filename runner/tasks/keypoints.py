@@ -1,6 +1,5 @@
 """Keypoints of an object whose box is known: a heatmap for each, over the object's crop."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -42,6 +41,7 @@ class Keypoints(Task):
     """Finds the named points of an object in a crop around its box."""
 
     metric = "pck"
+    lower_is_better = ("pixel_error",)
     loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0}
 
     def __init__(self, data: PoseData, model: KeypointsModel, augment: ViewAugment, info: dict[str, Any]) -> None:
@@ -79,12 +79,11 @@ class Keypoints(Task):
         return self._pose_set(split, None)
 
     def sample_names(self, split: str) -> Sequence[str]:
-        """`image#2` is the second object of that image."""
-        objects, seen, names = self._split(split), Counter[str](), []
-        for image in [] if objects is None else objects.images.tolist():
-            seen[image] += 1
-            names.append(f"{image}#{seen[image]}")
-        return names
+        """`image#x,y,width,height`: by its box, since a count would skip the objects that were left out."""
+        if (objects := self._split(split)) is None:
+            return []
+        rows = zip(objects.images.tolist(), objects.boxes.tolist(), strict=True)
+        return [f"{image}#{x:g},{y:g},{right - x:g},{bottom - y:g}" for image, (x, y, right, bottom) in rows]
 
     def fingerprint(self, split: str) -> str | None:
         objects = self._split(split)

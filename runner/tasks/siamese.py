@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import Task
+from runner import InputError, Task
 from runner.data.classification import PhotoSet, as_input
 from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, Singles, collate
 from runner.data.photos import UNLABELLED
@@ -38,6 +38,7 @@ class Siamese(Task):
     """Embeds images so that those of the same thing lie close together."""
 
     metric = "auc"
+    lower_is_better = ("positive_distance",)
     loss_weights: ClassVar[Mapping[str, float]] = {"contrastive": 1.0}
 
     def __init__(self, data: PairData, model: SiameseModel, augment: ViewAugment) -> None:
@@ -154,7 +155,10 @@ class Siamese(Task):
     @functools.cached_property
     def _reference(self) -> tuple[Image.Image, Tensor]:
         assert self.data.reference is not None
-        image = open_image(self.data.reference)
+        try:
+            image = open_image(self.data.reference)
+        except InputError as error:
+            raise InputError(f"data/reference: {error}") from None
         return image, as_input(image, self.data)
 
     def _listed(self, split: str, augment: ViewAugment | None) -> ListedPairs | None:

@@ -121,6 +121,8 @@ def test_predict_loses_nothing_to_bad_input(project, run):
     message = project.refuses("predict", run["dir"], "bad.jpg", "good.png", "bad.mp4")
     assert "bad.jpg, bad.mp4" in message
     assert sorted(path.name for path in Path("predictions").iterdir()) == ["good.png", "predictions.json"]
+    assert "bad.jpg" in project.refuses("predict", run["dir"], "bad.jpg")
+    assert len(json.loads(Path("predictions/predictions.json").read_text())) == 1
     assert "--output" in project.refuses("predict", run["dir"], "good.png", "-o", ".")
     assert np.array_equal(Image.open("good.png"), shape(0))
     assert "does not exist" in project.refuses("predict", run["dir"], "gone.png")
