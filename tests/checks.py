@@ -1,6 +1,7 @@
 """What the tests and the fault campaign read from a run, and what must hold of it."""
 
 import json
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -75,3 +76,11 @@ def assert_mirrored(run, client, status="FINISHED"):
     thumbnails = [file for file in client.list_artifacts(run_id, "images") if file.path.endswith(".webp")]
     assert len(thumbnails) == len(list(Path(run["dir"]).glob("artifacts/images/*/*.png")))
     return copy
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found

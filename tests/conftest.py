@@ -4,11 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from checks import wait_until
 from click.testing import CliRunner
 from hypothesis import settings
 
@@ -18,7 +18,6 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_CONFIGURE_LOGGING"] = "false"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("checks")
 
 TOYS = Path(__file__).with_name("toys.py")
 CONFIG = """
@@ -107,14 +106,6 @@ class Project:
                     os.killpg(process.pid, signal.SIGKILL)
             with suppress(ValueError):
                 process.communicate()
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return found
 
 
 @pytest.fixture(autouse=True, scope="session")

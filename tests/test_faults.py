@@ -13,8 +13,7 @@ import killer
 import psutil
 import pytest
 import torch
-from checks import assert_identical, assert_same_run, load, snapshot, weights
-from conftest import wait_until
+from checks import assert_identical, assert_same_run, load, snapshot, wait_until, weights
 
 NOISY = ["data/noise=0.3", "task/dropout=0.3", "task/norm=true", "schedule/name=cosine", "eval/metric=hump"]
 TRAIN = ["train", "-m", *NOISY]

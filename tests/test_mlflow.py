@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from checks import assert_mirrored, journal, mlflow_client, snapshot
-from conftest import wait_until
+from checks import assert_mirrored, journal, mlflow_client, snapshot, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name

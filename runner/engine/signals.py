@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -54,7 +53,11 @@ def blocked() -> Iterator[None]:
 @contextmanager
 def exiting() -> Iterator[None]:
     """Before and after training there is nothing to save, and a stopping signal gives its exit code at once."""
-    with _handled_by(lambda number, frame: sys.exit(128 + number), [n for n in STOPPING if n != signal.SIGINT]):
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    with _handled_by(leave, STOPPING):  # SIGINT too, which a shell ignores for a command that it starts with &
         yield
 
 
