@@ -6,7 +6,9 @@ import click
 
 from runner.cli import main
 from runner.config import signatures, standard
-from runner.config.merged import as_text, plain
+from runner.config.keys import outside_the_id
+from runner.config.merged import plain
+from runner.config.values import as_text
 from runner.engine.importing import import_class
 from runner.engine.recipe import BUILT_IN
 
@@ -48,7 +50,7 @@ def keys(title, section, without=()):
 def sections():
     yield "## Sections of every run\n"
     for name, section in standard.STANDARD.items():
-        outside = " (outside the id)" if standard.outside_the_id(f"{name}/") else ""
+        outside = " (outside the id)" if outside_the_id(f"{name}/") else ""
         yield from keys(f"`[{name}]`{outside}", section)
         if name == "optim":
             yield from keys("`[optim.GROUP]`", standard.GroupSection)

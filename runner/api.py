@@ -6,7 +6,8 @@ from pathlib import Path
 from runner.config.intervals import Interval
 from runner.config.layers import Modifications, default_files, read_layers
 from runner.engine.launch import launch
-from runner.engine.request import Options, training
+from runner.engine.options import Options
+from runner.engine.request import training
 from runner.engine.task import Task
 from runner.engine.trained import open_trained
 from runner.errors import InputError

@@ -45,13 +45,15 @@ class Project:
         (path / "toys.py").write_bytes(TOYS.read_bytes())
         (path / "config.ini").write_text(CONFIG)
 
-    def __call__(self, *arguments, code=0, **environment):
+    def __call__(self, *arguments, code=0, answer=None, **environment):
         """Run a command in this process."""
         root = logging.getLogger()
         handlers, level, before = root.handlers[:], root.level, Path.cwd()
         os.chdir(self.path)
         try:
-            result = CliRunner().invoke(main, [str(a) for a in arguments], env=environment, catch_exceptions=False)
+            result = CliRunner().invoke(
+                main, [str(a) for a in arguments], answer, env=environment, catch_exceptions=False
+            )
         finally:
             os.chdir(before)
             root.handlers[:] = handlers

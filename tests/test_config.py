@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from runner.config.intervals import Interval
 from runner.config.layers import read_layers
-from runner.config.merged import as_text
 from runner.config.secrets import redact
+from runner.config.values import as_text
 from runner.engine.recipe import configure
 from runner.errors import InputError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from runner.cli import configs, data, models, runs, tracking, training
+from runner.cli import completion, configs, data, inspecting, models, runs, sweeping, tracking, training, upkeep
 from runner.config.secrets import redact
 from runner.errors import RunnerError
 from runner.store.atomic import WriteError
@@ -40,7 +40,7 @@ def main(root: str | None) -> None:
     """Train PyTorch models from configs. The same command is always safe to run again."""
 
 
-for module in (training, configs, runs, models, data, tracking):
+for module in (training, sweeping, configs, runs, inspecting, upkeep, models, data, tracking, completion):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

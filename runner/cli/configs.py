@@ -34,8 +34,8 @@ def id_(root: Path, layers: Layers, as_json: bool) -> None:
 @options.as_json
 def config(root: Path, layers: Layers, as_json: bool) -> None:
     """Print the merged config, with each value's origin."""
-    from runner.config.merged import as_text
     from runner.config.settings import flatten
+    from runner.config.values import as_text
 
     merged = _merge(layers)
     if as_json:

@@ -1,13 +1,18 @@
 """Options that several commands share."""
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from runner.errors import InputError, RunnerError
+
 if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
     from runner.config.settings import Settings
 
 Function = Callable[..., Any]
@@ -70,8 +75,45 @@ def command(name: str | None = None) -> Callable[[Function], click.Command]:
     return decorate
 
 
+def complete_run(ctx: click.Context, parameter: click.Parameter, start: str) -> "list[CompletionItem]":
+    import logging
+
+    from click.shell_completion import CompletionItem
+
+    from runner.store import queries
+    from runner.store.directory import resolve_root
+
+    logging.disable(logging.WARNING)  # it would land in the middle of the line that is being typed
+    try:
+        found = queries.starting_with(resolve_root(ctx.params.get("root") or ctx.find_root().params.get("root")), start)
+    except RunnerError:
+        return []
+    # A shell would put any other name on the command line unquoted.
+    items = [CompletionItem(word, help=text) for word, text in found if re.fullmatch(r"[\w.,=+@/-]+", word)]
+    return items or [CompletionItem(start, type="file")]
+
+
+def run_arguments(required: bool) -> Callable[[Function], Function]:
+    metavar = "RUN..." if required else "[RUN]..."
+    return click.argument("references", metavar=metavar, nargs=-1, required=required, shell_complete=complete_run)
+
+
+def table_formats(function: Function) -> Function:
+    """`--json` and `--csv`. The function gets `form`: json, csv or table."""
+
+    @as_json
+    @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with every setting that differs.")
+    @functools.wraps(function)
+    def chosen(as_json: bool, as_csv: bool, **others: Any) -> Any:
+        if as_json and as_csv:
+            raise InputError("Choose one of --json and --csv.")
+        return function(form="json" if as_json else "csv" if as_csv else "table", **others)
+
+    return chosen
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-run_argument = click.argument("reference", metavar="RUN")
+run_argument = click.argument("reference", metavar="RUN", shell_complete=complete_run)
 modify = click.option(
     "-m",
     "--modify",
@@ -91,6 +133,7 @@ def layered_config(function: Function) -> Function:
         "files",
         cls=Several,
         multiple=True,
+        type=click.Path(readable=False),
         metavar="FILE...",
         help="INI or YAML files; later ones win.",
     )

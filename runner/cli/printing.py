@@ -2,29 +2,72 @@
 
 import json
 import math
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from runner.errors import abridge
+
 if TYPE_CHECKING:
     from runner.store.run import Run
+
+Row = tuple[dict[str, Any], dict[str, dict[str, Any]]]
+"""A line of a table: its own columns, and the config that more columns are taken from."""
+
+MOST_SETTINGS = 8
+_MISREAD = re.compile(r"\s*[=+@-]|[\t\r]|(0\d+|\d{12,}|[\d.]+[eE]-?\d+|\d*\.\d*0|\d+([/-]\d+){1,2})$")
 
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(_finite(value), indent=2, allow_nan=False, default=str))
 
 
-def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[Any]]) -> None:
-    """Columns are never cut short, since ids and paths are there to be copied."""
-    from rich.cells import cell_len
+def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[Any]], to_stderr: bool = False) -> None:
+    lines = table_lines([headers, *rows] if headers else rows)
+    if headers:
+        lines[0] = click.style(lines[0], bold=True)
+    click.echo("\n".join(lines), err=to_stderr)
 
-    lines = [[_cell(value) for value in row] for row in ([headers, *rows] if headers else rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for number, line in enumerate(lines):
-        text = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
-        click.secho(text.rstrip(), bold=bool(headers and number == 0) or None)
+
+def table_lines(rows: Iterable[Sequence[Any]]) -> list[str]:
+    """Columns are never cut short, since ids and paths are there to be copied."""
+    lines = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    padded = ((cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)) for line in lines)
+    return ["  ".join(cells).rstrip() for cells in padded]
+
+
+def print_with_settings(
+    rows: Sequence[Row],
+    last: Mapping[str, Sequence[Any]] | None = None,
+    optional: Sequence[str] = ("name", "tags", "parent"),
+) -> None:
+    """A table of runs, with the first settings in which they differ. An `optional` column goes when it is empty."""
+    from runner.config.settings import flatten
+    from runner.config.values import short
+
+    columns = {name: [own[name] for own, _ in rows] for name in rows[0][0]}
+    columns = {name: cells for name, cells in columns.items() if name not in optional or any(cells)}
+    keys, flats = _differing(rows), [flatten(config) for _, config in rows]
+    columns |= {key: [short(f[key], 24) if key in f else None for f in flats] for key in keys[:MOST_SETTINGS]}
+    columns |= {name: list(cells) for name, cells in (last or {}).items()}
+    print_table(list(columns), zip(*columns.values(), strict=True))
+    if more := keys[MOST_SETTINGS:]:
+        note(f"They also differ in {abridge(more)}. --csv has every column, and a filter makes them fewer.")
+
+
+def print_csv(rows: Sequence[Row], headers_if_empty: Sequence[str]) -> None:
+    import csv
+
+    from runner.config.settings import flatten
+
+    keys, writer = _differing(rows), csv.writer(sys.stdout, quoting=csv.QUOTE_MINIMAL)
+    writer.writerow(map(_csv_cell, [*(rows[0][0] if rows else headers_if_empty), *keys]))
+    for own, config in rows:
+        writer.writerow(map(_csv_cell, [*own.values(), *map(flatten(config).get, keys)]))
 
 
 def print_run(run: "Run", as_json: bool, more: Sequence[tuple[str, Any]] = ()) -> None:
@@ -47,12 +90,40 @@ def print_run(run: "Run", as_json: bool, more: Sequence[tuple[str, Any]] = ()) -
 
 def note(text: str) -> None:
     """For the reader, beside the result."""
-    print(text, file=sys.stderr)
+    print("\n".join(map(harmless, text.split("\n"))), file=sys.stderr)
+
+
+def harmless(text: str) -> str:
+    """No escape sequence in a name reaches the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _differing(rows: Sequence[Row]) -> list[str]:
+    from runner.config.values import varying
+
+    return [key for key in varying([config for _, config in rows]) if key != "task/name" or "task" not in rows[0][0]]
 
 
 def _cell(value: Any) -> str:
-    text = "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)  # no escape reaches the terminal
+    return harmless("-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _csv_cell(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running text as a formula, or rewriting it as a number or a date."""
+    from runner.config.values import as_text
+
+    if value is None or type(value) in (int, float):
+        return value
+    text = as_text(value).encode(errors="backslashreplace").decode()
+    return f"'{text}" if _MISREAD.match(text) else text
 
 
 def _finite(value: Any) -> Any:

@@ -1,6 +1,7 @@
-"""ls, best and show."""
+"""ls and best."""
 
 import time
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,159 +9,190 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli import options
-from runner.cli.options import Function
-from runner.cli.printing import note, print_json, print_run, print_table
+from runner.cli.filtering import filters
+from runner.cli.printing import Row, note, print_csv, print_json, print_with_settings
 from runner.errors import InputError
 
 if TYPE_CHECKING:
-    from runner.store.queries import Filter
+    from runner.store.filters import Filter
+    from runner.store.queries import Ranking, Seeds
     from runner.store.run import Run
 
-
-def filters(function: Function) -> Function:
-    statuses = click.Choice(["running", "finished", "paused", "failed", "crashed"])
-    function = click.option("--like", metavar="RUN", help="Only runs with this one's validation data and metric.")(
-        function
-    )
-    function = click.option("--task", metavar="NAME", help="Only runs of this task.")(function)
-    function = click.option("--experiment", metavar="NAME", help="Only runs of this experiment.")(function)
-    return click.option("--status", type=statuses, help="Only runs with this status.")(function)
+SEED_GROUPS = 10
 
 
 @options.command()
 @filters
-@options.as_json
-def ls(root: Path, as_json: bool, **where: Any) -> None:
-    """List the runs, newest first."""
+@click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the newest N.")
+@options.table_formats
+def ls(root: Path, where: "Filter", limit: int | None, form: str) -> None:
+    """List the runs, newest first, with the settings in which they differ."""
+    import humanize
+
     from runner.store import queries
 
-    found = queries.list_runs(root, _filter(root, **where))
-    if as_json:
+    found = queries.list_runs(root, where, limit)
+    if form == "json":
         print_json([run.to_json() for run in found])
-    elif found:
-        _table(found, None)
+    elif form == "csv":
+        print_csv([(_all_columns(run, run.best and run.best["metric"]), run.config) for run in found], ["id"])
+    elif not found:
+        _none("runs", root, where)
     else:
-        note(f"No runs in {root}{' fit' if any(where.values()) else ''}.")
+        now = time.time()
+        rows = [
+            _columns(run)
+            | {
+                "best": run.best and f"{run.best['metric']} {run.best['value']:.4g}",
+                "parent": run.parent,
+                "started": humanize.naturaltime(now - run.created),
+            }
+            for run in found
+        ]
+        print_with_settings([(row, run.config) for row, run in zip(rows, found, strict=True)])
 
 
 @options.command()
 @click.option("--metric", metavar="M", help="Rank by this score of each run's best weights.  [default: eval/metric]")
 @click.option(
-    "--top", type=click.IntRange(min=1), default=1, metavar="N", help="How many runs of each set.  [default: 1]"
+    "--top",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help=f"How many of each set.  [default: 1, or {SEED_GROUPS} across seeds]",
 )
+@click.option("--across-seeds", is_flag=True, help="Rank configs by their mean over runs that differ only in the seed.")
 @click.option("--path", "only_path", is_flag=True, help="Print only the path of the best checkpoint.")
 @filters
-@options.as_json
-def best(root: Path, metric: str | None, top: int, only_path: bool, as_json: bool, **where: Any) -> None:
+@options.table_formats
+def best(
+    root: Path, metric: str | None, top: int | None, across_seeds: bool, only_path: bool, where: "Filter", form: str
+) -> None:
     """Show the best run of each set that has the same validation data and metric."""
     from runner.store import queries
 
-    rankings = queries.rank(root, metric, top, _filter(root, **where))
-    if only_path:
-        if not rankings:
-            raise InputError(f"No scored run in {root} fits, so there is no best checkpoint. See `runner ls`.")
-        if len(rankings) > 1:
-            tops = ", ".join(f"{ranking.runs[0].id} ({ranking.metric})" for ranking in rankings)
-            raise InputError(
-                f"There are {len(rankings)} sets of runs that cannot be compared, led by {tops}. "
-                "Narrow them to one with --like RUN, --experiment or --task."
-            )
-        click.echo((rankings[0].runs[0].best or {})["path"])
-    elif as_json:
-        print_json([run.to_json() for ranking in rankings for run in ranking.runs])
-    elif not rankings:
-        note(f"No scored runs in {root}{' fit' if any(where.values()) else ''}.")
+    if across_seeds:
+        groups = queries.rank_across_seeds(root, metric, top or SEED_GROUPS, where)
+        leaders = [(some[0].metric, some[0].runs[0]) for some in groups]
     else:
-        for number, ranking in enumerate(rankings):
-            if number:
-                click.echo()
-            _table(ranking.runs, ranking.metric)
+        rankings = queries.rank(root, metric, top or 1, where)
+        leaders = [(ranking.metric, ranking.runs[0]) for ranking in rankings]
+    if only_path:
+        _print_path(root, leaders)
+    elif form == "table" and not leaders:
+        _none("scored runs", root, where)
+    elif across_seeds:
+        _print_seeds(groups, form)
+    else:
+        _print_rankings(rankings, form)
 
 
-@options.command()
-@options.run_argument
-@options.as_json
-def show(root: Path, reference: str, as_json: bool) -> None:
-    """Show a run: its scores, its launches and its config."""
-    from runner.config.merged import as_text
-    from runner.config.settings import flatten
-    from runner.store import evaluations, queries
-    from runner.store.run import Run
-
-    directory = queries.find(root, reference)
-    run, record, evaluated = Run.read(directory), directory.read(), evaluations.recorded(directory)
-    if as_json:
-        details = {key: getattr(record, key) for key in ("precision", "source", "attempts", "accepted")}
-        print_json(run.to_json() | details | {"evaluations": evaluated})
-        return
-    print_run(run, False, [("directory", run.dir), ("MLflow run", run.mlflow_run_id)])
-    launches = [
-        (
-            _moment(a["time"]),
-            a["step"],
-            a["host"],
-            f"{a['processes']} x {a['hardware']['device']}",
-            _commit(a["git"]),
-            a["command"],
+def _print_path(root: Path, leaders: "list[tuple[str, Run]]") -> None:
+    if not leaders:
+        raise InputError(f"No scored run in {root} fits, so there is no best checkpoint. See `runner ls`.")
+    if len(leaders) > 1:
+        tops = ", ".join(f"{run.id} ({metric})" for metric, run in leaders)
+        raise InputError(
+            f"There are {len(leaders)} sets of runs that cannot be compared, led by {tops}. "
+            "Narrow them to one with --like RUN, --experiment or --task."
         )
-        for a in record.attempts
-    ]
-    accepted = [(_moment(change["time"]), change["step"], "; ".join(change["changes"])) for change in record.accepted]
-    tables: list[tuple[list[str], list[Any]]] = [
-        _scores(run, evaluated),
-        (["launched", "at step", "host", "processes", "commit", "command"], launches),
-        (["accepted", "at step", "change"], accepted),
-        (["setting", "value"], [(key, as_text(value)) for key, value in flatten(run.config).items()]),
-    ]
-    for headers, rows in tables:
-        if rows:
+    click.echo((leaders[0][1].best or {})["path"])
+
+
+def _print_rankings(rankings: "Sequence[Ranking]", form: str) -> None:
+    from runner.config.values import describe_differences, differences, varying
+
+    if form == "json":
+        print_json([run.to_json() for ranking in rankings for run in ranking.runs])
+        return
+    if form == "csv":
+        print_csv([(_all_columns(run, r.metric), run.config) for r in rankings for run in r.runs], ["id"])
+        return
+    for number, ranking in enumerate(rankings):
+        if number:
             click.echo()
-            print_table(headers, rows)
+        metric, first, second = ranking.metric, ranking.runs[0], ranking.next_best
+        rows = [(_columns(run) | {metric: _score(run, metric)}, run.config) for run in ranking.runs]
+        print_with_settings(rows, last={"checkpoint": [(run.best or {})["path"] for run in ranking.runs]})
+        if second and len(rows) == 1:  # a table of one run has no settings that differ
+            changed = differences(second.config, first.config)
+            how = describe_differences({key: changed[key] for key in varying([second.config, first.config])})
+            note(f"The best of {ranking.count:,}. Against the next, {second.id} at {_score(second, metric):.4g}: {how}")
 
 
-def _scores(run: "Run", evaluated: list[dict[str, Any]]) -> tuple[list[str], list[Any]]:
-    """A column for the best weights' validation scores, and one for each `runner eval`."""
-    columns = {f"best: val, step {run.best['step']}": run.best["scores"]} if run.best else {}
-    columns |= {f"{result['split']}, step {result['step']}": result["metrics"] for result in evaluated}
-    names = dict.fromkeys(name for scores in columns.values() for name in scores)
-    return ["score", *columns], [[name, *(scores.get(name) for scores in columns.values())] for name in names]
+def _print_seeds(sets: "Sequence[Sequence[Seeds]]", form: str) -> None:
+    summaries = [[_summary(group) for group in groups] for groups in sets]
+    if form == "json":
+        print_json([columns | {"config": config} for rows in summaries for columns, config in rows])
+        return
+    if form == "csv":
+        print_csv([row for rows in summaries for row in rows], ["metric", "mean"])
+        return
+    for number, rows in enumerate(summaries):
+        if number:
+            click.echo()
+        metric = rows[0][0]["metric"]
+        print_with_settings(
+            [
+                (
+                    {f"mean {metric}": columns["mean"]}
+                    | {key: columns[key] for key in ("std", "min", "max", "count")}
+                    | {"unfinished": columns["unfinished"] or None, "best run": columns["runs"][0]},
+                    config,
+                )
+                for columns, config in rows
+            ],
+            optional=["unfinished"],
+        )
 
 
-def _filter(root: Path, like: str | None, **where: Any) -> "Filter":
-    from runner.store import queries
-
-    best = queries.find(root, like).read().best if like else None
-    if like and not best:
-        raise InputError(f"--like {like}: that run has no score yet, so none can be compared with it.")
-    return queries.Filter(like=best, **where)
-
-
-def _table(found: "list[Run]", metric: str | None) -> None:
-    """With a metric, that score and the checkpoint; without, each run's own best score and its age."""
-    import humanize
-
-    def ending(run: "Run") -> list[Any]:
-        if metric and run.best:
-            return [run.best["scores"][metric], run.best["path"]]
-        score = run.best and f"{run.best['metric']} {run.best['value']:.4g}"
-        return [score, run.parent, humanize.naturaltime(time.time() - run.created)]
-
-    print_table(
-        [
-            "id",
-            "name",
-            "task",
-            "status",
-            "step",
-            *([metric, "checkpoint"] if metric else ["best", "parent", "started"]),
-        ],
-        [[r.id, r.name, r.config["task"]["name"], r.status, f"{r.step}/{r.total_steps}", *ending(r)] for r in found],
-    )
+def _summary(group: "Seeds") -> Row:
+    first = group.runs[0]
+    columns = {
+        "metric": group.metric,
+        "mode": group.mode,
+        "data": (first.best or {})["data"],
+        "mean": group.mean,
+        "std": group.spread,
+        "min": min(group.values),
+        "max": max(group.values),
+        "count": len(group.runs),
+        "unfinished": sum(run.status != "finished" for run in group.runs),
+        "runs": [run.id for run in group.runs],
+        "seeds": [run.config["train"]["seed"] for run in group.runs],
+    }
+    return columns, first.config | {"train": {k: v for k, v in first.config["train"].items() if k != "seed"}}
 
 
-def _moment(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).isoformat(sep=" ", timespec="seconds")
+def _columns(run: "Run") -> dict[str, Any]:
+    return {
+        "id": run.id,
+        "name": run.name,
+        "task": run.config["task"]["name"],
+        "status": run.status,
+        "step": f"{run.step}/{run.total_steps}",
+        "tags": ", ".join(run.config["run"]["tags"]) or None,
+    }
 
 
-def _commit(git: dict[str, Any] | None) -> str | None:
-    return f"{git['commit'][:10]}{' + diff' if git['dirty'] else ''}" if git else None
+def _all_columns(run: "Run", metric: Any) -> dict[str, Any]:
+    labels, found = run.config["run"], run.best or {}
+    return _columns(run) | {
+        "step": run.step,
+        "total_steps": run.total_steps,
+        **{key: labels.get(key) for key in ("experiment", "sweep", "note")},
+        "parent": run.parent,
+        "started": datetime.fromtimestamp(run.created).isoformat(sep=" ", timespec="seconds"),
+        "metric": metric,
+        "value": metric and _score(run, metric),
+        "best_step": found.get("step"),
+        "data": found.get("data"),
+        "checkpoint": found.get("path"),
+    }
+
+
+def _score(run: "Run", metric: str) -> float:
+    return float((run.best or {})["scores"][metric])
+
+
+def _none(what: str, root: Path, where: "Filter") -> None:
+    note(f"No {what} in {root}{' fit' if where.clauses() else ''}.")

@@ -16,7 +16,7 @@ from runner.errors import RunnerError
 def ui(root: Path, port: int | None) -> None:
     """Start MLflow's UI on loopback, and print the address of the runs table."""
     from runner.store import tracking
-    from runner.store.ui import runs_table, serving
+    from runner.store.ui import keep_up, runs_table, serving
 
     target = tracking.choose(root, None) or tracking.Target(root, None)
     if target.uri and target.uri.startswith("http"):
@@ -27,11 +27,11 @@ def ui(root: Path, port: int | None) -> None:
     with suppress(KeyboardInterrupt), signals.exiting(), serving(root, target, port) as (address, server):
         click.echo(runs_table(address, root, target))
         note("Ctrl-C stops it.")
-        raise RunnerError(f"MLflow's server ended with status {server.wait()}.")
+        raise RunnerError(f"MLflow's server ended with status {keep_up(root, target, server)}.")
 
 
 @options.command()
-@click.argument("references", metavar="[RUN]...", nargs=-1)
+@options.run_arguments(required=False)
 @click.option("--to", "uri", metavar="URI", help="The MLflow server or database.  [default: each run's own]")
 @options.as_json
 def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool) -> None:

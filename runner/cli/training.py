@@ -1,4 +1,4 @@
-"""train, resume, finetune and lr-find."""
+"""train, resume, finetune, fork and lr-find."""
 
 import functools
 import sys
@@ -15,33 +15,30 @@ from runner.cli.printing import note, print_json, print_run
 from runner.engine import signals
 
 if TYPE_CHECKING:
+    from runner.engine.options import Options
     from runner.engine.request import Request
 
 MakeRequest = Callable[[], "Request"]
 
 
-def launches(function: Function) -> Function:
-    """The options of a command that trains. The function returns a maker of the request, for rank 0 to call."""
+def launch_options(function: Function) -> Function:
+    """The options of every command that trains. The function gets most of them as `how`."""
 
     @click.option(
         "--until", metavar="INTERVAL", help="Pause at this step, epoch or elapsed time: '2 epochs', '30 min'."
     )
+    @click.option("--slurm", is_flag=True, help="Submit to a SLURM cluster, as the [slurm] section says.")
     @click.option("-d", "--delete", is_flag=True, help="Delete the run and start it over.")
     @click.option("--accept-changes", is_flag=True, help="Go on although the data or the task's code has changed.")
     @click.option("-q", "--quiet", is_flag=True, help="Show only warnings, errors and the result.")
     @click.option("--logging", "logging_file", type=Path, metavar="FILE", help="A logging config, like logging.yml.")
     @options.as_json
     @functools.wraps(function)
-    def launch_it(
-        until: str | None,
-        delete: bool,
-        accept_changes: bool,
-        quiet: bool,
-        logging_file: Path | None,
-        as_json: bool,
-        **rest: Any,
+    def gathered(
+        until: str | None, delete: bool, accept_changes: bool, quiet: bool, logging_file: Path | None, **rest: Any
     ) -> None:
         from runner.config.intervals import Interval
+        from runner.engine.options import Options
         from runner.errors import InputError
         from runner.logs import Logging
 
@@ -51,18 +48,47 @@ def launches(function: Function) -> Function:
             pause = None if until is None else Interval.parse(until)
         except ValueError as error:
             raise InputError(f"--until {until}: {error}.") from None
+        function(how=Options(delete, accept_changes, pause, logging), **rest)
+
+    return gathered
+
+
+def launches(function: Function) -> Function:
+    """A command that trains one run. The function returns a maker of the request, for rank 0 to call."""
+
+    @launch_options
+    @functools.wraps(function)
+    def launch_it(how: "Options", slurm: bool, as_json: bool, **rest: Any) -> None:
         make_request = function(**rest)
+        if slurm:
+            _submit(make_request, how, as_json)
+            return
         with signals.exiting(), redirect_stdout(sys.stderr):  # what a task prints is no result
             from runner.engine.launch import launch
-            from runner.engine.request import Options
 
-            outcome = launch(make_request, Options(delete, accept_changes, pause, logging))
+            outcome = launch(make_request, how)
         if outcome.leads:
             print_run(outcome.run, as_json)
         if outcome.signal:
             sys.exit(128 + outcome.signal)
 
     return launch_it
+
+
+def _submit(make_request: MakeRequest, how: "Options", as_json: bool) -> None:
+    with redirect_stdout(sys.stderr):
+        from runner.store.run import Run
+        from runner.sweep import slurm
+
+        request = make_request()
+        job = slurm.submit([request], how).get(request.directory)
+    run = Run.read(request.directory)
+    if as_json:
+        print_json(run.to_json() | {"job": job and vars(job)})
+    else:
+        print_run(
+            run, False, [("SLURM job", job and f"{job.id} {job.state}"), ("output", job and request.directory.slurm)]
+        )
 
 
 @options.command()
@@ -95,7 +121,8 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
         from runner.engine.request import resumption
 
         directory = queries.find(root, reference)
-        lock.refuse_if_held(directory.path)
+        if not click.get_current_context().params["slurm"]:  # which knows its own job
+            lock.refuse_if_held(directory.path)
         return resumption(directory, settings)
 
     return make
@@ -107,6 +134,7 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
     "--from",
     "source",
     metavar="RUN|FILE",
+    shell_complete=options.complete_run,
     help="The weights.  [default: the best finished run that is no finetune]",
 )
 @click.option(
@@ -137,6 +165,23 @@ def finetune(
         from runner.engine.finetuning import finetuning
 
         return finetuning(root, source, settings, bool(layers.files))
+
+    return make
+
+
+@options.command()
+@options.run_argument
+@click.option("--at", metavar="STEP|best|last", help="The checkpoint to go on from.  [default: last]")
+@options.layered_config
+@launches
+def fork(root: Path, reference: str, at: str | None, layers: Layers) -> MakeRequest:
+    """Go on from a checkpoint's whole state under a new config and id: the way to train a finished run longer."""
+    settings = layers.read(default_file=False)
+
+    def make() -> "Request":
+        from runner.engine.forking import forking
+
+        return forking(root, reference, at, settings)
 
     return make
 

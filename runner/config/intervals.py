@@ -15,6 +15,7 @@ _UNITS: dict[str, tuple[Unit, int]] = {
     **dict.fromkeys(["m", "min", "minute"], ("second", 60)),
     **dict.fromkeys(["h", "hr", "hour"], ("second", 3600)),
     **dict.fromkeys(["d", "day"], ("second", 86400)),
+    **dict.fromkeys(["w", "week"], ("second", 604800)),
 }
 _FORM = re.compile(r"(\d{1,15}(?:_\d{3}){0,4}(?:\.\d+)?|\.\d+)\s*([a-z]+)")
 

@@ -1,9 +1,7 @@
 """The effective, typed config of a run, and the id that it hashes to."""
 
-import hashlib
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +13,14 @@ from pydantic_core import to_jsonable_python
 
 from runner.config import standard
 from runner.config.intervals import Interval
+from runner.config.keys import names_code, outside_the_id
 from runner.config.paths import locate_within, paths_within
 from runner.config.ramps import Point, Ramp
 from runner.config.secrets import redact
 from runner.config.section import Section, is_added
 from runner.config.settings import Settings, flatten
-
-Values = dict[str, dict[str, Any]]
+from runner.config.slurm import SlurmSection
+from runner.config.values import Values, digest
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,14 @@ class Config:
     optim: standard.OptimSection
     schedule: standard.ScheduleSection
     finetune: standard.FinetuneSection
+    fork: standard.ForkSection
     eval: standard.EvalSection
     run: standard.RunSection
     save: standard.SaveSection
     log: standard.LogSection
     tracking: standard.TrackingSection
     system: standard.SystemSection
+    slurm: SlurmSection
     own: Mapping[str, Section]
     """The task's sections."""
     named: Mapping[str, Section]
@@ -78,7 +79,7 @@ class Config:
     def bases(self) -> dict[str, str]:
         """For each setting that holds a path or names code, the directory that it starts at."""
         typed = flatten({name: dict(section) for name, section in self.sections.items()})
-        keys = [key for key, value in typed.items() if paths_within(value) or standard.names_code(key)]
+        keys = [key for key, value in typed.items() if paths_within(value) or names_code(key)]
         return {key.lower(): str(self.base(key)) for key in keys}
 
     def base(self, key: str) -> Path:
@@ -107,20 +108,16 @@ class Config:
         # A term that is not named weighs 1, so writing that out must not change the id.
         values["loss"] = {term: plain(weight) for term, weight in self.loss.items() if not (for_id and weight == 1)}
         del values["run"]["extends"]
+        for name in ("fork", "slurm"):  # most runs have no use for these
+            if not self.sections[name].model_fields_set:
+                del values[name]
         if for_id:
             patience = self.eval.patience is not None
             values = {
-                name: {
-                    key: value for key, value in keys.items() if not standard.outside_the_id(f"{name}/{key}", patience)
-                }
+                name: {key: value for key, value in keys.items() if not outside_the_id(f"{name}/{key}", patience)}
                 for name, keys in values.items()
             }
         return {name: redact(keys) for name, keys in values.items() if keys}
-
-
-def digest(value: Any) -> str:
-    """SHA-256 of a value's canonical JSON."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def plain(value: Any, for_id: bool = False) -> Any:
@@ -148,24 +145,3 @@ def _has_added_default(section: BaseModel, key: str) -> bool:
         return False
     value, default = getattr(section, key), field.get_default(call_default_factory=True)
     return bool(value == default or value == TypeAdapter(field.rebuild_annotation()).validate_python(default))
-
-
-def differences(before: Values, after: Values) -> dict[str, tuple[Any, Any]]:
-    """The settings whose values differ; None stands for one that a side lacks."""
-    old, new = flatten(before), flatten(after)
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def as_text(value: Any, quoted: bool = False) -> str:
-    """A stored value as one would write it. With `quoted`, text that an INI file would misread gets quotes."""
-    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
-        texts = [as_text(item) for item in value]
-        return ", ".join(_quote(text) if re.search(r"""[\s,'"#;]|^\[|^$""", text) else text for text in texts) or "[]"
-    if isinstance(value, str):
-        misread = re.search(r"""(^|\s)[#;]|^[\s'"]|\s$|^(none|null|)$""", value, re.IGNORECASE)
-        return _quote(value) if quoted and misread else value
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _quote(text: str) -> str:
-    return f"'{text}'" if '"' in text else f'"{text}"'

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 from runner.config.intervals import OFF, Interval
 from runner.config.ramps import Point
 from runner.config.section import Section, added
+from runner.config.slurm import SlurmSection
 
 
 def _compiles(pattern: str) -> str:
@@ -168,6 +169,15 @@ class FinetuneSection(Section):
     """Each `OLD=NEW` changes how the source's names start: `model.=` drops a prefix, and `=backbone.` adds one."""
 
 
+class ForkSection(Section):
+    """The checkpoint whose whole state a forked run starts from. `runner fork` fills this in."""
+
+    source: str | None = added(None)
+    """The SHA-256 digest of that checkpoint's weights."""
+    step: NonNegativeInt | None = added(None)
+    """Its step in the parent run."""
+
+
 class EvalSection(Section):
     """Scoring on the `val` split. `every`, `first` and `batch_size` are outside the id."""
 
@@ -196,6 +206,10 @@ class RunSection(Section):
     """The MLflow experiment."""
     tags: tuple[str, ...] = ()
     """Words, or `key=value` pairs."""
+    note: str | None = None
+    """Free text, which MLflow shows as the run's description."""
+    sweep: str | None = None
+    """The sweep that the run belongs to. In MLflow the runs of a sweep are nested under one of this name."""
     extends: tuple[str, ...] = ()
     """Config files, relative to this one, that are read before it."""
 
@@ -263,36 +277,14 @@ STANDARD: dict[str, type[Section]] = {
     "optim": OptimSection,
     "schedule": ScheduleSection,
     "finetune": FinetuneSection,
+    "fork": ForkSection,
     "eval": EvalSection,
     "run": RunSection,
     "save": SaveSection,
     "log": LogSection,
     "tracking": TrackingSection,
     "system": SystemSection,
+    "slurm": SlurmSection,
 }
-RESERVED = {*STANDARD, "loss", "fork", "callbacks", "slurm"}
+RESERVED = {*STANDARD, "loss", "callbacks"}
 """Names that a task cannot give to a section of its own."""
-
-_OUTSIDE_THE_ID = {
-    "run",
-    "save",
-    "log",
-    "tracking",
-    "system",
-    "callbacks",
-    "eval/every",
-    "eval/first",
-    "eval/batch_size",
-}
-
-
-def outside_the_id(key: str, patience: bool = False) -> bool:
-    """Whether `section/key` can change while the run stays the same run."""
-    if patience and key == "eval/every":
-        return False
-    return key in _OUTSIDE_THE_ID or re.split("[/.]", key)[0] in _OUTSIDE_THE_ID
-
-
-def names_code(key: str) -> bool:
-    """Whether the setting's value may be `file.py:Class`."""
-    return bool(re.fullmatch(r"(task|optim(\..*)?)/name|callbacks/.*", key))

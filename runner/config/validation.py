@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from runner.config import standard
-from runner.config.merged import Config, as_text
+from runner.config.merged import Config
 from runner.config.ramps import Ramp, parse_weight
 from runner.config.secrets import redact
 from runner.config.section import Section
 from runner.config.settings import Setting, Settings
 from runner.config.text import interpret
+from runner.config.values import as_text
 from runner.errors import InputError, abridge, suggest
 
 S = TypeVar("S", bound=Section)
@@ -71,6 +72,8 @@ def validate(written: Settings, schema: Schema) -> Config:
         raise InputError(f"eval/patience needs eval/every in steps or epochs, not {config.eval.every}.")
     if (config.finetune.ignore or config.finetune.rename) and not config.finetune.source:
         raise InputError("[finetune] is set, but there is no source of weights. Use `runner finetune`.")
+    if (config.fork.source is None) != (config.fork.step is None) or (config.fork.source and config.finetune.source):
+        raise InputError("[fork] is for `runner fork` to fill in. Remove the section, and choose the step with --at.")
     return config
 
 

@@ -4,12 +4,11 @@ import logging
 
 import humanize
 
-from runner.config.merged import differences
+from runner.config.values import describe_differences, differences
 from runner.engine.preflight import Cleared
-from runner.engine.request import describe_differences
 from runner.engine.timeline import Timeline
 from runner.errors import abridge
-from runner.store import queries
+from runner.store import cluster, queries
 from runner.store.directory import RunDirectory
 from runner.store.record import Record
 
@@ -18,13 +17,13 @@ log = logging.getLogger(__name__)
 
 def start(directory: RunDirectory, cleared: Cleared) -> None:
     record, materials, placement = cleared.record, cleared.materials, cleared.placement
-    if record.step:
+    if record.step and cleared.inherited is None:
         log.info(
             "Resuming run %s from step %d of %d, in %s", record.id, record.step, record.total_steps, directory.path
         )
     else:
         log.info("Starting run %s in %s", record.id, directory.path)
-    if len(record.attempts) == 1:
+    if len(record.attempts) == 1 and not cluster.in_job():  # a job has no index to ask
         _neighbour(directory, record)
         name = record.config["run"]["name"]
         if name and len(queries.named(directory.root, name)) > 1:
@@ -36,7 +35,11 @@ def start(directory: RunDirectory, cleared: Cleared) -> None:
         )
     if cleared.accepted:
         log.warning("Going on although %s.", " and ".join(cleared.accepted))
-    if cleared.transferred and record.source:
+    if cleared.inherited is not None and record.is_fork:
+        at = record.config["fork"]["step"]
+        here = f", which is step {record.step} here" if at != record.step else ""
+        log.info("Forked from %s at step %d%s", record.parent, at, here)
+    elif cleared.inherited is not None and record.source:
         log.info("Finetuning from %s", record.parent)
         for kind in ("loaded", "ignored", "missing", "unused"):
             names = record.source[kind]

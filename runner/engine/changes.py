@@ -5,14 +5,17 @@ import hashlib
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from runner.config.merged import digest, plain
+from runner.config.merged import plain
 from runner.config.paths import paths_within
+from runner.config.values import digest
+from runner.engine import submission
 from runner.engine.batches import Split
 from runner.engine.job import Materials
 from runner.engine.recipe import BUILT_IN, Recipe
@@ -24,41 +27,58 @@ def fingerprints(materials: Materials) -> dict[str, dict[str, Any]]:
     return {split.name: {"samples": split.size, "digest": _fingerprint(materials, split)} for split in splits}
 
 
-def code_digests(recipe: Recipe, earlier: set[str]) -> dict[str, str]:
-    """By file, for the task's module and the project's modules that it imports, however late.
+class CodeFile(NamedTuple):
+    module: str
+    path: Path
+    source: str
+
+    @property
+    def label(self) -> str:
+        """Its path within the project."""
+        if self.path.name == "__init__.py":
+            return f"{self.module.replace('.', '/')}/__init__.py"
+        return f"{self.module.replace('.', '/')}.py" if "." in self.module else self.path.name
+
+
+def task_files(recipe: Recipe, earlier: set[str]) -> list[CodeFile]:
+    """The task's module and the project's modules that it imports, however late.
 
     Modules that are loaded now but are not among the `earlier` ones count too: they were imported by a computed name.
     """
     if recipe.config.task.name in BUILT_IN:
-        return {}
-    modules = [
-        sys.modules[recipe.task_class.__module__],
-        *(sys.modules.get(name) for name in sorted(sys.modules.keys() - earlier - recipe.callback_modules)),
-    ]
-    waiting = [(str(getattr(m, "__name__", "")), Path(file)) for m in modules if (file := _source_file(m))]
-    own_file = waiting[0][1] if _source_file(modules[0]) else None
-    found: dict[Path, tuple[str, str]] = {}
+        return []
+    return _with_imports(recipe, sorted(sys.modules.keys() - earlier - recipe.callback_modules))
+
+
+def project_files(recipe: Recipe) -> list[CodeFile]:
+    """All that a run may import of the project: for its callbacks and optimizers too."""
+    return _with_imports(recipe, sorted(sys.modules.keys() - {"__main__", "__mp_main__"}))
+
+
+def digests(files: Iterable[CodeFile]) -> dict[str, str]:
+    found = (
+        (file.label, hashlib.sha256(_without_prose(ast.parse(file.source)).encode()).hexdigest()[:16]) for file in files
+    )
+    return dict(sorted(found))
+
+
+def _with_imports(recipe: Recipe, names: Iterable[str]) -> list[CodeFile]:
+    modules = [sys.modules[recipe.task_class.__module__], *map(sys.modules.get, names)]
+    waiting = deque((str(vars(m).get("__name__", "")), Path(file)) for m in modules if (file := _source_file(m)))
+    own_file = waiting[0][1] if _source_file(modules[0]) and recipe.config.task.name not in BUILT_IN else None
+    found: dict[Path, CodeFile] = {}
     while waiting:
-        name, path = waiting.pop(0)
+        name, path = waiting.popleft()
         if path in found or not (path == own_file or _is_project_file(path)):
             continue
         try:
-            tree = ast.parse(path.read_bytes())
+            tree = ast.parse(source := submission.read_source(path))
         except (OSError, SyntaxError, ValueError):
             continue
-        is_package = path.name == "__init__.py"
-        label = (
-            path.name
-            if "." not in name and not is_package
-            else name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-        )
-        found[path] = label, hashlib.sha256(_without_prose(tree).encode()).hexdigest()[:16]
-        waiting += [
-            module
-            for target in _imports(tree, name if is_package else name.rpartition(".")[0])
-            for module in _find(target)
-        ]
-    return dict(sorted(found.values()))
+        found[path] = CodeFile(name, path, source)
+        package = name if path.name == "__init__.py" else name.rpartition(".")[0]
+        waiting += [module for target in _imports(tree, package) for module in _find(target)]
+    return list(found.values())
 
 
 def project_folder(recipe: Recipe) -> Path:

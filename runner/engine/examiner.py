@@ -33,19 +33,21 @@ class Examiner:
         self._eval_alarm = Alarm(config.eval.every, timeline, at_the_end=True)
         self._draw_alarm = Alarm(config.log.images, timeline, at_the_end=bool(config.log.images))
         self._draw_now = self._draw_scores = False
-        self._best_step = job.record.best.step if job.record.best else 0
+        self._best_step = job.record.best.step if job.record.best else job.record.first_step
 
     def begin(self, step: int) -> None:
         """What comes before a launch's first step."""
-        best = self.job.record.best
+        best, first = self.job.record.best, self.job.record.first_step
         if best and best.data != validation_key(self.job.record):
             self._rescore(best.step)
-        if step == 0 and self.config.eval.first:
+        if step == first and self.config.eval.first:
             evaluation = self.evaluator.evaluate(self.config.eval.limit, lambda: self.stop.number)
             if self.recorder and evaluation:
-                self.recorder.scores(0, evaluation.scores, None)
+                self.recorder.scores(step, evaluation.scores, None)
         # MLflow's viewer opens at step 0, and a mistake in `draw` is better found now than in an hour.
-        self._draw_now = bool(self.config.log.images) if step == 0 else self.owed and self._draw_alarm.is_due(step, 0)
+        self._draw_now = (
+            bool(self.config.log.images) if step == first else self.owed and self._draw_alarm.is_due(step, 0)
+        )
 
     def is_due(self, step: int, seconds: float) -> bool:
         self.owed = self._eval_alarm.is_due(step, seconds)
@@ -58,7 +60,7 @@ class Examiner:
         if evaluation:
             require_metric(self.config.eval.metric, evaluation.scores)
         draw = self._draw_now or (bool(self.config.log.images) and self.is_out_of_patience(step))
-        self._draw_scores |= draw and step > 0  # these pictures wait for the next evaluation
+        self._draw_scores |= draw and step > self.job.record.first_step  # these pictures wait for the next evaluation
         if self.recorder and draw:
             save_pictures(self.job.directory, step, self.evaluator.draw())
         if evaluation is None:
@@ -71,7 +73,7 @@ class Examiner:
     def learn_best(self) -> None:
         """Only rank 0 knows whether an evaluation became the best."""
         best = self.job.record.best
-        self._best_step = self.evaluator.group.share(best.step if best else 0)
+        self._best_step = self.evaluator.group.share(best.step if best else self.job.record.first_step)
 
     def is_out_of_patience(self, step: int) -> bool:
         patience, every = self.config.eval.patience, self.timeline.steps(self.config.eval.every)

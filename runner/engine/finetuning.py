@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from runner.config.keys import outside_the_id
 from runner.config.layers import default_files, read_layers
 from runner.config.settings import Setting, Settings, from_stored, overlay
-from runner.config.standard import outside_the_id
 from runner.config.validation import written_text
 from runner.engine.importing import normalise
 from runner.engine.recipe import Recipe, configure
@@ -16,6 +16,7 @@ from runner.engine.weights import WeightsFile
 from runner.errors import InputError
 from runner.store import lock, queries
 from runner.store.directory import RunDirectory
+from runner.store.filters import Filter
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 _OF_ONE_DATA_SET = ("data/classes", "data/splits", "data/format", "data/sha256")
@@ -62,19 +63,7 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Reci
     stored = from_stored(inherited["config"], "the source", inherited["bases"], inherited=True)
     root = written_text(settings, "data/root")
     new_data = root is not None and str(Path(root)) != str(Path(written_text(stored, "data/root") or ""))
-    dropped = ["train/freeze", *(_OF_ONE_DATA_SET if new_data else ())]
-    for section in ("optim", "schedule"):  # the old one's arguments mean something else, or nothing, to a new one
-        if (written_text(settings, f"{section}/name") or "").lower() not in (
-            "",
-            written_text(stored, f"{section}/name"),
-        ):
-            dropped += [
-                key for key in stored if key.startswith(f"{section}/") and key not in ("optim/lr", "schedule/warmup")
-            ]
-    if written_text(settings, "eval/metric") not in (None, written_text(stored, "eval/metric")):
-        dropped.append("eval/mode")
-    if normalise(written_text(settings, "task/name") or "") not in ("", written_text(stored, "task/name")):
-        dropped += ["eval/metric", "eval/mode"]  # they were the other task's
+    dropped = ["train/freeze", *(_OF_ONE_DATA_SET if new_data else ()), *superseded(stored, settings)]
     patience = written_text(stored, "eval/patience") is not None
     kept = {
         key: setting
@@ -84,10 +73,24 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Reci
     return configure(overlay(kept, settings, {"finetune/source": Setting(digest, "the source")}))
 
 
+def superseded(stored: Settings, settings: Settings) -> list[str]:
+    """The inherited settings that belong to an optimizer, a schedule, a metric or a task that is being replaced."""
+    dropped = []
+    for section in ("optim", "schedule"):  # the old one's arguments mean something else, or nothing, to a new one
+        name = f"{section}/name"
+        if (written_text(settings, name) or "").lower() not in ("", written_text(stored, name)):
+            dropped += [k for k in stored if k.startswith(f"{section}/") and k not in ("optim/lr", "schedule/warmup")]
+    if written_text(settings, "eval/metric") not in (None, written_text(stored, "eval/metric")):
+        dropped.append("eval/mode")
+    if normalise(written_text(settings, "task/name") or "") not in ("", written_text(stored, "task/name")):
+        dropped += ["eval/metric", "eval/mode"]
+    return dropped
+
+
 def _unfinished_child(root: Path, parent: str | None, settings: Settings) -> Request | None:
     """A finetune that these settings began earlier, whatever has become the best run since."""
-    for run in queries.list_runs(root, queries.Filter(finetuned=True)):
-        if run.status == "finished" or parent not in (None, run.parent):
+    for run in queries.list_runs(root, Filter(finetuned=True)):
+        if run.status == "finished" or "fork" in run.config or parent not in (None, run.parent):
             continue
         directory = RunDirectory(run.dir)
         source = directory.read().source or {}
@@ -101,7 +104,7 @@ def _unfinished_child(root: Path, parent: str | None, settings: Settings) -> Req
 
 
 def _best_run(root: Path) -> RunDirectory:
-    rankings = queries.rank(root, where=queries.Filter(status="finished", finetuned=False))
+    rankings = queries.rank(root, where=Filter(status="finished", finetuned=False))
     if not rankings:
         raise InputError(f"{root} has no finished, scored run to finetune. Train one, or name a source with --from.")
     if len(rankings) > 1:

@@ -12,6 +12,7 @@ from types import ModuleType
 import psutil
 
 from runner.config.paths import locate
+from runner.engine import submission
 from runner.errors import InputError, suggest
 
 _SOURCE = "__runner_source__"
@@ -27,6 +28,7 @@ def normalise(reference: str) -> str:
 
 def import_class(reference: str, base: Path, key: str) -> type:
     where, _, name = reference.rpartition(":")
+    submission.current()  # a cluster job imports the code that was submitted
     try:
         module = _import_file(locate(where, base, key), key) if where.endswith(".py") else _import_module(where, base)
     except InputError:
@@ -49,9 +51,10 @@ def _import_module(name: str, base: Path) -> ModuleType:
 
 
 def _import_file(path: Path, key: str) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"{key}: there is no file {path}. A relative path starts at the working directory.")
-    source = path.read_bytes()
+    try:
+        source = submission.read_source(path)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise InputError(f"{key}: there is no file {path}. A relative path starts at the working directory.") from None
     for folder in (path.parent, Path.cwd()):  # as for a script, its neighbours can be imported
         if str(folder) not in sys.path:
             sys.path.insert(0 if folder == path.parent else len(sys.path), str(folder))
@@ -79,7 +82,7 @@ def _module_name(path: Path) -> str:
     return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
-def _is_current(module: ModuleType, path: Path, source: bytes) -> bool:
+def _is_current(module: ModuleType, path: Path, source: str) -> bool:
     """In a notebook, the file may have been edited since it was imported."""
     if _SOURCE in vars(module):
         return bool(vars(module)[_SOURCE] == source)

@@ -9,11 +9,13 @@ import torch
 import yaml
 
 from runner import logs
-from runner.engine import announcing, changes, checkpoints, failures, preflight, recovery, signals
+from runner.engine import announcing, changes, checkpoints, failures, preflight, recovery, signals, submission
 from runner.engine.group import ALONE, Group
 from runner.engine.job import Job
+from runner.engine.options import Options
 from runner.engine.preflight import Cleared
-from runner.engine.request import Options, Outcome, Request
+from runner.engine.request import Outcome, Request
+from runner.engine.timeline import Timeline
 from runner.engine.torchrun import Torchrun
 from runner.engine.training import Training, train_job
 from runner.errors import InputError
@@ -38,7 +40,7 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
     directory = request.directory
     lock.refuse_if_held(directory.path)
     target = tracking.choose(directory.root, request.recipe.config.tracking.mlflow)
-    stored = _read(directory, options)
+    stored = read_record(directory, options)
     cleared = preflight.clear(request, options, stored, processes, modules)
     if (
         cleared.record.status == "finished"
@@ -46,12 +48,9 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
         and recovery.has_its_best(directory, cleared.record)
     ):
         return _already_finished(directory, cleared.record, target)
-    try:
-        directory.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot create {directory.path}: {error.strerror}. Choose another --root.") from None
+    create(directory)
     with lock.holding(directory.path):
-        if (current := _read(directory, options)) != stored:  # another launch got in between
+        if (current := read_record(directory, options)) != stored:  # another launch got in between
             cleared = preflight.clear(request, options, current, processes, modules)
         if cleared.record.status == "finished":
             if not recovery.has_its_best(directory, cleared.record):
@@ -59,7 +58,7 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
             if cleared.record != current:
                 directory.write(cleared.record)
             return _already_finished(directory, cleared.record, target)
-        cleared.record.tracking = target.public_uri if target else None
+        cleared.record.tracking, cleared.record.untracked = target.public_uri if target else None, target is None
         try:
             number = _attempt(request, options, cleared, target, team)
         except atomic.WriteError as error:
@@ -67,7 +66,18 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
     return Outcome(Run.read(directory), number)
 
 
-def _read(directory: RunDirectory, options: Options) -> Record | None:
+def create(directory: RunDirectory) -> None:
+    try:
+        directory.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {directory.path}: {error.strerror}. Choose another --root.") from None
+
+
+def write_config(directory: RunDirectory, record: Record) -> None:
+    atomic.write_text(directory.config_file, yaml.safe_dump(record.config, sort_keys=False, allow_unicode=True))
+
+
+def read_record(directory: RunDirectory, options: Options) -> Record | None:
     try:
         return directory.read() if directory.exists() else None
     except InputError as error:
@@ -112,19 +122,23 @@ def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
     directory, record, config = request.directory, cleared.record, request.recipe.config
     checkpoint = recovery.recover(directory, record)
     failures.forget(directory.path)
-    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, changes.project_folder(request.recipe))
+    submitted = submission.current()
+    origin = submitted.origin if submitted else provenance.Origin.now(changes.project_folder(request.recipe))
+    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, cleared.sources)
     attempt["hardware"] |= {"device": cleared.placement.kind, "gpus": cleared.placement.gpus()}
-    attempt |= {"step": record.step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}
+    step = max(record.step, record.first_step)
+    attempt |= {"step": step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}
     record.attempts.append(attempt)
     record.status, record.error = "running", None
     checkpoints.save(directory.info_file, {"info": cleared.info})
-    atomic.write_text(directory.config_file, yaml.safe_dump(record.config, sort_keys=False, allow_unicode=True))
+    write_config(directory, record)
     directory.write(record)
     directory.tidy()
-    if cleared.transferred:  # from here on the run needs its source no more
-        checkpoint = directory.checkpoint_file(0)
-        checkpoints.save(checkpoint, checkpoints.weights_state(record, cleared.info, cleared.materials.task, 0))
-        record.checkpoint = checkpoint.name
+    if cleared.inherited is not None:  # from here on the run needs its source no more
+        checkpoint, task = directory.checkpoint_file(step), cleared.materials.task
+        task.progress = Timeline.of(config.train, cleared.materials.train.size).progress(step)
+        checkpoints.save(checkpoint, checkpoints.weights_state(record, cleared.info, task, step) | cleared.inherited)
+        record.step, record.checkpoint = step, checkpoint.name
         directory.write(record)
     settings = {key: setting for key, setting in config.settings.items() if key != "tracking/mlflow"}
     return Job(settings, directory, record, cleared.info, checkpoint, cleared.placement, options.until, options.logging)

@@ -17,6 +17,7 @@ from runner.engine.task import Task
 from runner.errors import InputError, suggest
 
 MAIN = "optim"
+_NEED_STATE = ("amsgrad", "centered", "momentum")  # options whose state an optimizer makes only at its first step
 TORCH_OPTIMIZERS = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
@@ -73,6 +74,37 @@ class Optimizers:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for section, optimizer in self._all.items():
             optimizer.load_state_dict(state["optimizer"] if section == MAIN else state["group_optimizers"][section])
+
+    def adopt(self, task: Task, parent: "Optimizers", parent_task: Task, state: Mapping[str, Any]) -> list[str]:
+        """Take over each weight's state, by its name, and keep the own settings. Returns the weights that got none."""
+        settings = {id(optimizer): [dict(group) for group in optimizer.param_groups] for optimizer in parent}
+        parent.load_state_dict(state)
+        names = {weight: name for one in (task, parent_task) for name, weight in one.named_parameters()}
+        theirs = {
+            names[weight]: (optimizer, group, first, optimizer.state.get(weight))
+            for optimizer in parent
+            for group, first in zip(optimizer.param_groups, settings[id(optimizer)], strict=True)
+            for weight in group["params"]
+        }
+        fresh = []
+        for optimizer in self:
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    old, old_group, first, kept = theirs.get(names[weight], (None, {}, {}, None))
+                    if type(old) is not type(optimizer) or any(group.get(k) and not first.get(k) for k in _NEED_STATE):
+                        fresh.append(names[weight])
+                        continue
+                    if kept:
+                        optimizer.state[weight] = kept
+                    # Some optimizers keep running figures among their settings.
+                    group.update(
+                        {k: v for k, v in old_group.items() if k not in ("params", "lr") and _moved(v, first.get(k))}
+                    )
+        return fresh
+
+
+def _moved(value: Any, first: Any) -> bool:
+    return isinstance(value, torch.Tensor) or bool(value != first)
 
 
 def _divide(config: Config, task: Task) -> dict[str, list[nn.Parameter]]:

@@ -4,7 +4,6 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from runner import logs
 from runner.config.merged import Config
 from runner.config.ramps import Ramp
-from runner.engine import changes, checkpoints
+from runner.engine import changes, checkpoints, inheritance, sources
 from runner.engine.batches import Fetcher, training_orders
 from runner.engine.devices import Placement, place, to_device
 from runner.engine.evaluation import Evaluator
@@ -22,11 +21,11 @@ from runner.engine.job import Materials
 from runner.engine.losses import as_terms, check_names
 from runner.engine.monitors import watched_weights
 from runner.engine.optimizers import Optimizers
+from runner.engine.options import Options
 from runner.engine.recipe import missing_paths_explained
 from runner.engine.recorder import require_metric
-from runner.engine.request import Options, Request
+from runner.engine.request import Request
 from runner.engine.timeline import Timeline
-from runner.engine.weights import WeightsFile, transfer
 from runner.errors import InputError
 from runner.store import journal
 from runner.store.directory import RunDirectory
@@ -46,34 +45,47 @@ class Cleared:
     """As it should be written. For a run that exists, the stored one brought up to date."""
     accepted: list[str]
     """Changes of data or code that the user let through."""
-    transferred: bool
-    """The task holds a finetune's first weights, which no checkpoint has yet."""
+    inherited: checkpoints.State | None
+    """Where the task holds a source's weights, which no checkpoint has yet: the rest of the first checkpoint."""
     starts_over: bool
     """What the directory holds is to be deleted first."""
     logged: list[logging.LogRecord]
     """What the task said about its data."""
+    sources: dict[str, str]
+    """The code of a user's task, by file."""
 
 
 def clear(
-    request: Request, options: Options, stored: Record | None, processes: int | None, modules: set[str]
+    request: Request,
+    options: Options,
+    stored: Record | None,
+    processes: int | None,
+    modules: set[str],
+    elsewhere: bool = False,
 ) -> Cleared:
-    """`processes` is the size of a group that exists already; `modules` names those loaded before the task's."""
+    """`processes` is the size of a group that exists already; `modules` names those loaded before the task's.
+
+    A run that is to train `elsewhere` is checked on the CPU.
+    """
     recipe, directory, config = request.recipe, request.directory, request.recipe.config
     keeps = not (options.delete or directory.half_deleted)
     old = stored if keeps else None
     has_weights = keeps and bool(directory.checkpoints() or (old and old.checkpoint))
     finished = old is not None and old.status == "finished"
     precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
-    placement = place(config.system, precision, processes)
+    placement = Placement("cpu", 1, 0, "fp32") if elsewhere else place(config.system, precision, processes)
     if placement.processes > 1 and not processes and recipe.task_class.__module__ == "__main__":
         raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
 
+    source = None if has_weights else sources.open_source(request, stored)
     with missing_paths_explained(config), logs.remembered() as lines:
-        info = _stored_info(directory) if has_weights else recipe.describe()
+        forked = source.own if source and config.fork.source else None
+        info = _stored_info(directory) if has_weights else forked["info"] if forked else recipe.describe()
         materials = Materials.of(recipe, info)
         data = changes.fingerprints(materials)
-    code = changes.code_digests(recipe, modules)
-    changed = changes.compare(old, data, code) if old else []
+    files = changes.task_files(recipe, modules)
+    code, texts = changes.digests(files), {file.label: file.source for file in files}
+    changed = changes.compare(old, data, code) if old and old.fingerprints else []
     if changed and not has_weights and not any(journal.read(directory.journal_file)):
         keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
     if changed and not options.accept_changes:
@@ -87,11 +99,11 @@ def clear(
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
     if finished:
-        return Cleared(materials, info, placement, record, changed, False, False, lines)
+        return Cleared(materials, info, placement, record, changed, None, False, lines, texts)
 
-    labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
-    record.config = config.values | {"run": config.values["run"] | labels}  # a name outlasts the flag that gave it
-    record.bases, record.precision = config.bases, placement.precision
+    take_settings(record, config)
+    if not elsewhere:
+        record.precision = placement.precision
     timeline = Timeline.of(config.train, materials.train.size)
     record.total_steps = timeline.total_steps
     _check_points(config, timeline)
@@ -101,12 +113,20 @@ def clear(
     if not has_weights:
         Optimizers(recipe.optimizer_classes, config, materials.task)
         _rehearse(materials, info, placement)
-    if config.finetune.source:
-        _start_from_source(request, record, stored, materials if not has_weights else None, info)
-    elif not has_weights:
+    sources.note_parent(request, record, stored, is_fresh=not has_weights)
+    if config.fork.step is not None and record.source and not (has_weights and record.first_step):
+        record.first_step = inheritance.first_step(record.source, config.fork.step, timeline)
+    if not (source or has_weights):
         materials.load_pretrained()
-    transferred = bool(config.finetune.source) and not has_weights
-    return Cleared(materials, info, placement, record, changed, transferred, not keeps, lines)
+    with logs.remembered() as more:
+        inherited = sources.start_from(source, record, materials, timeline, info) if source else None
+    return Cleared(materials, info, placement, record, changed, inherited, not keeps, lines + more, texts)
+
+
+def take_settings(record: Record, config: Config) -> None:
+    """Those outside the id may differ from the last launch's. A label outlasts the flag that gave it."""
+    labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
+    record.config, record.bases = config.values | {"run": config.values["run"] | labels}, config.bases
 
 
 def _check_points(config: Config, timeline: Timeline) -> None:
@@ -123,36 +143,6 @@ def _stored_info(directory: RunDirectory) -> dict[str, Any]:
         with suppress(checkpoints.DamagedError):
             return dict(checkpoints.load(path)["info"])
     raise InputError(f"None of the checkpoints of {directory.path} opens. Restore one, or start over with --delete.")
-
-
-def _start_from_source(
-    request: Request, record: Record, stored: Record | None, fresh: Materials | None, info: dict[str, Any]
-) -> None:
-    """Record the parent and, for a run with no weights of its own yet, load the source's."""
-    finetune = request.recipe.config.finetune
-    if source := request.source:
-        if fresh or not record.source:
-            record.parent = source.parent
-            record.source = {"path": str(source.file.path), "inherited": source.inherited, "chosen": source.chosen}
-    elif stored and stored.source:
-        record.parent, record.source = stored.parent, stored.source
-    if fresh is None:
-        return
-    if record.source is None:
-        raise InputError(
-            "This config is a finetune's, and names its source only by a digest. Use `runner finetune --from`."
-        )
-    file = source.file if source else WeightsFile.read(Path(record.source["path"]))
-    if not source and file.digest() != finetune.source:
-        raise InputError(
-            f"{file.path} no longer holds the weights that this run began from. Use `runner finetune --from`."
-        )
-    record.source = record.source | transfer(file, fresh.task, finetune)
-    before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")
-    if isinstance(before, list) and isinstance(now, list) and before != now and not record.source["ignored"]:
-        log.warning(
-            "The source has other classes, yet its head was loaded, row by row. Did you mean --ignore 'head.*'?"
-        )
 
 
 def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) -> None:

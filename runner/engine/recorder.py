@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from runner.config.merged import Config, digest
+from runner.config.merged import Config
+from runner.config.values import digest
 from runner.engine import checkpoints
 from runner.engine.devices import to_device
 from runner.engine.evaluation import Scores

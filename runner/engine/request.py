@@ -1,32 +1,22 @@
 """What a command asks to be trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.config.intervals import Interval
-from runner.config.merged import as_text, differences
+from runner.config.keys import outside_the_id
 from runner.config.settings import Settings, from_stored, overlay
-from runner.config.standard import outside_the_id
+from runner.config.values import describe_differences, differences
 from runner.engine.recipe import Recipe, configure
 from runner.engine.weights import WeightsFile
-from runner.errors import InputError, abridge
-from runner.logs import Logging
+from runner.errors import InputError
 from runner.store.directory import RunDirectory
 from runner.store.run import Run
 
 
 @dataclass(frozen=True)
-class Options:
-    delete: bool = False
-    accept_changes: bool = False
-    until: Interval | None = None
-    logging: Logging = Logging()  # noqa: RUF009 (frozen)
-
-
-@dataclass(frozen=True)
 class Source:
-    """Where a new finetune takes its weights from."""
+    """Where a new finetune or fork takes its weights from."""
 
     file: WeightsFile
     parent: str
@@ -34,7 +24,9 @@ class Source:
     inherited: dict[str, Any]
     """The `config` and `bases` that the command's own settings were laid over."""
     chosen: bool
-    """As the best run, because the command named none."""
+    """As the best run, or the newest checkpoint, because the command named none."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """More for the record."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +69,3 @@ def resumption(directory: RunDirectory, modifications: Settings) -> Request:
         f"The task's options changed since run {record.id} began: {describe_differences(changed)}. "
         "Declare a new option with runner.added(default), so that earlier runs keep their ids."
     )
-
-
-def describe_differences(changed: dict[str, tuple[Any, Any]]) -> str:
-    pairs = [f"{key} {_short(old)} -> {_short(new)}" for key, (old, new) in changed.items()]
-    return abridge(pairs, 8)
-
-
-def _short(value: Any) -> str:
-    text = as_text(value)
-    return text if len(text) <= 40 else f"{text[:12]}...{text[-24:]}"

@@ -128,7 +128,8 @@ class Stepper:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "optimizer" in state:  # a finetune's first checkpoint has only weights
             self.optimizers.load_state_dict(state)
-            self.scaler.load_state_dict(state["scaler"])
+            if state["scaler"]:  # a fork's parent need not have used fp16
+                self.scaler.load_state_dict(state["scaler"])
 
 
 def _number(value: Tensor | float) -> float:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.config.merged import differences
+from runner.config.keys import names_code, outside_the_id
 from runner.config.settings import Settings, flatten, from_stored, overlay
-from runner.config.standard import names_code, outside_the_id
 from runner.config.validation import written_text
+from runner.config.values import differences
 from runner.engine import changes, checkpoints
 from runner.engine.batches import Split, open_split
 from runner.engine.devices import Placement, place
@@ -96,7 +96,9 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
         )
     recipe = configure(overlay(from_stored(config, str(path), bases), settings))
     if record and (
-        edited := changes.compare(record, record.fingerprints, changes.code_digests(recipe, set(sys.modules)))
+        edited := changes.compare(
+            record, record.fingerprints, changes.digests(changes.task_files(recipe, set(sys.modules)))
+        )
     ):
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     task = recipe.build(state["info"], needs_data=False)
@@ -118,7 +120,7 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
     )
 
 
-def weights_path(run: RunDirectory, at: str | int | None) -> Path:
+def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False) -> Path:
     saved = run.checkpoints()
     if at in (None, "best") and run.best_file.exists():
         return run.best_file
@@ -129,8 +131,9 @@ def weights_path(run: RunDirectory, at: str | int | None) -> Path:
     if at in (None, "best", "last"):  # a run that was never scored has no better weights than its last
         return saved[max(saved)]
     if not str(at).isdecimal() or int(str(at)) not in saved:
+        others = "last (best.pt has no optimizer state)" if for_fork else "best, last"
         raise InputError(
-            f"Run {run.path.name} has no checkpoint at {at}. Choose best, last or {abridge(map(str, saved), 20)}."
+            f"Run {run.path.name} has no checkpoint at {at}. Choose {others} or {abridge(map(str, saved), 20)}."
         )
     return saved[int(str(at))]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError
-from runner.store import atomic, lock
+from runner.store import atomic, labels, lock
 from runner.store.record import Record, Status
 
 
@@ -66,6 +66,16 @@ class RunDirectory:
         return self.path / "mlflow.json"
 
     @property
+    def labels_file(self) -> Path:
+        """What `runner tag` changed."""
+        return self.path / "labels.json"
+
+    @property
+    def slurm(self) -> Path:
+        """What was submitted to a cluster, and the jobs' output."""
+        return self.path / "slurm"
+
+    @property
     def artifacts(self) -> Path:
         return self.path / "artifacts"
 
@@ -95,6 +105,12 @@ class RunDirectory:
     def read(self) -> Record:
         return Record.read(self.record_file)
 
+    def labelled(self) -> Record:
+        """The record as it is shown and copied: with the edits of `runner tag`."""
+        record = self.read()
+        record.config["run"] = labels.applied(self.labels_file, record.config["run"])
+        return record
+
     def write(self, record: Record) -> None:
         record.updated = time.time()
         atomic.write_json(self.record_file, record.to_dict())
@@ -119,16 +135,18 @@ class RunDirectory:
         """Empty the directory, under its lock, and return the uuids that MLflow should retire.
 
         The record is set aside first and stays until `tidy`, so that a deletion that is cut short can be completed.
-        The lock file stays too: without it a second process could lock the run at once.
+        The lock file stays too: without it a second process could lock the run at once. So does what a job needs.
         """
         if self.exists():
             self.record_file.replace(self._deleting)
         else:
             self._deleting.touch()
         for path in self.path.iterdir():
+            if path.name in ("lock", "lock.json", self._deleting.name, self.slurm.name):
+                continue
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
-            elif path.name not in ("lock", "lock.json", self._deleting.name):
+            else:
                 path.unlink(missing_ok=True)
         with suppress(InputError):
             old = Record.read(self._deleting)

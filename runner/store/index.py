@@ -4,14 +4,16 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
 
+from runner.config.settings import flatten
+from runner.config.values import as_text, digest
 from runner.errors import InputError, RunnerError
 from runner.resources import SHIPPED
-from runner.store import tables
+from runner.store import cluster, tables
 from runner.store.directory import RunDirectory
 from runner.store.record import Record
 
@@ -31,9 +33,9 @@ class UnusableIndexError(RunnerError):
 
 @contextmanager
 def opened(root: Path) -> Iterator[sa.Connection]:
-    """An up-to-date index. Where the root's own cannot be used, one in memory gives the same answers."""
+    """An up-to-date index: the root's own, or one in memory where that cannot be used, as in a cluster job."""
     engine = None
-    if _stamps(root) or (root / "index.db").exists():
+    if not cluster.in_job() and ((root / "index.db").exists() or _stamps(root)):
         try:
             engine = _usable(root, BUSY_SECONDS)
         except UnusableIndexError as error:
@@ -48,6 +50,8 @@ def opened(root: Path) -> Iterator[sa.Connection]:
 
 def update(root: Path) -> None:
     """Bring the index up to date if that is possible. A run never fails for the index's sake."""
+    if cluster.in_job():
+        return
     try:
         _usable(root, BUSY_SECONDS).dispose()
     except (UnusableIndexError, OSError) as error:
@@ -131,10 +135,12 @@ def _migrate(connection: sa.Connection, path: Path) -> None:
 def _stamps(root: Path) -> dict[str, str]:
     stamps: dict[str, str] = {}
     for entry in os.scandir(root) if root.is_dir() else ():
-        with suppress(OSError):
-            for name in ("run.json", "mlflow.json"):
-                stat = os.stat(f"{entry.path}/{name}")  # noqa: PTH116 (Path objects would triple the time)
-                stamps[entry.name] = f"{stamps.get(entry.name, '')}{stat.st_ino}:{stat.st_mtime_ns}:{stat.st_size} "
+        try:
+            # Labels and mlflow.json are replaced by renaming, which changes the directory's own time.
+            file, folder = os.stat(f"{entry.path}/run.json"), entry.stat()  # noqa: PTH116 (a Path triples the time)
+        except OSError:
+            continue
+        stamps[entry.name] = f"{file.st_ino}:{file.st_mtime_ns}:{file.st_size}:{folder.st_mtime_ns}"
     return stamps
 
 
@@ -152,7 +158,7 @@ def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str])
             continue
         directory = RunDirectory(root / name)
         try:
-            _insert(connection, directory, directory.read(), stamp)
+            _insert(connection, directory, directory.labelled(), stamp)
         except InputError as error:
             log.warning("Leaving out a run: %s", error)
 
@@ -172,6 +178,13 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
         **{key: getattr(best, key, None) for key in ("metric", "mode", "value", "data")},
         "created": record.created,
         "mlflow_run_id": directory.delivery().get("run_id"),
+        "finetuned": record.is_finetuned,
+        "family": digest({key: value for key, value in flatten(record.identity).items() if key != "train/seed"})[:16],
+        "tags": record.config["run"]["tags"],
+        "settings": {
+            key.lower(): value if type(value) in (int, float) else as_text(value)
+            for key, value in flatten(record.config).items()
+        },
         "record": {key: value for key, value in vars(record).items() if key not in _LEFT_OUT}
         | {"best": best and vars(best)},
     }

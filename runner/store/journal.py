@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +39,17 @@ def read(path: Path, offset: int = 0) -> Iterator[Entry]:
                 yield Entry(step, moment, {key: float(value) for key, value in figures.items()}, offset)
             except (ValueError, TypeError, KeyError, AttributeError):
                 continue
+
+
+def latest(path: Path, key: str) -> tuple[int, float] | None:
+    """The step and value of a metric's last record, if that is near the journal's end."""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - 200_000, 0))
+        for line in reversed(file.readlines()):
+            with suppress(ValueError, TypeError, KeyError):
+                figures = json.loads(line)
+                return int(figures["step"]), float(figures[key])
+    return None
 
 
 def append_from_outside(path: Path, step: int, metrics: Mapping[str, float]) -> None:

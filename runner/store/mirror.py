@@ -26,7 +26,9 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEO
 
 
 class Mirror:
-    def __init__(self, target: Target, directories: Sequence[RunDirectory], follow: bool) -> None:
+    def __init__(
+        self, target: Target, directories: Sequence[RunDirectory], follow: bool, retire: Sequence[str] = ()
+    ) -> None:
         self.target = target
         self.delivered: set[str] = set()
         self.trouble: str | None = None
@@ -42,7 +44,13 @@ class Mirror:
             text=True,
         )
         # The URI may hold a password, so it is kept out of the command line.
-        orders = {"parent": os.getpid(), "root": str(target.root), "uri": target.uri, "follow": follow}
+        orders = {
+            "parent": os.getpid(),
+            "root": str(target.root),
+            "uri": target.uri,
+            "follow": follow,
+            "retire": retire,
+        }
         self._send(json.dumps(orders | {"runs": [str(directory.path) for directory in directories]}))
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -95,7 +103,7 @@ class Mirror:
 @contextmanager
 def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
     """Copy the run while the block runs. Afterwards, wait for a working MLflow but not for a dead one."""
-    if target is None:
+    if target is None or not target.is_within_reach:
         yield
         return
     mirror = Mirror(target, [directory], follow=True)
@@ -114,11 +122,18 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
             )
 
 
-def deliver(target: Target, directories: Sequence[RunDirectory]) -> Mirror:
+def deliver(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
     """Bring the copies of these runs up to date, creating the store if there is none."""
     mirror = Mirror(target, directories, follow=False)
-    mirror.finish(SYNC_STALL_SECONDS)
+    mirror.finish(stall_seconds)
     return mirror
+
+
+def retire(target: Target, uuids: Sequence[str]) -> str | None:
+    """Mark the copies of removed runs as deleted. Returns what went wrong, if anything did."""
+    mirror = Mirror(target, [], follow=False, retire=uuids)
+    mirror.finish(STALL_SECONDS)
+    return None if mirror.delivered >= set(uuids) else mirror.trouble or "it was interrupted"
 
 
 def catch_up(directory: RunDirectory, record: Record, target: Target | None) -> None:

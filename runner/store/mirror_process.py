@@ -34,7 +34,7 @@ def main() -> None:
     directories = [RunDirectory(Path(path)) for path in orders["runs"]]
     if orders["follow"]:
         _follow(target, directories[0])
-    _deliver(target, directories)
+    _deliver(target, directories, orders["retire"])
     os._exit(0)  # tearing down what MLflow imported would keep the run waiting for another second
 
 
@@ -63,12 +63,15 @@ def _follow(target: Target, directory: RunDirectory) -> None:
             ended.wait(RETRY_SECONDS)
 
 
-def _deliver(target: Target, directories: list[RunDirectory]) -> None:
+def _deliver(target: Target, directories: list[RunDirectory], removed: list[str]) -> None:
     from runner.store.mlflow_copy import Copy, Store
 
     try:
         store = Store(target, _beat)
         store.client.get_experiment_by_name("Default")  # a dead server should be waited for once, not once a run
+        for uuid in removed:
+            store.retire(uuid)
+            _report(done=uuid)
     except Exception as error:
         _report(trouble=_reason(error))
         return

@@ -10,7 +10,7 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from PIL import Image
 
-from runner.config.merged import as_text
-from runner.store import atomic, journal, tracking
+from runner.config.values import as_text, digest
+from runner.store import atomic, cluster, journal, tracking
 from runner.store.directory import RunDirectory
 from runner.store.mlflow_fields import key_for, name_of, params_of, tags_of
 from runner.store.record import Record
@@ -51,6 +51,7 @@ class Store:
             if target.uri is None:
                 _follow_move(database, self.artifacts)
         self.client = MlflowClient(uri)
+        self._sweeps: dict[tuple[str, str], str] = {}
 
     def experiment(self, name: str) -> str:
         """Its id; it is created or restored if need be."""
@@ -74,23 +75,49 @@ class Store:
         runs = self.client.search_runs(experiments, f"tags.`runner.uuid` = '{re.sub(r'[^0-9a-f]', '', uuid)}'", view)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage != "active", run.info.run_id))
 
+    def retire(self, uuid: str) -> None:
+        for run in self.tagged(uuid, ViewType.ACTIVE_ONLY):
+            self.client.delete_run(run.info.run_id)
+
+    def sweep(self, experiment: str, name: str) -> str:
+        """The id of the run under which a sweep's are nested. Of two that were created at once, the older stays."""
+        key = digest(name)[:16]
+        query = [experiment], f"tags.`runner.group` = '{key}'"
+        if (experiment, name) not in self._sweeps:
+            with self._alone():
+                mine = None
+                if not (found := self.client.search_runs(*query)):
+                    mine = self.client.create_run(experiment, tags={"runner.group": key}, run_name=name[:250])
+                    self.client.set_terminated(mine.info.run_id)
+                    found = self.client.search_runs(*query)
+                oldest = min((run.info.start_time, run.info.run_id) for run in found)[1]
+                if mine and mine.info.run_id != oldest:
+                    self.client.delete_run(mine.info.run_id)
+            self._sweeps[experiment, name] = oldest
+        return self._sweeps[experiment, name]
+
+    def _alone(self) -> AbstractContextManager[Any]:
+        """Copiers on this machine take turns. A cluster job may write nothing outside its run."""
+        return nullcontext() if cluster.in_job() else FileLock(self.target.root / ".sweeps.lock", timeout=60)
+
 
 class Copy:
     """One run's copy in one store."""
 
     def __init__(self, store: Store, directory: RunDirectory, beat: Beat) -> None:
-        self.client, self.directory, self.beat = store.client, directory, beat
-        record = directory.read()
+        self.store, self.client, self.directory, self.beat = store, store.client, directory, beat
+        record = directory.labelled()
         with self._turn():
             state = directory.delivery()
             run = self._find_or_create(store, record, state.get("run_id"))
             self.run_id: str = run.info.run_id
-            known = state.get("files", {}) if state.get("run_id") == self.run_id else {}
+            known = state if state.get("run_id") == self.run_id else {}
             self.state: dict[str, Any] = {
                 "target": store.target.public_uri,
                 "experiment_id": run.info.experiment_id,
                 "run_id": self.run_id,
-                "files": known,
+                "files": known.get("files", {}),
+                "tags": known.get("tags", ["runner.error"]),
             }
             self._save()
         # The store itself says what it has, so a store that was emptied or restored from a backup is filled again.
@@ -101,19 +128,19 @@ class Copy:
         params = [Param(key_for(key), as_text(value)[:6000]) for key, value in params_of(record).items()]
         for chunk in _chunks([param for param in params if param.key not in run.data.params], 100):
             self.client.log_batch(self.run_id, params=chunk)
-        for old in (old for uuid in record.retired for old in store.tagged(uuid, ViewType.ACTIVE_ONLY)):
-            self.client.delete_run(old.info.run_id)
+        for uuid in record.retired:
+            store.retire(uuid)
 
     def push(self, everything: bool) -> None:
         """Send what is new. Unless `everything`, files that changed again a moment after they were sent wait."""
-        record = self.directory.read()
+        record = self.directory.labelled()
         status, stamp = self.directory.status(record), tracking.stamp(self.directory, record)
         if self.state.get("stamp") == stamp:
             return
         if status == "running":
             self._set_status(status, record)
         self._send_metrics()
-        self._send_tags(tags_of(record, status, self.directory))
+        self._send_labels(record, status)
         with self._turn():
             try:
                 self._send_files(everything)
@@ -165,12 +192,20 @@ class Copy:
         self.offset = end
         self.beat()
 
+    def _send_labels(self, record: Record, status: str) -> None:
+        """Tags that people added in MLflow stay; those that the runner sent and no longer has are removed."""
+        tags = tags_of(record, status, self.directory)
+        if sweep := record.config["run"].get("sweep"):
+            tags["mlflow.parentRunId"] = self.store.sweep(self.state["experiment_id"], sweep)
+        for key in [key for key in self.state["tags"] if key in self.tags and key not in tags]:
+            self.client.delete_tag(self.run_id, key)
+            del self.tags[key]
+        self.state["tags"] = sorted(tags)
+        self._send_tags(tags)
+
     def _send_tags(self, tags: dict[str, str]) -> None:
         for chunk in _chunks([RunTag(key, value) for key, value in tags.items() if self.tags.get(key) != value], 100):
             self.client.log_batch(self.run_id, tags=chunk)
-        for key in [key for key in self.tags if key not in tags and key.startswith("runner.error")]:
-            self.client.delete_tag(self.run_id, key)
-            del self.tags[key]
         self.tags |= tags
 
     @cached_property

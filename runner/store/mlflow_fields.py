@@ -4,9 +4,9 @@ import hashlib
 import re
 from typing import Any
 
-from runner.config.merged import as_text
+from runner.config.keys import outside_the_id
 from runner.config.settings import flatten
-from runner.config.standard import outside_the_id
+from runner.config.values import as_text
 from runner.store.directory import RunDirectory
 from runner.store.record import Record
 
@@ -37,6 +37,7 @@ def tags_of(record: Record, status: str, directory: RunDirectory) -> dict[str, s
     tags |= {key: value or "true" for key, _, value in (tag.partition("=") for tag in record.config["run"]["tags"])}
     tags |= {
         "mlflow.runName": name_of(record),
+        "mlflow.note.content": record.config["run"].get("note"),
         "mlflow.source.name": attempt.get("command"),
         "mlflow.source.type": "LOCAL",
         "mlflow.source.git.commit": git.get("commit"),

@@ -1,4 +1,4 @@
-"""What a hash of the config cannot see: the command, the commit, the packages and the machine."""
+"""What a hash of the config cannot see: the command, the code, the packages and the machine."""
 
 import importlib.metadata
 import os
@@ -8,6 +8,10 @@ import socket
 import subprocess
 import sys
 import time
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +24,45 @@ from runner.store.directory import RunDirectory
 MAX_DIFF_CHARACTERS = 5_000_000
 
 
-def record_attempt(directory: RunDirectory, number: int, project: Path) -> dict[str, Any]:
-    """Describe this launch, and keep its uncommitted changes and package list among the run's artifacts."""
-    packages = _packages()
-    _keep(directory, "packages", number, ".txt", "".join(f"{name}=={version}\n" for name, version in packages.items()))
-    git = None
-    if commit := _git(project, "rev-parse", "HEAD").strip():
+@dataclass(frozen=True)
+class Origin:
+    """The command and the repository when the command was given, which for a cluster job is long before it runs."""
+
+    command: str
+    git: dict[str, Any] | None
+    diff: str
+
+    @classmethod
+    def now(cls, project: Path) -> "Origin":
+        program = Path(sys.argv[0])
+        command = shlex.join(redact(["runner" if program.name == "__main__.py" else program.name, *sys.argv[1:]]))
+        found = _git(project, "rev-parse", "--show-toplevel", "HEAD", "--abbrev-ref", "HEAD").splitlines()
+        if len(found) != 3:
+            return cls(command, None, "")
+        top, commit, branch = found
         diff = _git(project, "diff", "HEAD", "--no-color", "--no-ext-diff")
-        _keep(directory, "git", number, ".diff", redact(diff[:MAX_DIFF_CHARACTERS]))
-        git = {"commit": commit, "branch": _git(project, "branch", "--show-current").strip(), "dirty": bool(diff)}
-    program = Path(sys.argv[0])
+        git = {"commit": commit, "branch": "" if branch == "HEAD" else branch, "dirty": bool(diff), "top": top}
+        return cls(command, git, redact(diff[:MAX_DIFF_CHARACTERS]))
+
+
+def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: Mapping[str, str]) -> dict[str, Any]:
+    """Describe this launch, and keep its task's code, uncommitted changes and packages among the run's artifacts."""
+    packages = _packages()
+    _keep(directory, "packages.txt", number, "".join(f"{name}=={version}\n" for name, version in packages.items()))
+    if origin.git:
+        _keep(directory, "git.diff", number, origin.diff)
+    if (code := redact(dict(code))) != sources(directory):
+        with atomic.replacing(directory.artifacts / "code.zip") as file, zipfile.ZipFile(file, "w") as archive:
+            for name, text in code.items():
+                archive.writestr(name, text, zipfile.ZIP_DEFLATED)
     return {
         "time": time.time(),
-        "command": shlex.join(redact(["runner" if program.name == "__main__.py" else program.name, *sys.argv[1:]])),
+        "command": origin.command,
         "directory": str(Path.cwd()),
         "host": socket.gethostname(),
         "pid": os.getpid(),
-        "git": git,
+        "job": os.environ.get("SLURM_JOB_ID"),
+        "git": origin.git,
         "python": platform.python_version(),
         "packages": {
             name: packages[name] for name in ("runner", "torch", "torchvision", "timm", "numpy") if name in packages
@@ -45,16 +71,31 @@ def record_attempt(directory: RunDirectory, number: int, project: Path) -> dict[
     }
 
 
+def kept(directory: RunDirectory, name: str, number: int) -> Path | None:
+    """The `packages.txt` or `git.diff` that held at this launch."""
+    return next((path for n in range(number, 0, -1) if (path := _numbered(directory, name, n)).exists()), None)
+
+
+def sources(directory: RunDirectory) -> dict[str, str]:
+    """By file, the code of a user's task at the latest launch."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
+        return {name: archive.read(name).decode() for name in archive.namelist()}
+    return {}
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _keep(directory: RunDirectory, stem: str, number: int, suffix: str, text: str) -> None:
+def _keep(directory: RunDirectory, name: str, number: int, text: str) -> None:
     """A later launch gets a numbered file of its own, if it has something new to say."""
-    paths = [directory.artifacts / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in range(number, 0, -1)]
-    latest = next((path for path in paths if path.exists()), None)
+    latest = kept(directory, name, number)
     if latest is None or latest.read_bytes() != text.encode(errors="backslashreplace"):
-        atomic.write_text(paths[0], text)
+        atomic.write_text(_numbered(directory, name, number), text)
+
+
+def _numbered(directory: RunDirectory, name: str, number: int) -> Path:
+    return directory.artifacts / (name.replace(".", f"-{number}.") if number > 1 else name)
 
 
 def _packages() -> dict[str, str]:

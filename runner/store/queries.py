@@ -1,6 +1,8 @@
 """Questions about the runs of a root, answered from the index."""
 
-from collections import defaultdict
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,36 +10,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from runner.errors import InputError, abridge, suggest
-from runner.store import index
+from runner.store import index, lock
 from runner.store.directory import RunDirectory
-from runner.store.record import Best, Record
+from runner.store.filters import EVERY, Filter
+from runner.store.record import Record
 from runner.store.run import Run
 from runner.store.tables import runs, scores
-
-
-@dataclass(frozen=True)
-class Filter:
-    """Which runs a query is about. What is None does not narrow it."""
-
-    status: str | None = None
-    experiment: str | None = None
-    task: str | None = None
-    finetuned: bool | None = None
-    like: Best | None = None
-    """Only runs whose scores can be compared with this one."""
-
-    def clauses(self) -> list[Any]:
-        stored_status = "running" if self.status == "crashed" else self.status
-        wanted = {runs.c.status: stored_status, runs.c.experiment: self.experiment, runs.c.task: self.task}
-        clauses = [column == value for column, value in wanted.items() if value is not None]
-        if self.finetuned is not None:
-            clauses.append(runs.c.parent.is_not(None) if self.finetuned else runs.c.parent.is_(None))
-        if self.like:
-            clauses += [runs.c.data == self.like.data, runs.c.metric == self.like.metric]
-        return clauses
-
-
-EVERY = Filter()
 
 
 @dataclass(frozen=True)
@@ -46,43 +24,64 @@ class Ranking:
 
     metric: str
     runs: list[Run]
+    count: int
+    """Of the whole set."""
+    next_best: Run | None
+    """The first that is not listed."""
 
 
-def list_runs(root: Path, where: Filter = EVERY) -> list[Run]:
+@dataclass(frozen=True)
+class Seeds:
+    """Comparable runs that differ only in their seed."""
+
+    metric: str
+    mode: str
+    runs: list[Run]
+    """Best first."""
+    values: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values)
+
+    @property
+    def spread(self) -> float | None:
+        """The sample's standard deviation."""
+        return statistics.stdev(self.values) if len(self.values) > 1 else None
+
+
+def list_runs(root: Path, where: Filter = EVERY, limit: int | None = None) -> list[Run]:
     """Newest first."""
+    query = sa.select(runs.c.directory).where(*where.clauses()).order_by(runs.c.created.desc())
     with index.opened(root) as connection:
-        rows = connection.execute(sa.select(runs).where(*where.clauses()).order_by(runs.c.created.desc())).all()
-    return [run for row in rows if where.status in (None, (run := _run(root, row)).status)]
+        return _load(connection, root, _fitting(connection, root, query, where)[:limit])
 
 
 def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = EVERY) -> list[Ranking]:
     """The best of each set of comparable runs, by each run's own metric unless one is named. Newest set first."""
-    query = (
-        sa.select(runs.c.directory, runs.c.data, scores.c.metric, scores.c.mode, scores.c.value)
-        .join(scores, scores.c.directory == runs.c.directory)
-        .where(scores.c.metric == (metric.removeprefix("val/") if metric else runs.c.metric), *where.clauses())
-        .order_by(runs.c.created.desc())
-    )
+    rankings = []
     with index.opened(root) as connection:
-        sets = defaultdict(list)
-        for row in connection.execute(query):
-            sets[row.data, row.metric, row.mode].append(row)
-        if metric and not sets:
-            known = connection.scalars(sa.select(scores.c.metric).distinct()).all()
-            if known and metric not in known:
-                raise InputError(f"No run has the score {metric}. {suggest(metric, known)}")
-        rankings = []
-        for (_, name, mode), rows in sets.items():
-            ranking = Ranking(name, [])
-            rows.reverse()  # the sort is stable, so of equal scores the oldest run stays ahead
-            for row in sorted(rows, key=lambda row: row.value, reverse=mode == "max"):
-                run = _run(root, connection.execute(sa.select(runs).where(runs.c.directory == row.directory)).one())
-                if where.status in (None, run.status):
-                    ranking.runs.append(run)
-                if len(ranking.runs) == top:
-                    break
-            rankings.append(ranking)
-    return [ranking for ranking in rankings if ranking.runs]
+        for rows in _comparable(connection, root, metric, where):
+            found = _load(connection, root, rows[: top + 1])
+            rankings.append(Ranking(rows[0].metric, found[:top], len(rows), next(iter(found[top:]), None)))
+    return rankings
+
+
+def rank_across_seeds(root: Path, metric: str | None, top: int, where: Filter = EVERY) -> list[list[Seeds]]:
+    """For each set of comparable runs, the configs with the best mean."""
+    rankings = []
+    with index.opened(root) as connection:
+        for rows in _comparable(connection, root, metric, where):
+            name, mode, families = rows[0].metric, rows[0].mode, defaultdict(list)
+            for row in rows:
+                families[row.family].append(row)
+            ordered = sorted(
+                families.values(), key=lambda some: statistics.fmean(r.value for r in some), reverse=mode == "max"
+            )
+            rankings.append(
+                [Seeds(name, mode, _load(connection, root, some), [r.value for r in some]) for some in ordered[:top]]
+            )
+    return rankings
 
 
 def find(root: Path, reference: str) -> RunDirectory:
@@ -117,5 +116,51 @@ def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
         return dict(connection.execute(query.order_by(runs.c.created.desc()).limit(500)).all())
 
 
-def _run(root: Path, row: Any) -> Run:
-    return Run.of(RunDirectory(root / row.directory), Record.from_dict(row.record), row.mlflow_run_id)
+def starting_with(root: Path, start: str) -> list[tuple[str, str]]:
+    """The ids and names that a word can be completed to, each with a few words about its run."""
+    query = sa.select(runs.c.id, runs.c.name, runs.c.task, runs.c.status).order_by(runs.c.created.desc())
+    with index.opened(root) as connection:
+        rows = connection.execute(query).all()
+    labelled = ((label, row) for row in rows for label in (row.id, row.name))
+    return [(label, f"{row.task}, {row.status}") for label, row in labelled if label and label.startswith(start)]
+
+
+def _comparable(connection: sa.Connection, root: Path, metric: str | None, where: Filter) -> list[list[Any]]:
+    """The rows of each set, best first."""
+    metric = metric and metric.removeprefix("val/")
+    query = (
+        sa.select(runs.c.directory, runs.c.data, runs.c.family, scores.c.metric, scores.c.mode, scores.c.value)
+        .join(scores, scores.c.directory == runs.c.directory)
+        .where(scores.c.metric == (metric or runs.c.metric), *where.clauses())
+        .order_by(runs.c.created.desc())
+    )
+    sets: dict[tuple[str, str, str], deque[Any]] = defaultdict(deque)
+    for row in _fitting(connection, root, query, where):
+        _, data, _, name, mode, _ = row
+        sets[data, name, mode].appendleft(row)
+    if metric and not sets:
+        known = connection.scalars(sa.select(scores.c.metric).distinct()).all()
+        if known and metric not in known:
+            raise InputError(f"No run has the score {metric}. {suggest(metric, known)}")
+    # The sort is stable, so of equal scores the oldest run stays ahead.
+    return [sorted(rows, key=lambda row: row[-1], reverse=mode == "max") for (_, _, mode), rows in sets.items()]
+
+
+def _fitting(connection: sa.Connection, root: Path, query: Any, where: Filter) -> list[Any]:
+    rows = list(connection.execute(query))
+    for condition in () if rows else where.conditions:
+        condition.require_known(connection)
+    if where.status in ("running", "crashed"):  # only the lock tells these apart
+        return [row for row in rows if lock.is_held(root / row.directory) == (where.status == "running")]
+    return rows
+
+
+def _load(connection: sa.Connection, root: Path, rows: Iterable[Any]) -> list[Run]:
+    names, found = [row.directory for row in rows], {}
+    for start in range(0, len(names), 500):
+        query = sa.select(runs.c.directory, runs.c.record, runs.c.mlflow_run_id)
+        for name, record, mlflow_run_id in connection.execute(
+            query.where(runs.c.directory.in_(names[start : start + 500]))
+        ):
+            found[name] = Run.of(RunDirectory(root / name), Record.from_dict(record), mlflow_run_id)
+    return [found[name] for name in names if name in found]  # another process may have seen one go

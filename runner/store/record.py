@@ -55,9 +55,11 @@ class Record:
     """The newest checkpoint's file name."""
     best: Best | None = None
     parent: str | None = None
-    """The id of the run, or the path of the file, that this run was finetuned from."""
+    """The id of the run, or the path of the file, that this run was finetuned or forked from."""
     source: dict[str, Any] | None = None
     """That file, the config it gave, and which weights were loaded, ignored, missing and unused."""
+    first_step: int = 0
+    """The step that a fork began at."""
     precision: str = "fp32"
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)
@@ -68,6 +70,8 @@ class Record:
     """Each launch: its command line, code, packages and hardware."""
     tracking: str | None = None
     """The MLflow URI last used, without its password; None for the root's own store."""
+    untracked: bool = False
+    """The last launch had MLflow switched off."""
     created: float = field(default_factory=time.time)
     updated: float = field(default_factory=time.time)
 
@@ -87,6 +91,15 @@ class Record:
         known = {key: value for key, value in stored.items() if key in cls.__dataclass_fields__}
         known["best"] = stored.get("best") and Best(**stored["best"])
         return cls(**known)
+
+    @property
+    def is_fork(self) -> bool:
+        return "fork" in self.identity
+
+    @property
+    def is_finetuned(self) -> bool:
+        """Whether its weights go back to a finetune, its own or that of a run that it was forked from."""
+        return bool((self.source or {}).get("finetuned")) if self.is_fork else self.parent is not None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = sa.MetaData()
 
@@ -24,7 +24,12 @@ runs = sa.Table(
     sa.Column("data", sa.Text),
     sa.Column("created", sa.Float, nullable=False),
     sa.Column("mlflow_run_id", sa.Text),
+    sa.Column("finetuned", sa.Boolean, nullable=False),
+    sa.Column("family", sa.Text, nullable=False),  # the same for runs that differ only in their seed
+    sa.Column("tags", sa.JSON, nullable=False),
+    sa.Column("settings", sa.JSON, nullable=False),  # by lower-case section/key; numbers, or text as one writes it
     sa.Column("record", sa.JSON, nullable=False),
+    sa.Index("ix_runs_stamp", "directory", "stamp"),  # every query reads all stamps, and should not read all rows
 )
 
 # One row for each figure of a run's best evaluation.

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.secrets import MASK, redact
+from runner.config.values import digest
 from runner.errors import InputError
+from runner.store import cluster, labels
 from runner.store.directory import RunDirectory
 from runner.store.record import Record
 
@@ -34,6 +36,11 @@ class Target:
         if self.uri is None:
             return self.root / "mlflow" / "mlflow.db"
         return Path(self.uri.removeprefix(SQLITE)) if self.uri.startswith(SQLITE) and "?" not in self.uri else None
+
+    @property
+    def is_within_reach(self) -> bool:
+        """SQLite is unsafe from several hosts, so a cluster job copies its run only to a server."""
+        return not (cluster.in_job() and (self.uri is None or self.uri.startswith("sqlite")))
 
     def __str__(self) -> str:
         return str(self.public_uri or self.database)
@@ -69,11 +76,17 @@ def choose_for_sync(directory: RunDirectory, record: Record, uri: str | None = N
     return choose(directory.root, uri or configured, record.tracking) or Target(directory.root, None)
 
 
+def is_switched_off(directory: RunDirectory, record: Record) -> bool:
+    """Whether the run is to stay out of MLflow until someone syncs it."""
+    return not directory.delivery() and (record.untracked or str(record.config["tracking"]["mlflow"]).lower() in OFF)
+
+
 def stamp(directory: RunDirectory, record: Record) -> list[Any]:
     """Changes whenever there is something new to copy."""
     files = [directory.journal_file, directory.log_file, *directory.artifacts.rglob("[!.]*")]
     sizes = [path.stat().st_size for path in files if path.is_file()]
-    return [record.uuid, record.updated, directory.status(record), len(sizes), sum(sizes)]
+    edits = digest(labels.edits(directory.labels_file))[:8]
+    return [record.uuid, record.updated, directory.status(record), len(sizes), sum(sizes), edits]
 
 
 def is_behind(directory: RunDirectory, record: Record, target: Target) -> bool:

@@ -14,12 +14,14 @@ from pathlib import Path
 
 from runner.errors import InputError, RunnerError
 from runner.orphans import die_with
-from runner.store import mirror, queries, tracking
+from runner.store import cluster, mirror, queries, syncing, tracking
 from runner.store.directory import RunDirectory
 
 HOST = "127.0.0.1"
 FIRST_PORT = 5000
 START_SECONDS = 180
+FOLLOW_SECONDS = 20
+CLOCK_SKEW_SECONDS = 600  # between the hosts of a cluster, or lost to a slow copy
 
 
 def runs_table(server: str, root: Path, target: tracking.Target) -> str:
@@ -64,17 +66,24 @@ def serving(root: Path, target: tracking.Target, port: int | None) -> Iterator[t
             server.wait()
 
 
+def keep_up(root: Path, target: tracking.Target, server: subprocess.Popen[bytes]) -> int:
+    """Until the server ends, copy the runs that have no copier of their own: those of cluster jobs."""
+    while True:
+        since = time.time() - CLOCK_SKEW_SECONDS
+        with suppress(subprocess.TimeoutExpired):
+            return server.wait(FOLLOW_SECONDS)
+        lively = [
+            RunDirectory(run.dir) for run in queries.list_runs(root) if run.status == "running" or run.updated > since
+        ]
+        in_jobs = [directory for directory in lively if cluster.has_been_a_job(directory)]
+        if behind := syncing.behind(in_jobs, target):
+            mirror.deliver(target, behind, mirror.SYNC_STALL_SECONDS)
+
+
 def _catch_up(root: Path, target: tracking.Target) -> None:
     """Copy what the store lacks of its runs. Opening it also creates it, or mends it after a move."""
-    behind = []
-    for run in queries.list_runs(root):
-        directory = RunDirectory(run.dir)
-        record = directory.read()
-        switched_off = str(record.config["tracking"]["mlflow"]).lower() in tracking.OFF and not directory.delivery()
-        belongs = not switched_off and tracking.choose_for_sync(directory, record) == target
-        if belongs and tracking.is_behind(directory, record, target):
-            behind.append(directory)
-    mirror.deliver(target, behind)
+    directories = [RunDirectory(run.dir) for run in queries.list_runs(root)]
+    mirror.deliver(target, syncing.behind(directories, target), mirror.SYNC_STALL_SECONDS)
 
 
 def _free_port(asked: int | None) -> int:

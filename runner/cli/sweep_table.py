@@ -1,0 +1,116 @@
+"""The table of a sweep: live on a terminal, and once more as its result."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from runner.cli.printing import note, print_json, print_table, table_lines
+from runner.config.values import short
+from runner.store.cluster import QueuedJob
+from runner.store.directory import RunDirectory
+from runner.store.run import Run
+from runner.sweep.plan import Plan, Trial
+from runner.sweep.pool import Pool
+
+REFRESH_SECONDS = 1.0
+STARTING = ("new", "crashed")  # what a run looks like until its process has taken the lock
+
+
+class SweepTable:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.jobs: dict[RunDirectory, QueuedJob] = {}
+        self.errors: dict[RunDirectory, str] = {}
+        self._actions: dict[RunDirectory, str] = {}
+
+    def foresee(self, todo: Sequence[Trial], delete: bool) -> None:
+        """For a dry run: add what would be done."""
+        self._actions = {trial.directory: "skip" for trial in self.plan.trials}
+        for trial in todo:
+            status = self._status(trial)
+            begun = "wait" if status == "running" else "start over" if delete else "resume"
+            self._actions[trial.directory] = "train" if status == "new" else begun
+
+    def print(self, as_json: bool) -> None:
+        if as_json:
+            print_json([self._json(trial) for trial in self.plan.trials])
+            return
+        rows = [self._row(trial) for trial in self.plan.trials]
+        kept = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+        print_table(kept, [[row[name] for name in kept] for row in rows])
+        if any(row["status"] == "paused" and not row["best"] and not row["job"] for row in rows):
+            note("Some runs paused before their first evaluation. For scores, make --until a multiple of eval/every.")
+
+    @contextmanager
+    def live(self, quiet: bool) -> Iterator[Callable[[Pool], None]]:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        console, due = Console(file=sys.stderr, highlight=False), 0.0
+        if quiet or not (sys.stderr.isatty() and console.is_interactive):
+            yield lambda pool: None
+            return
+
+        def show(pool: Pool) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due, self.errors = time.monotonic() + REFRESH_SECONDS, pool.errors
+                screen.update(Text("\n".join(self._lines(pool, console.height - 4)), no_wrap=True), refresh=True)
+
+        with Live(console=console, auto_refresh=False, transient=True) as screen:
+            console.show_cursor()  # a kill would leave it hidden
+            yield show
+
+    def _lines(self, pool: Pool, most: int) -> list[str]:
+        """Of a sweep that is taller than the terminal, the points around those that are training."""
+        trials, active = self.plan.trials, {job.trial.directory for job in pool.running}
+        first = next((number for number, trial in enumerate(trials) if trial.directory in active), 0)
+        start = max(min(first - most // 3, len(trials) - most), 0)
+        rows = []
+        for trial in trials[start : start + max(most, 1)]:
+            row = {name: value for name, value in self._row(trial).items() if name not in ("job", "would", "error")}
+            rows.append(
+                row | {"status": "starting"} if trial.directory in active and row["status"] in STARTING else row
+            )
+        counts = Counter(training=len(active), waiting=len(pool.waiting), failed=len(pool.errors))
+        counts["done"] = len(trials) - counts.total()
+        summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+        return [*table_lines([list(rows[0]), *(list(row.values()) for row in rows)]), summary]
+
+    def _status(self, trial: Trial) -> str:
+        record = trial.record()
+        status = trial.directory.status(record) if record else "new"
+        return "failed" if trial.directory in self.errors and status != "crashed" else status
+
+    def _row(self, trial: Trial) -> dict[str, Any]:
+        record, status, loss = trial.record(), self._status(trial), trial.latest_loss()
+        step = record and max(record.step, loss[0] if loss and status == "running" else 0)
+        job, error = self.jobs.get(trial.directory), self.errors.get(trial.directory)
+        return {
+            "id": trial.directory.path.name,
+            **trial.values,
+            "status": status,
+            "job": job and f"{job.id} {job.state}",
+            "would": self._actions.get(trial.directory),
+            "step": f"{step}/{record.total_steps}" if record else None,
+            "loss": loss and loss[1],
+            "best": record and record.best and f"{record.best.metric} {record.best.value:.4g}",
+            "error": error and short(error, 90),
+        }
+
+    def _json(self, trial: Trial) -> dict[str, Any]:
+        directory, job = trial.directory, self.jobs.get(trial.directory)
+        unborn = {
+            "id": directory.path.name,
+            "step": 0,
+            "best": None,
+            "error": None,
+            "config": trial.request.recipe.config.values,
+        }
+        run = Run.read(directory).to_json() if trial.record() else unborn
+        run |= {"status": self._status(trial), "error": self.errors.get(directory, run["error"])}
+        return run | {"point": trial.values, "job": job and vars(job), "would": self._actions.get(directory)}

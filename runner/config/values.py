@@ -1,0 +1,56 @@
+"""A config as it is stored: plain values by section. Commands that only look at runs need nothing heavier."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from runner.config.keys import outside_the_id
+from runner.config.settings import flatten
+from runner.errors import abridge
+
+Values = dict[str, dict[str, Any]]
+
+
+def digest(value: Any) -> str:
+    """SHA-256 of a value's canonical JSON."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def differences(before: Values, after: Values) -> dict[str, tuple[Any, Any]]:
+    """The settings whose values differ; None stands for one that a side lacks."""
+    old, new = flatten(before), flatten(after)
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def describe_differences(changed: dict[str, tuple[Any, Any]]) -> str:
+    return abridge((f"{key} {short(old)} -> {short(new)}" for key, (old, new) in changed.items()), 8)
+
+
+def varying(configs: Sequence[Values]) -> list[str]:
+    """The settings that differ among the configs, labels aside: first those that all have, and those in the id."""
+    flats = [flatten(config) for config in configs]
+    keys = [key for key in dict.fromkeys(key for flat in flats for key in flat) if not key.startswith("run/")]
+    found = [key for key in keys if any(flat.get(key) != flats[0].get(key) for flat in flats)]
+    return sorted(found, key=lambda key: (outside_the_id(key), any(key not in flat for flat in flats)))
+
+
+def short(value: Any, most: int = 40) -> str:
+    text = as_text(value)
+    return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
+
+
+def as_text(value: Any, quoted: bool = False) -> str:
+    """A stored value as one would write it. With `quoted`, text that an INI file would misread gets quotes."""
+    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        texts = [as_text(item) for item in value]
+        return ", ".join(_quote(text) if re.search(r"""[\s,'"#;]|^\[|^$""", text) else text for text in texts) or "[]"
+    if isinstance(value, str):
+        misread = re.search(r"""(^|\s)[#;]|^[\s'"]|\s$|^(none|null|)$""", value, re.IGNORECASE)
+        return _quote(value) if quoted and misread else value
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _quote(text: str) -> str:
+    return f"'{text}'" if '"' in text else f'"{text}"'

@@ -1,0 +1,61 @@
+"""What SLURM knows about runs. A job is named after its run's directory, so the queue itself is the only state."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from runner.errors import RunnerError
+from runner.store.directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    """In SLURM's words, such as PENDING or RUNNING."""
+
+
+def in_job() -> bool:
+    """Also in a job that someone submitted with a script of their own."""
+    return "SLURM_JOB_ID" in os.environ
+
+
+def has_been_a_job(directory: RunDirectory) -> bool:
+    return directory.slurm.is_dir() or any(attempt.get("job") for attempt in directory.read().attempts)
+
+
+def job_name(directory: RunDirectory) -> str:
+    return f"runner-{directory.path.name}-{hashlib.sha256(bytes(directory.root)).hexdigest()[:6]}"
+
+
+def queued(directories: Iterable[RunDirectory], must_know: bool = True) -> dict[RunDirectory, QueuedJob]:
+    """The jobs of these runs that wait, run or are just ending."""
+    by_name = {job_name(directory): directory for directory in directories if directory.slurm.is_dir()}
+    if not (by_name and shutil.which("squeue")):
+        return {}
+    try:
+        listing = ask("squeue", "--all", "--noheader", "--format=%i %T %j", seconds=120 if must_know else 3)
+    except RunnerError:
+        if must_know:
+            raise
+        return {}
+    rows = (line.split(maxsplit=2) for line in listing.splitlines())
+    return {by_name[row[2]]: QueuedJob(row[0], row[1]) for row in rows if len(row) == 3 and row[2] in by_name}
+
+
+def ask(*command: str, seconds: float = 120) -> str:
+    """Run one of SLURM's commands, without the filters that a user's environment may set for it."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=seconds, env=environment
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RunnerError(f"SLURM's {command[0]} did not answer ({error}). Repeat this when it does.") from None
+    if done.returncode:
+        reason = (done.stderr.strip().splitlines() or ["no reason given"])[-1]
+        raise RunnerError(f"SLURM's {command[0]} failed ({reason}). Repeat this when the cluster answers.")
+    return done.stdout

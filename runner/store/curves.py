@@ -1,0 +1,78 @@
+"""A journal's curves, thinned as they are read, so that any length fits in the same memory."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from runner.errors import InputError, suggest
+from runner.store import journal
+from runner.store.directory import RunDirectory
+
+MAX_SPANS = 1000
+MAX_METRICS = 24
+
+Point = tuple[int, float]
+
+
+@dataclass
+class Curve:
+    """The lowest and the highest point of each span of steps, so that a spike survives."""
+
+    count: int = 0
+    """Of the points that were added."""
+    _width: int = 1
+    _spans: dict[int, list[Point]] = field(default_factory=dict)
+    _ends: list[Point] = field(default_factory=list)
+
+    def add(self, step: int, value: float) -> None:
+        self.count += 1
+        self._ends[1:] = [(step, value)]  # the first and the last point are always kept
+        self._place((step, value))
+        while len(self._spans) > MAX_SPANS:
+            points, self._spans, self._width = self.points(), {}, self._width * 2
+            for point in points:
+                self._place(point)
+
+    def points(self) -> list[Point]:
+        return sorted({*self._ends, *(point for span in self._spans.values() for point in span)})
+
+    def _place(self, point: Point) -> None:
+        span = self._spans.setdefault(point[0] // self._width, [point, point])
+        if point[1] < span[0][1]:
+            span[0] = point
+        elif point[1] > span[1][1]:
+            span[1] = point
+
+
+def read(directories: Sequence[RunDirectory], wanted: Sequence[str]) -> dict[str, dict[RunDirectory, Curve]]:
+    """By metric and run. `wanted` holds names, with or without their `train/` or `val/`, or patterns with `*`.
+
+    With none, it is the training loss and each run's validation metric.
+    """
+    names = wanted or ["train/loss", *(f"val/{d.read().config['eval']['metric']}" for d in directories)]
+    chosen: dict[str, bool] = {}
+    curves: dict[str, dict[RunDirectory, Curve]] = {}
+    for directory in directories:
+        own: dict[str, Curve] = {}
+        for entry in journal.read(directory.journal_file):
+            for key, value in entry.metrics.items():
+                if key not in chosen:
+                    chosen[key] = any(_matches(key, name) for name in names)
+                if chosen[key] and math.isfinite(value):
+                    (own.get(key) or own.setdefault(key, Curve())).add(entry.step, value)
+            if len(own) > MAX_METRICS:
+                raise InputError(f"More than {MAX_METRICS} metrics fit --metric. Narrow it.")
+        for key, curve in own.items():
+            curves.setdefault(key, {})[directory] = curve
+    for name in wanted:
+        if not any(_matches(key, name) for key in curves):
+            raise InputError(f"No finite point of {name} has been recorded. {suggest(name, chosen.keys() - {name})}")
+    if not curves:
+        raise InputError("No loss or score has been recorded yet, so there is nothing to plot.")
+    return dict(sorted(curves.items(), key=lambda item: [not _matches(item[0], name) for name in names]))
+
+
+def _matches(key: str, name: str) -> bool:
+    return name in (key, re.sub("^(train|val)/", "", key)) or ("*" in name and fnmatchcase(key, name))

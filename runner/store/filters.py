@@ -1,0 +1,145 @@
+"""Which runs a query is about. Whatever people write here reaches SQLite as a bound value, never as SQL."""
+
+import math
+import operator
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from runner.errors import InputError, suggest
+from runner.store.record import Best
+from runner.store.tables import runs, scores
+
+MAX_CONDITIONS = 200
+_ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FORM = re.compile(r'\s*([^<>=!~"]*[^<>=!~"\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>=])(.*)', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """On a setting, on a score of the best weights, or on `step`. A run that lacks it fits no condition on it."""
+
+    key: str
+    relation: str
+    text: str
+
+    @classmethod
+    def parse(cls, written: str) -> "Condition":
+        if not (match := _FORM.fullmatch(written)):
+            raise InputError(
+                f"Cannot read --where {written!r}. Write a setting or a score, one of = != < <= > >= ~, and a value, "
+                "all in quotes: --where 'optim/lr<0.01'."
+            )
+        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", match[3].strip())
+        condition = cls(match[1], "=" if match[2] == "==" else match[2], text)
+        if condition.relation in _ORDERINGS and condition.number is None:
+            raise InputError(
+                f"--where {written!r}: {match[2]} needs a number, not {text!r}. Give each condition its own --where."
+            )
+        return condition
+
+    @property
+    def number(self) -> float | None:
+        with suppress(ValueError):
+            return None if math.isnan(number := float(self.text)) else number
+        return None
+
+    @property
+    def score(self) -> str:
+        return self.key.removeprefix("val/").removeprefix("best/")
+
+    def clause(self) -> Any:
+        if self.key == "step":
+            return self._holds(runs.c.step)
+        own = scores.alias()
+        as_score = sa.exists().where(own.c.directory == runs.c.directory, own.c.metric == self.score)
+        as_score = as_score.where(self._holds(own.c.value))
+        return sa.or_(self._holds(_setting(self.key)), as_score) if "/" in self.key else as_score
+
+    def require_known(self, connection: sa.Connection) -> None:
+        """A misspelt key should not look like an empty answer."""
+        names = list(connection.scalars(sa.select(scores.c.metric).distinct()))
+        if self.key == "step" or self.score in names:
+            return
+        if connection.scalar(sa.select(sa.exists().where(_setting(self.key).is_not(None)))):
+            return
+        latest = connection.scalars(sa.select(runs.c.settings).order_by(runs.c.created.desc()).limit(200))
+        if keys := {key for settings in latest for key in settings}:
+            ending = [key for key in keys if key.endswith(f"/{self.key.lower()}")]
+            hint = f"Did you mean {min(ending)}?" if ending else suggest(self.key, [*keys, *names, "step"])
+            raise InputError(f"--where: no run has the setting or score {self.key}. {hint}")
+
+    def _holds(self, value: Any) -> Any:
+        if self.relation in _ORDERINGS:  # to SQLite, any text is greater than any number
+            return sa.and_(sa.func.typeof(value) != "text", _ORDERINGS[self.relation](value, self.number))
+        text = sa.func.lower(value, type_=sa.Text)
+        if self.relation == "~":
+            return sa.func.instr(text, sa.func.lower(self.text)) > 0
+        equal = text == sa.func.lower(self.text)
+        if self.number is not None:
+            equal = sa.or_(equal, value == self.number)
+        return equal if self.relation == "=" else sa.not_(equal)
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A run must fit all of it. What is None or empty does not narrow it."""
+
+    status: str | None = None
+    experiment: str | None = None
+    task: str | None = None
+    finetuned: bool | None = None
+    like: Best | None = None
+    """Only runs whose scores can be compared with this one."""
+    sweep: str | None = None
+    parent: str | None = None
+    tags: tuple[str, ...] = ()
+    """`key` also finds `key=value`."""
+    conditions: tuple[Condition, ...] = ()
+    newer_than: float | None = None
+    """Seconds since the run began."""
+    older_than: float | None = None
+
+    def clauses(self) -> list[Any]:
+        if len(self.tags) + len(self.conditions) > MAX_CONDITIONS:
+            raise InputError(f"There are more than {MAX_CONDITIONS} tags and conditions. Leave some out.")
+        wanted = [
+            (runs.c.status, "running" if self.status == "crashed" else self.status),
+            (runs.c.experiment, self.experiment),
+            (runs.c.task, self.task),
+            (runs.c.finetuned, self.finetuned),
+            (runs.c.parent, self.parent),
+            (_setting("run/sweep"), self.sweep),
+        ]
+        clauses = [column == value for column, value in wanted if value is not None]
+        if self.like:
+            clauses += [runs.c.data == self.like.data, runs.c.metric == self.like.metric]
+        if self.newer_than is not None:
+            clauses.append(runs.c.created >= time.time() - self.newer_than)
+        if self.older_than is not None:
+            clauses.append(runs.c.created < time.time() - self.older_than)
+        return [*clauses, *map(_has_tag, self.tags), *(condition.clause() for condition in self.conditions)]
+
+
+EVERY = Filter()
+
+
+def _setting(key: str) -> Any:
+    return sa.func.json_extract(runs.c.settings, f'$."{key.lower()}"')
+
+
+def _has_tag(wanted: str) -> Any:
+    tag = sa.func.json_each(runs.c.tags).table_valued("value")
+    return (
+        sa.exists().select_from(tag).where(sa.or_(tag.c.value == wanted, sa.func.instr(tag.c.value, f"{wanted}=") == 1))
+    )

@@ -1,0 +1,1 @@
+"""Grids of runs, and sending runs to a SLURM cluster."""

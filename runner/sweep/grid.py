@@ -1,0 +1,80 @@
+"""From `--grid` options to runs."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.keys import outside_the_id
+from runner.config.settings import Setting, Settings, Text, flatten, overlay
+from runner.config.validation import written_text
+from runner.config.values import digest
+from runner.errors import InputError
+
+MAX_POINTS = 10_000
+_VALUE = re.compile(r"""((?:"[^"]*"|'[^']*'|\[[^]]*\]|[^,"'\[])*)(?:,|$)""")
+
+Axes = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Point:
+    values: dict[str, str]
+    """Its place on each axis, as written."""
+    settings: Settings
+
+
+def parse(options: Sequence[str]) -> Axes:
+    """Commas separate the values, except inside quotes or brackets."""
+    axes: Axes = {}
+    for option in options:
+        if not (match := re.fullmatch(r"\s*([^/=\s]+/[^=]*[^=\s])\s*=(.*\S)\s*", option, re.DOTALL)):
+            raise InputError(
+                f"Cannot read --grid {option!r}. Write section/key=a,b,c, as in --grid optim/lr=1e-3,3e-4."
+            )
+        key = match[1].lower()
+        if key in axes:
+            raise InputError(f"--grid names {key} twice. Give all its values in one, with commas between them.")
+        if outside_the_id(key, patience=True):
+            raise InputError(
+                f"--grid {key}: that is outside the id, so its values would all be one run. Set it with -m."
+            )
+        axes[key] = _values(key, match[2])
+    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise InputError(f"The grid has {count:,} points, and a sweep takes {MAX_POINTS:,}. Leave some values out.")
+    return axes
+
+
+def points(settings: Settings, axes: Axes) -> list[Point]:
+    """The last axis changes fastest. With a `run/name`, each point is named after it and its values."""
+    found, name = [], written_text(settings, "run/name")
+    for combination in itertools.product(*axes.values()):
+        values = dict(zip(axes, combination, strict=True))
+        own = {key: Setting(Text(value), "--grid") for key, value in values.items()}
+        if name:
+            parts = (f"{key.partition('/')[2]}={Path(value).name or value}" for key, value in values.items())
+            own["run/name"] = Setting("-".join([name, *parts]), "--grid")
+        found.append(Point(values, overlay(settings, own)))
+    return found
+
+
+def name_for(settings: Settings, axes: Axes, identity: dict[str, Any]) -> str:
+    """The default does not depend on the axes' values, so a grid that grows stays one sweep."""
+    fixed = {key: value for key, value in flatten(identity).items() if key.lower() not in axes}
+    keys = "-".join(sorted(key.partition("/")[2] for key in axes))[:60]
+    return written_text(settings, "run/sweep") or written_text(settings, "run/name") or f"{keys}-{digest(fixed)[:6]}"
+
+
+def _values(key: str, text: str) -> list[str]:
+    values, position = [], 0
+    while position < len(text):
+        if not (match := _VALUE.match(text, position)):
+            raise InputError(f"--grid {key}: a quote or a bracket in {text!r} is not closed.")
+        values.append(match[1].strip())
+        position = match.end()
+    if not all(values):
+        raise InputError(f"--grid {key}: one of the values is empty. Remove a comma, or write none.")
+    return values

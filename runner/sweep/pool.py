@@ -1,0 +1,124 @@
+"""Train a sweep's points on this machine, a few at a time. The runs' locks divide the work between sweeps."""
+
+import dataclasses
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.engine import signals
+from runner.engine.options import Options
+from runner.errors import LockedError
+from runner.resources import python_command
+from runner.store import lock
+from runner.store.directory import RunDirectory
+from runner.sweep.plan import Trial, describe
+from runner.sweep.slots import Slot
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+LAST_LINES = 15  # of the output of a point that failed before it had a train.log
+
+
+@dataclass(frozen=True)
+class Running:
+    trial: Trial
+    slot: Slot
+    process: subprocess.Popen[bytes]
+
+
+class Pool:
+    def __init__(self, trials: Sequence[Trial], slots: Sequence[Slot], options: Options) -> None:
+        self.waiting, self.options = list(trials), options
+        self.running: list[Running] = []
+        self.errors: dict[RunDirectory, str] = {}
+        self._free, self._began = list(slots), time.time()
+
+    def run(self, show: Callable[["Pool"], None]) -> int:
+        """Until no point is left, here or elsewhere. Returns the number of the signal that stopped it, or 0."""
+        with tempfile.TemporaryDirectory(prefix="runner-") as folder, signals.catching() as stop:
+            scratch, told = Path(folder), False
+            try:
+                while self.running or (self.waiting and not stop.number):
+                    if not stop.number:
+                        self._fill(scratch)
+                    elif not told:
+                        told = True
+                        for job in self.running:
+                            job.process.send_signal(signal.SIGTERM)
+                    show(self)
+                    time.sleep(POLL_SECONDS)
+                    for job in [job for job in self.running if job.process.poll() is not None]:
+                        self._collect(job, scratch)
+            finally:
+                for job in self.running:
+                    job.process.kill()
+                    job.process.wait()
+            return stop.number
+
+    def _fill(self, scratch: Path) -> None:
+        for trial in list(self.waiting):
+            if not self._free:
+                return
+            if lock.is_held(trial.directory.path):
+                continue
+            self.waiting.remove(trial)
+            if not self._was_seen_to(trial):
+                self.running.append(self._start(trial, self._free.pop(0), scratch))
+
+    def _was_seen_to(self, trial: Trial) -> bool:
+        """By another process, since this sweep began."""
+        record, until = trial.record(), self.options.until
+        if record is None or record.updated < self._began:
+            return False
+        if record.status == "failed":
+            self.errors[trial.directory] = record.error or "it failed"
+            return True
+        had_its_time = record.status == "paused" and until is not None and until.unit == "second"
+        return had_its_time or not trial.needs_training(until)
+
+    def _start(self, trial: Trial, slot: Slot, scratch: Path) -> Running:
+        name = trial.directory.path.name
+        log.info("Training %s: %s", name, describe(trial.values))
+        with (scratch / f"{name}.log").open("wb") as output:
+            process = subprocess.Popen(
+                [*python_command("runner.sweep.trial_process"), str(scratch / name)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C reaches it once, through this process
+            )
+        assert process.stdin
+        quietly = dataclasses.replace(self.options, logging=dataclasses.replace(self.options.logging, quiet=True))
+        with suppress(BrokenPipeError), process.stdin:
+            pickle.dump((os.getpid(), trial.directory.root, trial.settings, quietly, slot), process.stdin)
+        return Running(trial, slot, process)
+
+    def _collect(self, job: Running, scratch: Path) -> None:
+        self.running.remove(job)
+        self._free.append(job.slot)
+        code, directory = job.process.returncode, job.trial.directory
+        name, record = directory.path.name, job.trial.record()
+        if code == LockedError.exit_code:
+            self.waiting.append(job.trial)
+        elif code == 0 or (-code if code < 0 else code - 128) in signals.STOPPING:
+            best = record and record.best and f", {record.best.metric} {record.best.value:.4g}"
+            log.info(
+                "Run %s is %s%s.", name, f"{record.status} at step {record.step}" if record else "not begun", best or ""
+            )
+        else:
+            report = scratch / name
+            ending = f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"it exited with {code}"
+            self.errors[directory] = report.read_text() if report.exists() else ending
+            lines = (scratch / f"{name}.log").read_text(errors="replace").splitlines()[-LAST_LINES:]
+            logged = record and record.status == "failed" and record.updated > self._began
+            details = f"{self.errors[directory]} (see {directory.log_file})" if logged else "\n".join(lines) or ending
+            log.warning("Run %s failed, at %s: %s", name, describe(job.trial.values), details)

@@ -1,0 +1,39 @@
+"""Divide this machine's GPUs and cores among the jobs of a sweep."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Slot:
+    gpus: list[str]
+    cores: list[int]
+
+    def occupy(self) -> None:
+        """Confine this process and its children. Call it before torch is imported."""
+        if self.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        if self.cores:
+            os.environ.setdefault("OMP_NUM_THREADS", str(len(self.cores)))
+            if hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(0, self.cores)
+
+
+def divide(jobs: int, gpu_count: int) -> list[Slot]:
+    """A lone job gets the machine as it is."""
+    if jobs == 1:
+        return [Slot([], [])]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [name.strip() for name in visible.split(",")] if visible else list(map(str, range(gpu_count)))
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    return [Slot(_share(gpus[:gpu_count], job, jobs), _share(cores, job, jobs)) for job in range(jobs)]
+
+
+def _share(things: Sequence[T], job: int, jobs: int) -> list[T]:
+    """As many for each, so that the points are trained alike. Where there are too few, jobs double up."""
+    each = len(things) // jobs
+    return list(things[job * each : (job + 1) * each] if each else things[job % max(len(things), 1) :][:1])

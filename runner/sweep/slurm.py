@@ -1,0 +1,154 @@
+"""Submit runs to SLURM through submitit, each as one job that resumes it."""
+
+import logging
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from filelock import FileLock
+
+from runner.config.secrets import MASK
+from runner.engine import changes, preparing, submission
+from runner.engine.options import Options
+from runner.engine.request import Request
+from runner.errors import InputError, LockedError
+from runner.store import cluster, index, lock, tracking
+from runner.store.cluster import QueuedJob
+from runner.store.directory import RunDirectory
+from runner.store.provenance import Origin
+from runner.store.record import Record
+from runner.sweep.slurm_job import Work
+
+log = logging.getLogger(__name__)
+
+GPU_CORES = 4  # for a process with a GPU, unless slurm/cpus says otherwise
+
+
+def submit(requests: Sequence[Request], options: Options, at_once: int | None = None) -> dict[RunDirectory, QueuedJob]:
+    """Each unfinished run's job, new or not. Every run is checked before any is submitted."""
+    submitit = _submitit()
+    jobs = cluster.queued(request.directory for request in requests)
+    for directory, job in jobs.items():
+        if options.delete:
+            raise LockedError(f"Run {directory.path.name} is SLURM job {job.id}. Cancel that first: scancel {job.id}")
+        log.info("Run %s is already job %s (%s), so it is not submitted again.", directory.path.name, job.id, job.state)
+    checked = [(request, _check(request, options)) for request in requests if request.directory not in jobs]
+    new: list[QueuedJob] = []
+    try:
+        for request, record in checked:
+            directory = request.directory
+            if preparing.prepare(request, options, record).status == "finished":
+                log.info("Run %s is already finished, so there is nothing to submit.", record.id)
+                continue
+            after = new[-at_once] if at_once and len(new) >= at_once else None
+            directory.slurm.mkdir(exist_ok=True)
+            with FileLock(directory.slurm / "lock"):  # the same command in another terminal
+                if not (found := cluster.queued([directory]).get(directory)):
+                    new.append(found := _submit(submitit, request, options, after))
+                    log.info("Submitted run %s as job %s.", record.id, found.id)
+                jobs[directory] = found
+    finally:
+        for root in {request.directory.root for request, _ in checked if request.directory.exists()}:
+            index.update(root)
+    return jobs
+
+
+def _submitit() -> ModuleType:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise InputError("--slurm needs sbatch and srun, which are not on the PATH. Run this on a login node.")
+    os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")  # importing it would close the log's handlers
+    try:
+        import submitit
+    except ImportError:
+        raise InputError("--slurm needs submitit. Install it: pip install submitit") from None
+    return submitit
+
+
+def _check(request: Request, options: Options) -> Record:
+    lock.refuse_if_held(request.directory.path)
+    if any(mark in str(request.directory.root) for mark in "%\\'\"\n"):
+        raise InputError(
+            f"SLURM would misread the %, backslash or quote in {request.directory.root}. Choose another --root."
+        )
+    tracking.choose(request.directory.root, request.recipe.config.tracking.mlflow)
+    try:
+        return preparing.check(request, options)
+    except InputError as error:
+        if "does not exist" in str(error) or "is not set" in str(error):
+            error.add_note("If only the nodes can see the data, set slurm/check=false.")
+        raise
+
+
+def _submit(submitit: ModuleType, request: Request, options: Options, after: QueuedJob | None) -> QueuedJob:
+    directory, recipe, wanted = request.directory, request.recipe, request.recipe.config.slurm
+    files, code = changes.project_files(recipe), directory.slurm / "submission.json"
+    modules, sources = {f.module: str(f.path) for f in files}, {str(f.path): f.source for f in files}
+    submission.Submission(Origin.now(changes.project_folder(recipe)), modules, sources).write(code)
+
+    executor = submitit.SlurmExecutor(directory.slurm, python=f"{shlex.quote(sys.executable)} -P")
+    executor.update_parameters(**_parameters(request, after))
+    # What the check accepted is in the record, and a requeued job must not accept more.
+    work = Work(directory, options.until, options.accept_changes and not wanted.check, options.logging, wanted.requeues)
+    variables = {submission.VARIABLE: str(code), "SBATCH_JOB_NAME": cluster.job_name(directory)}
+    uri = recipe.config.tracking.mlflow
+    if uri and MASK in str(recipe.config.values["tracking"]["mlflow"]) and MASK not in uri:
+        variables["MLFLOW_TRACKING_URI"] = uri  # a password travels in the job's environment, and is never stored
+    try:
+        with _environment(variables, without=_overruling(request)):
+            return QueuedJob(executor.submit(work).job_id, "PENDING")
+    except submitit.core.utils.FailedJobError as error:
+        reason = " ".join(str(error).replace("sbatch: error: ", "").split())
+        raise InputError(f"SLURM refused run {directory.path.name}: {reason}. Change the [slurm] section.") from None
+
+
+def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
+    wanted, processes = request.recipe.config.slurm, request.recipe.config.system.processes
+    on_each_node = wanted.gpus or (1 if processes == "auto" else processes)
+    # On one node the runner starts its own ranks, which meet on loopback. On several, each rank is a SLURM task.
+    tasks = on_each_node if wanted.nodes > 1 else 1
+    further: dict[str, Any] = {"signal": f"USR1@{min(math.ceil(wanted.grace.amount), 65535)}", "requeue": True}
+    further |= {"dependency": f"afterany:{after.id}"} if after else {}
+    further |= {name: value or True for name, _, value in (option.partition("=") for option in wanted.options)}
+    return {
+        "job_name": cluster.job_name(request.directory),
+        **{key: getattr(wanted, key) for key in ("partition", "nodes", "account", "qos", "constraint")},
+        "time": math.ceil(wanted.time.amount / 60),
+        "ntasks_per_node": tasks,
+        "gpus_per_node": wanted.gpus or None,
+        "cpus_per_task": (cpus := (wanted.cpus or (GPU_CORES if wanted.gpus else 1)) * on_each_node // tasks),
+        "mem": wanted.memory,
+        "setup": wanted.setup.splitlines() if wanted.setup else None,
+        "wckey": None,
+        "stderr_to_stdout": True,
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],  # srun does not inherit the latter
+        "additional_parameters": further,
+    }
+
+
+def _overruling(request: Request) -> list[str]:
+    """The variables that would win over the config, or that describe the job from which this one is submitted."""
+    wanted = request.recipe.config.slurm
+    names = [f"SBATCH_{key.upper()}" for key in ("partition", "account", "qos", "constraint") if getattr(wanted, key)]
+    outer = [name for name in os.environ if re.match(r"SLURM_(?!CONF|CLUSTERS)|SUBMITIT_(?!LOG)", name)]
+    return [*names, "SBATCH_TIMELIMIT", "SBATCH_SIGNAL", *(outer if cluster.in_job() else ())]
+
+
+@contextmanager
+def _environment(variables: dict[str, str], without: Sequence[str]) -> Iterator[None]:
+    """sbatch hands its own environment to the job."""
+    before = dict(os.environ)
+    for name in without:
+        os.environ.pop(name, None)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

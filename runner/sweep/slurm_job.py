@@ -1,0 +1,84 @@
+"""What runs inside a SLURM job: resume the run, and go back into the queue if the job ends before the run does."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+from runner.config.intervals import Interval
+from runner.engine import failures, signals
+from runner.engine.options import Options
+from runner.errors import LockedError, RunnerError
+from runner.logs import Logging, also_to
+from runner.store import cluster, lock
+from runner.store.directory import RunDirectory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Work:
+    """submitit pickles this, and calls it in each of the job's tasks."""
+
+    directory: RunDirectory
+    until: Interval | None
+    accept_changes: bool
+    logging: Logging
+    requeues: int
+
+    def __call__(self) -> None:
+        self.logging.apply()
+        leads, began_at = os.environ.get("SLURM_PROCID", "0") == "0", self.directory.read().step
+        try:
+            with signals.exiting():
+                number = self._train()
+        except SystemExit as stop:  # signalled before or after the training itself
+            number = stop.code - 128 if isinstance(stop.code, int) and stop.code > 128 else 0
+        except Exception as error:
+            print(f"Error: {failures.describe(error)}", file=sys.stderr)
+            if leads and not isinstance(error, LockedError):
+                self._record(error)
+            sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
+        for stopping in signals.STOPPING:
+            signal.signal(stopping, signal.SIG_IGN)
+        if number and leads and self.directory.read().status != "finished":
+            with also_to(self.directory.log_file):
+                self._requeue(number, began_at)
+
+    def _train(self) -> int:
+        import submitit
+
+        if submitit.JobEnvironment().num_tasks > 1:
+            submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+        from runner.engine.launch import launch
+        from runner.engine.request import resumption
+
+        options = Options(False, self.accept_changes, self.until, self.logging)
+        return launch(lambda: resumption(self.directory, {}), options).signal
+
+    def _record(self, error: Exception) -> None:
+        """Nobody watches a job, so an error before the first step has to show in `runner ls` too."""
+        with suppress(RunnerError, OSError), lock.holding(self.directory.path):
+            record = self.directory.read()
+            if record.status not in ("finished", "failed"):
+                record.status, record.error = "failed", failures.summarise(error)
+                self.directory.write(record)
+
+    def _requeue(self, number: int, began_at: int) -> None:
+        job = os.environ["SLURM_JOB_ID"]
+        state = cluster.ask("scontrol", "show", "job", job)
+        preempted = re.search(r"\bPreemptTime=\d", state)
+        if "JobState=RUNNING" not in state or not (preempted or number == signal.SIGUSR1):
+            return  # it was cancelled, or SLURM is requeueing it by itself
+        if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= self.requeues:
+            log.warning("Job %s has used up slurm/requeues (%d). Repeat the command to go on.", job, self.requeues)
+        elif not preempted and self.directory.read().step == began_at:
+            log.warning("Job %s ended before it took a step, so it is not requeued. Raise slurm/time.", job)
+        else:
+            log.info(
+                "Job %s %s, so it goes back into the queue.", job, "is preempted" if preempted else "is out of time"
+            )
+            cluster.ask("scontrol", "requeue", job)

@@ -1,0 +1,30 @@
+"""The process that trains one point of a sweep. Its parent pickles the orders to its stdin."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from runner.engine import failures, signals
+from runner.errors import RunnerError
+from runner.orphans import die_with
+
+
+def main() -> None:
+    parent, root, settings, options, slot = pickle.load(sys.stdin.buffer)
+    die_with(parent)
+    slot.occupy()
+    options.logging.apply()
+    try:
+        with signals.exiting():
+            from runner.engine.launch import launch
+            from runner.engine.request import training
+
+            number = launch(lambda: training(root, settings), options).signal
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        print(failures.describe(error), file=sys.stderr)
+        Path(sys.argv[1]).write_text(failures.summarise(error), errors="backslashreplace")
+        sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
+    sys.exit(128 + number if number else os.EX_OK)
