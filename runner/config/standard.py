@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from runner.config.intervals import OFF, Interval
 from runner.config.ramps import Point
@@ -267,6 +267,12 @@ class SystemSection(Section):
     """`auto` is one for each visible GPU, or one on the CPU."""
     workers: Literal["auto"] | Annotated[NonNegativeInt, Field(le=1024)] = "auto"
     """Loader workers of each process. `auto` is none on the CPU, and the spare cores (up to 8) beside a GPU."""
+    cache: Literal["auto", "off"] | ByteSize = "auto"
+    """Memory on each machine for decoded images, such as `8 GB`. `auto` is a quarter of what is free."""
+    compile: bool = False
+    """Run the task's parts through `torch.compile`."""
+    channels_last: Literal["auto"] | bool = "auto"
+    """Lay convolutions out with the channels innermost. `auto` does on a GPU in half precision, if the task allows."""
     deterministic: bool = False
     """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
 

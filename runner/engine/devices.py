@@ -13,7 +13,7 @@ from torch import Tensor
 
 from runner.config.standard import SystemSection
 from runner.errors import InputError
-from runner.store.provenance import usable_cores
+from runner.store.machine import usable_cores, usable_memory
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -55,6 +55,12 @@ def place(system: SystemSection, precision: str, processes: int | None = None) -
         raise InputError("train/precision = fp16 needs a GPU. On the CPU use fp32 or bf16.")
     spare_cores = 0 if kind == "cpu" else min(max(usable_cores() // here - 1, 1), 8)
     return Placement(kind, processes, spare_cores if system.workers == "auto" else system.workers, precision)
+
+
+def cache_bytes(system: SystemSection) -> int:
+    """The share of `system/cache` of one of this machine's ranks."""
+    whole = usable_memory() // 4 if system.cache == "auto" else 0 if system.cache == "off" else system.cache
+    return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from runner.config.intervals import Interval
 from runner.config.settings import Settings
 from runner.engine import seeding
 from runner.engine.batches import Split, open_split
-from runner.engine.devices import Placement
+from runner.engine.devices import Placement, cache_bytes
 from runner.engine.recipe import Recipe
 from runner.engine.task import Task, defines
 from runner.errors import InputError
@@ -45,6 +45,7 @@ class Materials:
             if not defines(task_class, method):
                 raise InputError(f"The task {name} has no {method} method. Add one; see runner.Task.")
         task, seed = recipe.build(info), recipe.config.train.seed
+        task.cache_bytes = cache_bytes(recipe.config.system)
         if (train := open_split(task, "train", seed)) is None:
             raise InputError(f"{name}.dataset('train') returned None. Return the training set.")
         return cls(recipe, task, train, open_split(task, "val", seed))

@@ -27,7 +27,7 @@ from runner.errors import RunFailedError
 from runner.logs import Logging
 from runner.resources import python_command
 from runner.store import atomic
-from runner.store.provenance import usable_cores
+from runner.store.machine import usable_cores
 
 GRACE_SECONDS = 4.0
 """How long the other ranks have to end by themselves after one has failed."""

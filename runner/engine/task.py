@@ -36,8 +36,12 @@ class Task(nn.Module):
     lower_is_better: ClassVar[tuple[str, ...]] = ()
     loss_weights: ClassVar[Mapping[str, float | str]] = {}
     """The defaults of `[loss]`; other terms weigh 1. A task that lists its terms here must list them all."""
+    channels_last: ClassVar[bool] = False
+    """Whether convolutions may give maps with the channels innermost, which is quicker on a GPU and breaks `.view`."""
 
     progress = Progress()
+    cache_bytes = 0
+    """The memory that this process's data sets may fill with decoded samples. It is set before `dataset` is called."""
     _built_in_eval_mode: tuple[str, ...] = ()  # the parts that the constructor left so
     _logged: dict[str, Any] | None = None  # a dict only while the runner calls `forward`
 
@@ -145,6 +149,18 @@ class Task(nn.Module):
     def graph(self) -> Graph | None:
         """What `runner export` writes as ONNX."""
         return None
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """What `system/compile` does: compile each part that has weights, in place, so that no weight is renamed.
+
+        `forward` itself stays as it is, because it sees the step and labels of every length.
+        """
+        parts = list(self.children())
+        for part in parts:
+            if type(part).forward is nn.Module.forward:  # a list or a dict of parts
+                parts += part.children()
+            elif any(True for _ in part.parameters()):
+                part.compile(*args, **kwargs)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Record a training figure that is no loss, as `train/<name>`. Call it from `forward`."""

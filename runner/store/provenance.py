@@ -20,6 +20,7 @@ import psutil
 from runner.config.secrets import redact
 from runner.store import atomic
 from runner.store.directory import RunDirectory
+from runner.store.machine import usable_cores
 
 MAX_DIFF_CHARACTERS = 5_000_000
 
@@ -81,10 +82,6 @@ def sources(directory: RunDirectory) -> dict[str, str]:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
         return {name: archive.read(name).decode() for name in archive.namelist()}
     return {}
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _keep(directory: RunDirectory, name: str, number: int, text: str) -> None:
