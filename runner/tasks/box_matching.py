@@ -1,15 +1,13 @@
 """Match a detector's records to their truth at one IoU, by the rules of the Pascal VOC challenge."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Record = dict[str, Any]
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
+from runner.tasks.box_columns import Flags, Floats, Found, Integers, Objects, Record, columns
+
+__all__ = ["Floats", "Integers", "Matches", "Record", "confusion", "match", "match_columns"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Matches:
     """A split's detections, best first, without those that fell on a difficult object or a crowd."""
 
     scores: Floats
-    hits: NDArray[np.bool_]
+    hits: Flags
     labels: Integers
     images: Integers  # positions among the records
     objects: Integers  # (images, classes): how many there are to find
@@ -36,67 +34,86 @@ class Matches:
 
 def match(records: Sequence[Record], classes: Sequence[str], iou: float = 0.5) -> Matches:
     """A detection goes to the object of its class that it overlaps most; only the best one of each object is a hit."""
-    ids = {name: number for number, name in enumerate(classes)}
-    objects = np.zeros((len(records), len(classes)), np.int64)
-    parts = []
-    for position, record in enumerate(records):
-        truth, (boxes, scores, labels) = _Truth(record, ids), _detections(record, ids)
-        objects[position] = np.bincount(truth.labels[truth.counts], minlength=len(classes))
-        hits, ignored = np.zeros(len(boxes), bool), np.zeros(len(boxes), bool)
-        if len(truth.boxes) and len(boxes):
-            ious, inside = _overlaps(boxes, truth.boxes)
-            same = labels[:, None] == truth.labels
-            ious = ious * (same & ~truth.crowd)
-            nearest, close = ious.argmax(1), ious.max(1) >= iou
-            claims = np.flatnonzero(close & truth.counts[nearest])
-            hits[claims[np.unique(nearest[claims], return_index=True)[1]]] = True
-            ignored = (close & truth.difficult[nearest]) | (~hits & ((inside >= iou) & same & truth.crowd).any(1))
-        parts.append([column[~ignored] for column in (scores, hits, labels, np.full(len(boxes), position))])
-    scores, hits, labels, images = (np.concatenate(column) for column in zip(*parts, strict=True))
-    order = np.argsort(-scores, kind="stable")
-    return Matches(scores[order], hits[order], labels[order], images[order], objects)
+    return match_columns(*columns(records, classes), (len(records), len(classes)), iou)
+
+
+def match_columns(truth: Objects, found: Found, shape: tuple[int, int], iou: float = 0.5) -> Matches:
+    """`shape` is the number of records and of classes."""
+    nearest, in_crowd = _nearest(truth, found, shape, iou)
+    order = np.argsort(-found.scores, kind="stable")
+    close = order[nearest[order] >= 0]  # best first, so that the first claim on an object wins
+    claims = close[truth.counts[nearest[close]]]
+    hits = np.zeros(len(order), bool)
+    hits[claims[np.unique(nearest[claims], return_index=True)[1]]] = True
+    ignored = in_crowd & ~hits
+    ignored[close] |= truth.difficult[nearest[close]]
+    kept = order[~ignored[order]]
+    objects = np.zeros(shape, np.int64)
+    np.add.at(objects, (truth.images[truth.counts], truth.labels[truth.counts]), 1)
+    return Matches(found.scores[kept], hits[kept], found.labels[kept], found.images[kept], objects)
 
 
 def confusion(records: Sequence[Record], classes: Sequence[str], threshold: float, iou: float = 0.5) -> Integers:
     """Counts by true class (rows) and predicted class; the last row is background, and the last column missed."""
-    ids, nothing = {name: number for number, name in enumerate(classes)}, len(classes)
+    (truth, found), nothing = columns(records, classes), len(classes)
+    kept = np.flatnonzero(found.scores >= threshold)
+    kept = kept[np.lexsort((-found.scores[kept], found.images[kept]))]  # by image, then best first
+    ends = np.arange(1, len(records))
+    detections = np.split(kept, np.searchsorted(found.images[kept], ends))
+    objects = np.split(np.arange(len(truth.images)), np.searchsorted(truth.images, ends))
     counts = np.zeros((nothing + 1, nothing + 1), np.int64)
-    for record in records:
-        truth, (boxes, scores, labels) = _Truth(record, ids), _detections(record, ids)
-        boxes, labels = boxes[scores >= threshold], labels[scores >= threshold]
-        ious, inside = _overlaps(boxes, truth.boxes)
-        excused = ((ious >= iou) & truth.difficult | (inside >= iou) & truth.crowd).any(1)
-        unfound, unused = truth.counts.copy(), np.ones(len(boxes), bool)
+    for rows, true_rows in zip(detections, objects, strict=True):
+        labels, true_labels = found.labels[rows], truth.labels[true_rows]
+        ious, inside = _overlaps(found.boxes[rows, None], truth.boxes[true_rows])
+        excused = ((ious >= iou) & truth.difficult[true_rows] | (inside >= iou) & truth.crowd[true_rows]).any(1)
+        unfound, unused = truth.counts[true_rows], np.ones(len(rows), bool)
         # Pairs of one class go first, so that a right detection is never blamed on a neighbour of another class.
-        pairs = np.argwhere((ious >= iou) & truth.counts).tolist()
-        for found, true in sorted(pairs, key=lambda pair: labels[pair[0]] != truth.labels[pair[1]]):
-            if unused[found] and unfound[true]:
-                unused[found] = unfound[true] = False
-                counts[truth.labels[true], labels[found]] += 1
-        np.add.at(counts[:, nothing], truth.labels[unfound], 1)
+        pairs = np.argwhere((ious >= iou) & unfound).tolist()
+        for detection, true in sorted(pairs, key=lambda pair: labels[pair[0]] != true_labels[pair[1]]):
+            if unused[detection] and unfound[true]:
+                unused[detection] = unfound[true] = False
+                counts[true_labels[true], labels[detection]] += 1
+        np.add.at(counts[:, nothing], true_labels[unfound], 1)
         np.add.at(counts[nothing], labels[unused & ~excused], 1)
     return counts
 
 
-class _Truth:
-    def __init__(self, record: Record, ids: dict[str, int]) -> None:
-        truth = record["truth"]
-        self.boxes = np.array(truth["boxes"], np.float64).reshape(-1, 4)
-        self.labels = np.array([ids[name] for name in truth["labels"]], np.int64)
-        self.difficult, self.crowd = np.array(truth["difficult"], bool), np.array(truth["crowd"], bool)
-        self.counts = ~(self.difficult | self.crowd)
+def _nearest(truth: Objects, found: Found, shape: tuple[int, int], iou: float) -> tuple[Integers, Flags]:
+    """For each detection: the object that it overlaps most, or -1 if none by `iou`, and whether it lies in a crowd."""
+    count = len(found.scores)
+    nearest, best, in_crowd = np.full(count, -1), np.zeros(count), np.zeros(count, bool)
+    for rows, true_rows in _pairs(truth, found, shape):
+        ious, inside = _overlaps(found.boxes[rows], truth.boxes[true_rows])
+        crowd = truth.crowd[true_rows]
+        in_crowd[rows[crowd & (inside >= iou)]] = True
+        closer = ~crowd & (ious >= iou) & (ious > best[rows])  # of equal overlaps, the first object's stands
+        nearest[rows[closer]], best[rows[closer]] = true_rows[closer], ious[closer]
+    return nearest, in_crowd
 
 
-def _detections(record: Record, ids: dict[str, int]) -> tuple[Floats, Floats, Integers]:
-    scores = np.array(record["scores"], np.float64)
-    order = np.argsort(-scores, kind="stable")
-    labels = np.array([ids[name] for name in record["labels"]], np.int64)
-    return np.array(record["boxes"], np.float64).reshape(-1, 4)[order], scores[order], labels[order]
+def _pairs(truth: Objects, found: Found, shape: tuple[int, int]) -> Iterator[tuple[Integers, Integers]]:
+    """The rows of detections, each beside the first object of its image and class, then beside the second, and so on.
+
+    All pairs at once would take gigabytes where images hold hundreds of objects of one class.
+    """
+    true_groups, groups = (each.images * shape[1] + each.labels for each in (truth, found))
+    by_group = np.argsort(true_groups, kind="stable")
+    sizes = np.bincount(true_groups, minlength=shape[0] * shape[1])
+    starts, sizes = (np.cumsum(sizes) - sizes)[groups], sizes[groups]
+    rows = np.arange(len(groups))
+    for place in range(sizes.max(initial=0)):
+        rows = rows[sizes[rows] > place]
+        yield rows, by_group[starts[rows] + place]
 
 
 def _overlaps(found: Floats, true: Floats) -> tuple[Floats, Floats]:
-    """IoU, and the share of the detection inside the true box; (found, true). VOC counts both edge pixels."""
-    corners = np.maximum(found[:, None, :2], true[:, :2]), np.minimum(found[:, None, 2:], true[:, 2:])
-    shared = (corners[1] - corners[0] + 1).clip(min=0).prod(-1)
-    own, other = ((boxes[:, 2:] - boxes[:, :2] + 1).clip(min=1).prod(-1) for boxes in (found, true))
-    return shared / (own[:, None] + other - shared), shared / own[:, None]
+    """IoU, and the share of the detection inside the true box, of (..., 4) corners that broadcast."""
+    corners = np.maximum(found[..., :2], true[..., :2]), np.minimum(found[..., 2:], true[..., 2:])
+    shared = _pixels(*corners, least=0)
+    own, other = (_pixels(boxes[..., :2], boxes[..., 2:], least=1) for boxes in (found, true))
+    return shared / (own + other - shared), shared / own
+
+
+def _pixels(start: Floats, end: Floats, least: int) -> Floats:
+    sides = np.maximum(end - start + 1, least)  # VOC counts both edge pixels
+    return sides[..., 0] * sides[..., 1]

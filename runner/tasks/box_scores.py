@@ -1,12 +1,13 @@
 """The scores of a detector's records: COCO's, Pascal VOC's, and those of the best threshold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import hotcoco
 import numpy as np
 
-from runner.tasks.box_matching import Floats, Matches, Record, match
+from runner.tasks.box_columns import Floats, Found, Objects, Record, columns
+from runner.tasks.box_matching import Matches, match_columns
 
 IOU_50, IOU_75 = 0, 5  # places among COCO's thresholds .50, .55, ... .95
 AREAS = ("small", "medium", "large")
@@ -15,7 +16,9 @@ LIMITS = (1, 10, 100)  # detections of a class in an image
 
 def all_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
     """The headline scores come first. A class with no object to find has no AP and is in no mean."""
-    coco, matches = coco_scores(records, classes), match(records, classes)
+    truth, found = columns(records, classes)
+    coco = _coco_scores(records, classes, truth, found)
+    matches = match_columns(truth, found, (len(records), len(classes)))
     return (
         {key: coco[key] for key in ("map", "map50", "map75")} | voc_scores(matches) | at_best_threshold(matches) | coco
     )
@@ -23,27 +26,26 @@ def all_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, f
 
 def coco_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
     """COCO's twelve numbers, less those of a size that no object has, and each class's AP."""
-    ids = {name: number for number, name in enumerate(classes, 1)}
-    # pycocotools breaks ties between scores by image id.
-    records = sorted(records, key=lambda record: (isinstance(record["image_id"], str), record["image_id"]))
-    truths: list[dict[str, Any]] = []
-    detections: list[dict[str, Any]] = []
-    for image, record in enumerate(records, 1):
-        truth = record["truth"]
-        columns = (truth[key] for key in ("boxes", "labels", "areas", "difficult", "crowd"))
-        for box, name, area, difficult, crowd in zip(*columns, strict=True):
-            # A crowd region is COCO's only way to make an object neither a miss nor a false positive.
-            row = {"image_id": image, "category_id": ids[name], "bbox": _corner_and_size(box), "area": area}
-            truths.append(row | {"id": len(truths) + 1, "iscrowd": int(difficult or crowd)})
-        for row in _results(record, image, ids):
-            detections.append(row | {"id": len(detections) + 1, "area": row["bbox"][2] * row["bbox"][3]})
-    common = {
-        "images": [{"id": i, "width": r["width"], "height": r["height"]} for i, r in enumerate(records, 1)],
-        "categories": [{"id": number, "name": name} for name, number in ids.items()],
-    }
-    evaluation = hotcoco.COCOeval(
-        hotcoco.COCO(common | {"annotations": truths}), hotcoco.COCO(common | {"annotations": detections}), "bbox"
+    others = {name for record in records for name in record["labels"]}.difference(classes)  # these go unscored
+    return _coco_scores(records, classes, *columns(records, [*classes, *others]))
+
+
+def _coco_scores(records: Sequence[Record], classes: Sequence[str], truth: Objects, found: Found) -> dict[str, float]:
+    # pycocotools breaks ties between scores by image id, so the images are numbered in that order.
+    keys = [(isinstance(record["image_id"], str), record["image_id"]) for record in records]
+    ids = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+    dataset = hotcoco.COCO.from_arrays(
+        [{"id": i, "width": r["width"], "height": r["height"]} for i, r in zip(ids.tolist(), records, strict=True)],
+        [{"id": number, "name": name} for number, name in enumerate(classes)],
+        ids[truth.images],
+        truth.labels,
+        _corner_and_size(truth.boxes),
+        area=truth.areas,
+        iscrowd=~truth.counts,  # COCO's only way to make an object neither a miss nor a false positive
     )
+    scores = np.fmax(found.scores, -np.inf)  # hotcoco refuses a NaN score, which pycocotools ranks last
+    results = np.column_stack([ids[found.images], _corner_and_size(found.boxes), scores, found.labels])
+    evaluation = hotcoco.COCOeval(dataset, dataset.load_res(results[found.labels < len(classes)]), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
@@ -97,15 +99,13 @@ def envelope(precision: Floats) -> Floats:
 
 def coco_results(records: Sequence[Record], category_ids: Mapping[str, int]) -> list[dict[str, Any]]:
     """In the format that pycocotools' `loadRes` reads. A class that the data set does not know is left out."""
-    return [row for record in records for row in _results(record, record["image_id"], category_ids)]
+    return [
+        {"image_id": r["image_id"], "category_id": category_ids[name], "bbox": [x, y, x2 - x, y2 - y], "score": score}
+        for r in records
+        for (x, y, x2, y2), name, score in zip(r["boxes"], r["labels"], r["scores"], strict=True)
+        if name in category_ids
+    ]
 
 
-def _results(record: Record, image_id: int | str, ids: Mapping[str, int]) -> Iterator[dict[str, Any]]:
-    for box, name, score in zip(record["boxes"], record["labels"], record["scores"], strict=True):
-        if name in ids:
-            yield {"image_id": image_id, "category_id": ids[name], "bbox": _corner_and_size(box), "score": score}
-
-
-def _corner_and_size(corners: Sequence[float]) -> list[float]:
-    left, top, right, bottom = corners
-    return [left, top, right - left, bottom - top]
+def _corner_and_size(corners: Floats) -> Floats:
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])

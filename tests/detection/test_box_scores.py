@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from runner.tasks.box_matching import confusion, match
-from runner.tasks.box_scores import all_scores, coco_results, voc_scores
+from runner.tasks.box_scores import all_scores, coco_results, coco_scores, voc_scores
 
 SIZES = ["_small", "_medium", "_large"]
 TWELVE = [f"map{end}" for end in ["", 50, 75, *SIZES]] + [f"mar{end}" for end in [1, 10, 100, *SIZES]]
@@ -131,3 +131,65 @@ def test_the_best_threshold_and_the_mistakes_at_it():
     assert [scores[key] for key in ("threshold", "precision", "recall", "f1")] == [0.1, 3 / 6, 3 / 4, 0.6]
     assert [counts.tolist() for counts in match(records, ["a", "b"]).mistakes(0.7)] == [[1, 1], [2, 0]]
     assert confusion(records, ["a", "b"], 0.7).tolist() == [[1, 0, 1], [1, 1, 0], [1, 0, 0]]
+
+
+def tied_records(rng):
+    """Few corners and few scores, so that overlaps and scores are often equal. Some images have no boxes."""
+
+    def rows(values):
+        starts = rng.integers(0, 3, (rng.choice([0, 3, 15]), 2)) * 10
+        boxes = np.hstack([starts, starts + rng.choice([19, 29, 39], starts.shape)]).tolist()
+        return [("ab"[rng.integers(2)], box, rng.choice(values).item()) for box in boxes]
+
+    return [record(rows(["difficult", "crowd", "", "", ""]), rows([0.2, 0.5, 0.8]), i) for i in range(30)]
+
+
+def outcomes_box_by_box(each):
+    """The score, label and hit of each detection that counts, with boxes as sets of pixels."""
+
+    def pixels(left, top, right, bottom):
+        return {(x, y) for x in range(left, right + 1) for y in range(top, bottom + 1)}
+
+    truth, taken = each["truth"], set()
+    detections = zip(each["scores"], each["labels"], each["boxes"], strict=True)
+    for score, name, box in sorted(detections, key=lambda row: -row[0]):
+        own = pixels(*box)
+        same = {i: pixels(*true) for i, true in enumerate(truth["boxes"]) if truth["labels"][i] == name}
+        ious = {i: len(own & true) / len(own | true) for i, true in same.items() if not truth["crowd"][i]}
+        nearest = max((i for i in ious if ious[i] >= 0.5), key=ious.get, default=None)
+        if nearest is not None and truth["difficult"][nearest]:
+            continue
+        if nearest is not None and nearest not in taken:
+            taken.add(nearest)
+            yield score, "ab".index(name), True
+        elif not any(truth["crowd"][i] and len(own & true) / len(own) >= 0.5 for i, true in same.items()):
+            yield score, "ab".index(name), False
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_matching_a_whole_split_equals_matching_box_by_box(seed):
+    records = tied_records(np.random.default_rng(seed))
+    expected = [(*row, image) for image, each in enumerate(records) for row in outcomes_box_by_box(each)]
+    matches = match(records, ["a", "b"])
+    rows = zip(matches.scores, matches.labels, matches.hits, matches.images, strict=True)
+    assert list(rows) == sorted(expected, key=lambda row: -row[0])
+    by_image = sum(confusion([each], ["a", "b"], 0.5) for each in records)
+    assert confusion(records, ["a", "b"], 0.5).tolist() == by_image.tolist()
+
+
+def test_a_nan_score_ranks_last():
+    found = [("a", FAR, float("nan")), ("a", EASY, 0.1)]
+    scores = all_scores([record([("a", EASY, "")], found)], ["a"])
+    assert [scores[key] for key in ("map", "mar1", "map_voc12")] == pytest.approx([1] * 3)
+
+
+def test_coco_scores_leave_out_detections_of_other_classes():
+    truth, found = [("a", EASY, "")], [("a", EASY, 0.5)]
+    with_other = coco_scores([record(truth, [("other", FAR, 0.9), *found])], ["a"])
+    assert with_other == coco_scores([record(truth, found)], ["a"])
+
+
+def test_a_record_with_lists_of_unequal_length_is_refused():
+    whole = record(found=[("a", EASY, 0.5)])
+    with pytest.raises(ValueError, match="Record 1 has 1 boxes but 0 in 'scores'"):
+        all_scores([whole, whole | {"scores": []}, whole | {"scores": [0.5, 0.4]}], ["a"])
