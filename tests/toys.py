@@ -19,6 +19,12 @@ from torch import nn
 
 import runner
 
+if "TOY_STRIDE" in os.environ:  # ranks on the CPU take steps as they do on a GPU
+    from runner.engine import devices, strides
+
+    if "RANK" in os.environ:
+        devices.Placement.runs_ahead, strides.MOST_STEPS = True, int(os.environ["TOY_STRIDE"])
+
 
 def fault(place, step):
     """Returns the action if it is one that the caller carries out."""
@@ -54,6 +60,8 @@ class Points(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         fault("sample", index)
+        if seconds := os.environ.get("TOY_SAMPLE_SECONDS"):
+            time.sleep(float(seconds))
         x = self.x[index]
         if self.noise:
             x = x + self.noise * (torch.randn(8) + random.random() - np.random.rand())
@@ -76,6 +84,8 @@ class Toy(runner.Task):
             nn.Linear(8, width), nn.BatchNorm1d(width) if norm else nn.Identity(), nn.Tanh(), nn.Dropout(dropout)
         )
         self.head = nn.Linear(width, classes)
+        if size := os.environ.get("TOY_BALLAST"):  # bytes, for a checkpoint that is written in the background
+            self.ballast = nn.Parameter(torch.zeros(int(size) // 4), requires_grad=False)
 
     def dataset(self, split):
         count = (self.data.train if split == "train" else self.data.val) + int(os.environ.get(f"TOY_MORE_{split}", 0))
@@ -93,6 +103,8 @@ class Toy(runner.Task):
         size = logits.square().mean()
         if action == "nangrad":
             size = size + (logits * 0).sqrt().sum()
+        if action == "infloss":  # with a gradient that is finite
+            size = size + float("inf")
         return {"class": F.cross_entropy(logits, y), "size": size * 0.01}
 
     def predict(self, batch):

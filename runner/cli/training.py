@@ -28,6 +28,7 @@ def launch_options(function: Function) -> Function:
         "--until", metavar="INTERVAL", help="Pause at this step, epoch or elapsed time: '2 epochs', '30 min'."
     )
     @click.option("--slurm", is_flag=True, help="Submit to a SLURM cluster, as the [slurm] section says.")
+    @click.option("--profile", is_flag=True, help="Trace some steps, and say whether data or compute is the limit.")
     @click.option("-d", "--delete", is_flag=True, help="Delete the run and start it over.")
     @click.option("--accept-changes", is_flag=True, help="Go on although the data or the task's code has changed.")
     @click.option("-q", "--quiet", is_flag=True, help="Show only warnings, errors and the result.")
@@ -35,7 +36,13 @@ def launch_options(function: Function) -> Function:
     @options.as_json
     @functools.wraps(function)
     def gathered(
-        until: str | None, delete: bool, accept_changes: bool, quiet: bool, logging_file: Path | None, **rest: Any
+        until: str | None,
+        profile: bool,
+        delete: bool,
+        accept_changes: bool,
+        quiet: bool,
+        logging_file: Path | None,
+        **rest: Any,
     ) -> None:
         from runner.config.intervals import Interval
         from runner.engine.options import Options
@@ -48,7 +55,7 @@ def launch_options(function: Function) -> Function:
             pause = None if until is None else Interval.parse(until)
         except ValueError as error:
             raise InputError(f"--until {until}: {error}.") from None
-        function(how=Options(delete, accept_changes, pause, logging), **rest)
+        function(how=Options(delete, accept_changes, pause, logging, profile), **rest)
 
     return gathered
 

@@ -1,6 +1,8 @@
 """Averages of the weights, which are scored and kept in their place: `train/ema` and `train/swa`."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from runner.engine import seeding
 from runner.engine.batches import Fetcher, loading, training_orders
-from runner.engine.devices import to_device
+from runner.engine.buffers import Slot
 from runner.engine.step import Stepper
 
 
@@ -22,21 +24,39 @@ class Average:
         self.stepper, self.fetcher, self.task = stepper, fetcher, stepper.task
         self.train, timeline = stepper.config.train, stepper.timeline
         self._weights: dict[str, Tensor] = {}
-        self._count = 0
+        self.count = 0
         self._statistics_are_stale = False
         self._first_step = (
             self.train.swa.in_steps(timeline.steps_per_epoch, timeline.total_steps) if self.train.swa else 0
         )
 
-    def after_step(self, step: int) -> None:
-        timeline = self.stepper.timeline
+    @property
+    def has_begun(self) -> bool:
+        """False while a moving average awaits its first update."""
+        return self.train.ema is None or bool(self._weights)
+
+    def after_update(self, halted: Tensor | None = None) -> None:
+        """For the moving average. With `halted` set on the device, the averaged weights stay as they are."""
         if self.train.ema is not None:
-            self._update(1 - self.train.ema)
-        elif self.train.swa:
-            since, every = step - self._first_step, timeline.steps(self.train.swa_every)
-            if (since > 0 and since % every == 0) or step == timeline.total_steps:
-                self._update(1 / (self._count + 1))
-                self._statistics_are_stale = True
+            self._update(1 - self.train.ema, halted)
+
+    def after_step(self, step: int) -> None:
+        if self.train.swa and self.next_due(step - 1) == step:
+            self._update(1 / (self.count + 1), None)
+            self._statistics_are_stale = True
+
+    def next_due(self, step: int) -> float:
+        """The first step after this one that joins the plain average."""
+        if not self.train.swa:
+            return math.inf
+        timeline = self.stepper.timeline
+        every = timeline.steps(self.train.swa_every)
+        return min(self._first_step + (max(step - self._first_step, 0) // every + 1) * every, timeline.total_steps)
+
+    def buffer_slots(self) -> list[Slot]:
+        """The moving averages that `halted` does not protect, since a buffer may itself have become NaN."""
+        weights = dict(self.task.named_parameters(remove_duplicate=False))
+        return [(self._weights, name) for name in self._weights if name not in weights] if self.train.ema else []
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -62,34 +82,41 @@ class Average:
     def state_dict(self) -> dict[str, Any]:
         if not self._weights:
             return {}
-        return {
-            "averaged": {name: tensor.cpu() for name, tensor in self._weights.items()},
-            "averaged_count": self._count,
-        }
+        return {"averaged": self._weights, "averaged_count": self.count}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._weights = {name: tensor.to(self.stepper.device) for name, tensor in state.get("averaged", {}).items()}
-        self._count = state.get("averaged_count", 0)
+        live = self._live()  # for the device and the layout
+        self._weights = {name: torch.empty_like(live[name]).copy_(t) for name, t in state.get("averaged", {}).items()}
+        self.count = state.get("averaged_count", 0)
         self._statistics_are_stale = bool(self._weights and self.train.swa)
 
     def _live(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.task.state_dict().items() if isinstance(value, Tensor)}
 
     @torch.no_grad()
-    def _update(self, share: float) -> None:
+    def _update(self, share: float, halted: Tensor | None) -> None:
         live = self._live()
         if not self._weights:
             self._weights = {name: tensor.clone() for name, tensor in live.items()}
         else:
-            # Counters cannot be averaged, and a mask of -inf would turn into NaN.
-            norms = {name for name, _ in self._norms()}
-            weights = dict(self.task.named_parameters(remove_duplicate=False))
-            moving = [
-                n for n, t in live.items() if t.is_floating_point() and (n in weights or n.rpartition(".")[0] in norms)
-            ]
-            torch._foreach_lerp_([self._weights[name] for name in moving], [live[name] for name in moving], share)
-            _copy({name: self._weights[name] for name in live.keys() - set(moving)}, live)
-        self._count += 1
+            averages, news = [self._weights[name] for name in self._moving], [live[name] for name in self._moving]
+            if self.stepper.optimizers.can_be_halted:  # a fused lerp takes its share only from the host
+                changes = torch._foreach_sub(news, averages)
+                torch._foreach_mul_(changes, share)
+                if halted is not None:
+                    torch._foreach_mul_(changes, 1 - halted)
+                torch._foreach_add_(averages, changes)
+            else:
+                torch._foreach_lerp_(averages, news, share)
+            _copy({name: self._weights[name] for name in live.keys() - set(self._moving)}, live)
+        self.count += 1
+
+    @functools.cached_property
+    def _moving(self) -> list[str]:
+        """Counters cannot be averaged, and a mask of -inf would turn into NaN."""
+        norms, weights = dict(self._norms()), dict(self.task.named_parameters(remove_duplicate=False))
+        floats = [name for name, tensor in self._live().items() if tensor.is_floating_point()]
+        return [name for name in floats if name in weights or name.rpartition(".")[0] in norms]
 
     def _norms(self) -> Iterator[tuple[str, _BatchNorm]]:
         modules = self.task.named_modules(remove_duplicate=False)
@@ -115,7 +142,7 @@ class Average:
                     seeding.seed_all(self.train.seed, "swa", number, stepper.group.rank, device=stepper.device)
                     with placement.autocast():
                         for piece in pieces:
-                            self.task(to_device(piece.batch, stepper.device))
+                            self.task(piece.on(stepper.device))
         finally:
             for norm, momentum in momenta.items():
                 norm.momentum = momentum

@@ -16,11 +16,14 @@ from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset
 
 from runner.engine import seeding, signals
+from runner.engine.devices import to_device
 from runner.engine.group import Group
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
 from runner.errors import InputError, RunFailedError, RunnerError
 from runner.orphans import die_with
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,13 @@ class Piece(NamedTuple):
     indices: list[int]
     weight: float
     """Its samples' share of the global batch."""
+    moved: Any = None
+    """The batch on the device, if it was copied ahead."""
+
+    def on(self, device: torch.device) -> Any:
+        if self.moved is not None:
+            return self.moved
+        return self.batch if device == _CPU else to_device(self.batch, device)
 
 
 def training_orders(timeline: Timeline, first_step: int, group: Group, task: Task) -> Iterator[Order]:
@@ -71,6 +81,9 @@ def training_orders(timeline: Timeline, first_step: int, group: Group, task: Tas
     needs_pairs = any(isinstance(module, torch.nn.BatchNorm1d) for module in task.modules())
     synchronised = any(isinstance(module, torch.nn.SyncBatchNorm) for module in task.modules())
     for step, epoch, indices in timeline.batches(first_step):
+        if group.size == train.accumulate == 1:
+            yield Order(step, epoch, [(indices, 1.0)])
+            continue
         # BatchNorm1d refuses a lone sample, so an epoch's short batch is not cut that fine.
         least = 2 if needs_pairs and len(indices) < train.batch_size else 1
         shares = [
@@ -99,17 +112,21 @@ def _divide(indices: list[int], parts: int, least: int) -> list[list[int]]:
     return [indices[start:end] for start, end in pairwise(edges)]
 
 
-@dataclass(frozen=True)
 class Fetcher(Dataset[Any]):
-    split: Split
-    collate: Callable[[list[Any], int | None], Any]
-    seed: int
+    """Seeding three generators takes longer than a sample in memory does, so it is left out while nothing draws."""
+
+    def __init__(self, split: Split, collate: Callable[[list[Any], int | None], Any], seed: int) -> None:
+        self.split, self.collate, self.seed = split, collate, seed
+        self._collate_may_draw = getattr(collate, "__func__", None) is not Task.collate
+        self._draws: bool | None = True if split.generators else None  # None until a batch has been watched
+        self._untouched: object = None
 
     def fetch(self, order: Order) -> list[Piece]:
         pieces = []
         for indices, weight in order.parts:
-            samples = [self._sample(index, order.epoch) for index in indices]
-            seeding.seed_host(self.seed, "collate", -1 if order.step is None else order.step)
+            samples = self._samples(indices, order.epoch)
+            if self._collate_may_draw:
+                seeding.seed_host(self.seed, "collate", -1 if order.step is None else order.step)
             pieces.append(Piece(self.collate(samples, order.step), indices, weight))
         return pieces
 
@@ -119,16 +136,44 @@ class Fetcher(Dataset[Any]):
         except RunnerError as error:
             return error  # raised in a worker, its message would be buried in a traceback
 
-    def _sample(self, index: int, epoch: int) -> Any:
-        seeding.seed_host(self.seed, self.split.name, epoch, index)
-        seeding.seed_own(self.split.generators, self.seed, self.split.name, epoch, index)
+    def _samples(self, indices: list[int], epoch: int) -> list[Any]:
+        if self._draws is False:
+            seeding.seed_host()
+            samples = self._load(indices)
+            if seeding.next_draws() == self._untouched:
+                return samples
+            self._draws = True  # only some samples do, so this batch is loaded again
+        samples = [self._seeded(index, epoch) for index in indices]
+        if self._draws is None:
+            seeding.seed_host()
+            self._draws, self._untouched = False, seeding.next_draws()
+        return samples
+
+    def _seeded(self, index: int, epoch: int) -> Any:
+        parts = self.seed, self.split.name, epoch, index
+        seeding.seed_host(*parts)
+        seeding.seed_own(self.split.generators, *parts)
+        if self._draws:
+            return self._load([index])[0]
+        with seeding.state_readers() as readers:
+            (sample,) = self._load([index])
+        after = seeding.next_draws()
+        seeding.seed_host(*parts)
+        if readers or after != seeding.next_draws():
+            self._draws = True
+        return sample
+
+    def _load(self, indices: list[int]) -> list[Any]:
+        dataset, samples = self.split.dataset, []
         try:
-            return self.split.dataset[index]
+            for index in indices:
+                samples.append(dataset[index])
         except RunnerError as error:
             raise RunFailedError(f"Sample {index} of the {self.split.name} split failed to load: {error}") from None
         except Exception as error:
             error.add_note(f"Sample {index} of the {self.split.name} split failed to load.")
             raise
+        return samples
 
 
 @contextmanager
@@ -159,6 +204,22 @@ def loading(fetcher: Fetcher, orders: Iterable[Order], workers: int, pin: bool) 
         stream._shutdown_workers()
         for worker in started:  # torch ends one that hangs with a SIGTERM, which these workers do not see
             worker.kill()
+
+
+def copied_ahead(stream: Iterator[list[Piece]], device: torch.device) -> Iterator[list[Piece]]:
+    """Each batch goes to the GPU on a stream of its own, while the GPU works on the step before."""
+    copier, worker = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    ready: list[Piece] | None = None
+    for pieces in stream:
+        worker.wait_stream(copier)  # for `ready`, and not for the copy that begins now
+        with torch.cuda.stream(copier):
+            following = [piece._replace(moved=to_device(piece.batch, device, worker)) for piece in pieces]
+        if ready is not None:
+            yield ready
+        ready = following
+    if ready is not None:
+        worker.wait_stream(copier)
+        yield ready
 
 
 def _start_worker(parent: int, number: int) -> None:

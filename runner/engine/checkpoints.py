@@ -47,13 +47,19 @@ def load(path: Path, verify: bool = True) -> State:
     return dict(state)
 
 
-def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
-    """Enough to rebuild the task and predict, with no data set and no run directory."""
-    model = task.state_dict()  # kept as it is, for the layers' version numbers that it carries
-    for name, value in model.items():
-        model[name] = value.cpu() if isinstance(value, torch.Tensor) else value
+def live_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
+    """Enough to rebuild the task and predict, with no data set and no run directory. The tensors are the task's own."""
     described = {"id": record.id, "config": record.config, "bases": record.bases, "info": info}
-    return {"model": model, "step": step, "progress": vars(task.progress), **described}
+    return {"model": task.state_dict(), "step": step, "progress": vars(task.progress), **described}
+
+
+def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
+    """The same on the CPU, so that it opens anywhere."""
+    state = live_state(record, info, task, step)
+    for name, value in state["model"].items():  # the dict is kept, for the layers' version numbers that it carries
+        if isinstance(value, torch.Tensor):
+            state["model"][name] = value.cpu() if value.is_sparse else value.cpu().contiguous()
+    return state
 
 
 def scored_weights(state: State) -> dict[str, Any]:

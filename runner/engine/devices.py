@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.config.standard import SystemSection
+from runner.engine.task import Task
 from runner.errors import InputError
 from runner.store.machine import usable_cores, usable_memory
 
+_NOTHING = nullcontext()
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -25,6 +27,16 @@ class Placement:
     workers: int
     precision: str
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host should queue steps without waiting for their results."""
+        return self.kind == "cuda"
+
+    @property
+    def threads(self) -> int:
+        """The most that torch should use in each process. It counts the machine's cores, whatever a quota says."""
+        return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", self.processes)), 1)
+
     def device(self, local_rank: int) -> torch.device:
         if self.kind != "cuda":
             return torch.device(self.kind)
@@ -32,7 +44,7 @@ class Placement:
         return torch.device("cuda", local_rank)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.kind, _HALF[self.precision]) if self.precision in _HALF else nullcontext()
+        return torch.autocast(self.kind, _HALF[self.precision]) if self.precision in _HALF else _NOTHING
 
     def gpus(self) -> list[str]:
         return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())] if self.kind == "cuda" else []
@@ -63,6 +75,29 @@ def cache_bytes(system: SystemSection) -> int:
     return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def lay_out(task: Task, system: SystemSection, placement: Placement) -> None:
+    """With their weights channels-last, convolutions make their outputs so."""
+    suits = task.channels_last and placement.kind == "cuda" and placement.precision in _HALF
+    if suits if system.channels_last == "auto" else system.channels_last:
+        for module in task.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.to(memory_format=torch.channels_last)
+
+
+@contextmanager
+def threads_within(most: int) -> Iterator[None]:
+    """Unless OMP_NUM_THREADS has settled it."""
+    before = torch.get_num_threads()
+    lowered = before > most and "OMP_NUM_THREADS" not in os.environ
+    if lowered:
+        torch.set_num_threads(most)
+    try:
+        yield
+    finally:
+        if lowered:
+            torch.set_num_threads(before)
+
+
 @contextmanager
 def kernels(deterministic: bool) -> Iterator[None]:
     """Repeatable kernels, or the fastest ones."""
@@ -79,20 +114,29 @@ def kernels(deterministic: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(before[0])
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors of nested lists, tuples, dicts and dataclasses, and whatever else has a `to` method."""
+def to_device(value: Any, device: torch.device, user: "torch.cuda.Stream | None" = None) -> Any:
+    """Move the tensors of nested lists, tuples, dicts and dataclasses, and whatever else has a `to` method.
+
+    `user` is the stream that will use them, where another one copies them.
+    """
     if isinstance(value, Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
+        tensor = value.to(device, non_blocking=device.type == "cuda")
+        if user is not None and tensor.layout == torch.strided:
+            tensor.record_stream(user)
+        return tensor
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        moved.update({key: to_device(item, device) for key, item in value.items()})
+        moved.update({key: to_device(item, device, user) for key, item in value.items()})
         return moved
     if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
+        items = [to_device(item, device, user) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         twin = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(twin, field.name, to_device(getattr(value, field.name), device))
+            object.__setattr__(twin, field.name, to_device(getattr(value, field.name), device, user))
         return twin
-    return value.to(device) if callable(getattr(value, "to", None)) else value
+    if not callable(getattr(value, "to", None)):
+        return value
+    with nullcontext() if user is None else torch.cuda.stream(user):  # its tensors cannot be found to be marked
+        return value.to(device)

@@ -14,7 +14,7 @@ def packed(pieces: list[Piece]) -> list[dict[str, Any]]:
     """A batch of a custom class is kept for reading only (`exact` is false), and loaded again to be replayed."""
     return [
         {"batch": portable(batch, None), "exact": is_portable(batch), "indices": indices, "weight": weight}
-        for batch, indices, weight in pieces
+        for batch, indices, weight, _ in pieces
     ]
 
 

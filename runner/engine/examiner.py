@@ -33,6 +33,7 @@ class Examiner:
         self._eval_alarm = Alarm(config.eval.every, timeline, at_the_end=True)
         self._draw_alarm = Alarm(config.log.images, timeline, at_the_end=bool(config.log.images))
         self._draw_now = self._draw_scores = False
+        self._every = timeline.steps(config.eval.every)
         self._best_step = job.record.best.step if job.record.best else job.record.first_step
 
     def begin(self, step: int) -> None:
@@ -48,6 +49,9 @@ class Examiner:
         self._draw_now = (
             bool(self.config.log.images) if step == first else self.owed and self._draw_alarm.is_due(step, 0)
         )
+
+    def next_due(self, step: int) -> float:
+        return min(self._eval_alarm.next_due(step), self._draw_alarm.next_due(step))
 
     def is_due(self, step: int, seconds: float) -> bool:
         self.owed = self._eval_alarm.is_due(step, seconds)
@@ -72,11 +76,11 @@ class Examiner:
 
     def learn_best(self) -> None:
         """Only rank 0 knows whether an evaluation became the best."""
-        best = self.job.record.best
+        best = self.recorder.best if self.recorder else None
         self._best_step = self.evaluator.group.share(best.step if best else self.job.record.first_step)
 
     def is_out_of_patience(self, step: int) -> bool:
-        patience, every = self.config.eval.patience, self.timeline.steps(self.config.eval.every)
+        patience, every = self.config.eval.patience, self._every
         return patience is not None and step // every - self._best_step // every >= patience
 
     def state_dict(self) -> dict[str, Any]:

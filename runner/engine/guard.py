@@ -6,8 +6,9 @@ from typing import Any
 
 from runner.engine import dumps
 from runner.engine.batches import Piece
+from runner.engine.figures import Figures
 from runner.engine.job import Job
-from runner.engine.step import Figures, NonFiniteError, Stepper
+from runner.engine.step import NonFiniteError, Stepper
 from runner.errors import RunFailedError
 
 log = logging.getLogger(__name__)
@@ -25,14 +26,21 @@ class Guard:
         except NonFiniteError as error:
             figures = self._skip_or_fail(error, pieces, step)
         except Exception as error:
-            if "more than 1 value per channel" in str(error):
-                error.add_note("BatchNorm got a lone sample. Set train/drop_last, or give each process a larger batch.")
-            if not self.group.lost_a_peer(error):
-                error.add_note(
-                    dumps.write(self.job, self.stepper, step, {self.group.rank: dumps.packed(pieces)}, error)
-                )
+            self.explain(error, pieces, step)
             raise
+        return self.counted(figures)
+
+    def counted(self, figures: Figures) -> Figures:
         return figures | {"skipped": self.skipped} if self.train.nonfinite == "skip" else figures
+
+    def explain(self, error: Exception, pieces: list[Piece], step: int) -> None:
+        """Dump the step that raised it, and say where."""
+        if "more than 1 value per channel" in str(error):
+            error.add_note("BatchNorm got a lone sample. Set train/drop_last, or give each process a larger batch.")
+        if "view size is not compatible" in str(error):
+            error.add_note("If system/channels_last is on, switch it off, or use reshape in place of view.")
+        if not self.group.lost_a_peer(error):
+            error.add_note(dumps.write(self.job, self.stepper, step, {self.group.rank: dumps.packed(pieces)}, error))
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": (self.skipped, self.in_a_row)}

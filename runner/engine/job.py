@@ -27,6 +27,7 @@ class Job:
     placement: Placement
     until: Interval | None
     logging: Logging
+    profile: bool = False
 
 
 @dataclass(frozen=True)

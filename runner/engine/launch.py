@@ -10,6 +10,7 @@ import yaml
 
 from runner import logs
 from runner.engine import announcing, changes, checkpoints, failures, preflight, recovery, signals, submission
+from runner.engine.devices import threads_within
 from runner.engine.group import ALONE, Group
 from runner.engine.job import Job
 from runner.engine.options import Options
@@ -98,7 +99,7 @@ def _attempt(
 ) -> int:
     """One launch's work under the lock. Returns the number of the signal that paused it, or 0."""
     directory = request.directory
-    with ExitStack() as afterwards, signals.catching() as stop:
+    with ExitStack() as afterwards, signals.catching() as stop, threads_within(cleared.placement.threads):
         if cleared.starts_over:
             cleared.record.retired = directory.delete()
         with logs.also_to(directory.log_file, cleared.logged):
@@ -141,7 +142,17 @@ def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
         record.step, record.checkpoint = step, checkpoint.name
         directory.write(record)
     settings = {key: setting for key, setting in config.settings.items() if key != "tracking/mlflow"}
-    return Job(settings, directory, record, cleared.info, checkpoint, cleared.placement, options.until, options.logging)
+    return Job(
+        settings,
+        directory,
+        record,
+        cleared.info,
+        checkpoint,
+        cleared.placement,
+        options.until,
+        options.logging,
+        options.profile,
+    )
 
 
 def _train(job: Job, cleared: Cleared, team: Torchrun | None, stop: signals.StopRequest) -> int:

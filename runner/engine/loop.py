@@ -11,14 +11,17 @@ from runner.engine.batches import Fetcher, Piece
 from runner.engine.display import Display, Speed
 from runner.engine.evaluation import Evaluator, Scores
 from runner.engine.examiner import Examiner
+from runner.engine.figures import Figures
 from runner.engine.group import Group
 from runner.engine.guard import Guard
 from runner.engine.job import Job, Materials
 from runner.engine.monitors import Monitors
 from runner.engine.observers import Observers
+from runner.engine.profiling import Profile
 from runner.engine.recorder import Recorder
 from runner.engine.signals import StopRequest
-from runner.engine.step import Figures, Stepper
+from runner.engine.step import Stepper
+from runner.engine.strides import Strider
 from runner.engine.timeline import Alarm, Timeline
 
 log = logging.getLogger(__name__)
@@ -39,11 +42,13 @@ class Loop:
         self.stepper = Stepper(task, materials.recipe, timeline, job.placement, group)
         self.guard = Guard(job, self.stepper)
         self.average = Average(self.stepper, self.fetcher)
-        self.recorder = self.monitors = self.observers = self.examiner = None
+        self.strider = Strider(self.stepper, self.guard, self.average)
+        self.recorder = self.monitors = self.observers = self.examiner = self.profile = None
         if group.leads:
             self.recorder = Recorder(job.directory, job.record, config, job.info, task, state.get("journal", 0))
             self.monitors = Monitors(self.recorder, timeline, len(job.placement.gpus()))
             self.observers = Observers(job, materials.recipe, task, timeline)
+            self.profile = Profile(job, self.step, timeline) if job.profile else None
         if materials.val:
             evaluator = Evaluator(task, materials.val, config, job.placement, group)
             self.examiner = Examiner(job, evaluator, timeline, self.recorder, stop)
@@ -53,7 +58,11 @@ class Loop:
             part.load_state_dict(state)
         self.log_alarm = Alarm(config.log.scalars, timeline, at_the_end=bool(config.log.scalars))
         self.save_alarm = Alarm(config.save.every, timeline, at_the_end=True)
+        until = job.until
+        self.pause_step = timeline.steps(until) if until and until.unit != "second" else math.inf
+        self.pause_seconds = until.amount if until and until.unit == "second" else math.inf
         self.signal, self.seconds, self.started, self.speed = 0, 0.0, time.monotonic(), Speed()
+        self.stride, self.seconds_a_step = 1, math.inf
 
     def run(self, stream: Iterator[list[Piece]], display: Display) -> int:
         if self.examiner:
@@ -63,6 +72,7 @@ class Loop:
         while not (self._is_finished() or self._should_pause()):
             figures = self._train(stream, display)
             self._agree()
+            self.average.after_step(self.step)
             self._observe(figures)
             if self.examiner and self.examiner.is_due(self.step, self.seconds):
                 self._examine(self.examiner)
@@ -75,29 +85,35 @@ class Loop:
         return 0 if self._is_finished() else self.signal
 
     def _train(self, stream: Iterator[list[Piece]], display: Display) -> Figures:
+        """One step on the CPU, and on a GPU a stride of several. Returns the last one's figures."""
         began = time.perf_counter()
-        pieces = next(stream)
-        loaded = time.perf_counter()
-        figures = self.guard.step(pieces, self.step)
-        timing = self.timeline.batch_size(self.step), loaded - began, time.perf_counter() - loaded
-        self.step += 1
-        self.task.progress = self.timeline.progress(self.step)
-        if not self.guard.in_a_row or self.config.train.swa:  # a skipped step moves no moving average
-            self.average.after_step(self.step)
-        self.speed.add(*timing)
-        display.update(self.step, figures, timing)
+        taken = self.strider.take(stream, self.step, self.stride)
+        self.seconds_a_step, waited = (time.perf_counter() - began) / len(taken), self.strider.waited / len(taken)
+        for figures in taken:
+            timing = self.timeline.batch_size(self.step), waited, self.seconds_a_step - waited
+            self.step += 1
+            self.speed.add(*timing)
+            display.update(self.step, figures, timing)
+            if self.recorder and self.log_alarm.is_due(self.step, self.seconds):
+                self.recorder.step(self.step, figures, self.speed.metrics())
+                self.speed = Speed()
+            if self.profile:
+                self.profile.after_step(self.step, timing)
         return figures
 
     def _agree(self) -> None:
         """Signals and clocks differ between ranks, so all of them act on the same reading."""
-        number, self.seconds = self.group.largest(self.stop.number, time.monotonic() - self.started)
-        self.signal = int(number)
+        stride = self.strider.longest(self.seconds_a_step)
+        if stride > 1:  # it ends where something needs the weights
+            watchers = (self.save_alarm, self.average, self.examiner, self.monitors, self.observers, self.profile)
+            due = min(self.pause_step, *(part.next_due(self.step) for part in watchers if part))
+            stride = int(max(min(stride, due - self.step), 1))
+        number, self.seconds, least = self.group.largest(self.stop.number, time.monotonic() - self.started, -stride)
+        self.signal, self.stride = int(number), -int(least)
 
     def _observe(self, figures: Figures) -> None:
-        if self.recorder and self.log_alarm.is_due(self.step, self.seconds):
-            metrics = {f"train/{name}": value for name, value in figures.items()}
-            self.recorder.journal.append(self.step, metrics | self.speed.metrics())
-            self.speed = Speed()
+        if self.recorder:
+            self.recorder.writer.check()
         if self.monitors:
             self.monitors.after_step(self.step, self.seconds)
         if self.observers and self.observers.after_step(self.seconds, figures):
@@ -105,6 +121,8 @@ class Loop:
 
     def _examine(self, examiner: Examiner) -> None:
         owed = examiner.owed
+        if self.recorder:
+            self.recorder.writer.wait()  # loader workers are forked next, and must not inherit a file half written
         try:
             with self.average.applied():
                 scores = examiner.examine(self.step)
@@ -131,13 +149,11 @@ class Loop:
         return (self.step >= self.timeline.total_steps or gave_up) and not (self.examiner and self.examiner.owed)
 
     def _should_pause(self) -> bool:
-        until = self.job.until
-        if until and until.unit == "second":
-            return bool(self.signal) or self.seconds >= until.amount
-        return bool(self.signal) or self.step >= (self.timeline.steps(until) if until else math.inf)
+        return bool(self.signal) or self.step >= self.pause_step or self.seconds >= self.pause_seconds
 
     def _conclude(self) -> None:
         if self.recorder:
+            self.recorder.writer.wait()
             if self._is_finished() and self.step < self.timeline.total_steps:
                 log.info("No better score in %s evaluations, so the run ends early.", self.config.eval.patience)
             self.job.record.status = "finished" if self._is_finished() else "paused"

@@ -39,6 +39,9 @@ class Monitors:
         self._machine_alarm = Alarm(settings.system, timeline, at_the_end=bool(settings.system))
         psutil.cpu_percent()  # each later call gives the mean since the one before
 
+    def next_due(self, step: int) -> float:
+        return min(self._weights_alarm.next_due(step), self._machine_alarm.next_due(step))
+
     def after_step(self, step: int, seconds: float) -> None:
         if self._machine_alarm.is_due(step, seconds):
             self.recorder.journal.append(step, _machine(self.gpus))

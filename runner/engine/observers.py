@@ -1,5 +1,6 @@
 """Call the config's callbacks, each at its own interval, and keep their state."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,15 @@ class Observers:
         self._callbacks: dict[str, Callback] = {label: callback for label, (callback, _) in built.items()}
         self._alarms = {label: Alarm(every, timeline, at_the_end=False) for label, (_, every) in built.items()}
 
+    def next_due(self, step: int) -> float:
+        epoch = self.timeline.steps_per_epoch
+        steps = [(step // epoch + 1) * epoch, *(alarm.next_due(step) for alarm in self._alarms.values())]
+        return min(steps) if self._callbacks else math.inf
+
     def after_step(self, seconds: float, figures: Mapping[str, float]) -> bool:
         """Returns whether any was called."""
+        if not self._callbacks:
+            return False
         step = self.task.progress.step
         calls = [
             self._callbacks[label].after_step for label, alarm in self._alarms.items() if alarm.is_due(step, seconds)

@@ -1,12 +1,12 @@
 """Find and build the optimizers: one for each named group of weights, and one for the rest."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from runner.config.merged import Config
 from runner.config.settings import Settings
@@ -17,6 +17,7 @@ from runner.engine.task import Task
 from runner.errors import InputError, suggest
 
 MAIN = "optim"
+_FUSABLE = (Adam, AdamW, SGD)
 _NEED_STATE = ("amsgrad", "centered", "momentum")  # options whose state an optimizer makes only at its first step
 TORCH_OPTIMIZERS = {
     name.lower(): value
@@ -40,8 +41,8 @@ def find(name: str, key: str, settings: Settings) -> type[Optimizer]:
 
 
 class Optimizers:
-    def __init__(self, classes: Mapping[str, type[Optimizer]], config: Config, task: Task) -> None:
-        """`classes` is by section: `optim`, and each `optim.GROUP`."""
+    def __init__(self, classes: Mapping[str, type[Optimizer]], config: Config, task: Task, fused: bool = False) -> None:
+        """`classes` is by section: `optim`, and each `optim.GROUP`. With `fused`, those that can be are."""
         self._all: dict[str, Optimizer] = {}
         self._rates: dict[str, float] = {}
         for section, weights in _divide(config, task).items():
@@ -49,8 +50,14 @@ class Optimizers:
             if classes[section] is classes[MAIN]:
                 arguments = config.optimizer_arguments(MAIN) | arguments
             self._rates[section] = arguments.setdefault("lr", config.optim.lr)
+            if fused and _can_fuse(classes[section], arguments, task):
+                arguments["fused"] = True
             self._all[section] = _build(classes[section], section, weights, arguments, config.optim.no_decay)
         self.needs_closure = any(map(_needs_closure, self._all.values()))
+        self.can_be_halted = fused and all(type(one) in _FUSABLE and one.defaults["fused"] for one in self)
+        """Whether a flag on the device can hold back their steps."""
+        self._labels = {section: section.replace(MAIN, "lr", 1).replace(".", "/", 1) for section in self._all}
+        self._settle()
         if self.needs_closure and (len(self._all) > 1 or config.train.precision == "fp16"):
             raise InputError("optim/name: an optimizer such as L-BFGS works with neither named groups nor fp16.")
 
@@ -59,13 +66,30 @@ class Optimizers:
 
     def scale_rates(self, factor: float) -> dict[str, float]:
         """Returns the rates as figures: `lr`, and `lr/GROUP`."""
+        rates: dict[str, float] = {}
         for section, optimizer in self._all.items():
+            rate = self._rates[section] * factor
+            rates.setdefault("lr", rate)
+            rates[self._labels[section]] = rate
             for group in optimizer.param_groups:
-                group["lr"] = self._rates[section] * factor
-        rates = {
-            section.replace(MAIN, "lr", 1).replace(".", "/", 1): rate * factor for section, rate in self._rates.items()
-        }
-        return {"lr": next(iter(rates.values()))} | rates
+                group["lr"] = rate
+        return rates
+
+    def step(self, closure: Callable[[], float]) -> None:
+        for optimizer in self._all.values():
+            if self.needs_closure:
+                optimizer.step(closure)
+            else:
+                optimizer.step()
+
+    def step_unless(self, halted: Tensor) -> None:
+        """A fused step changes nothing while `found_inf` is 1, which is how torch skips fp16's overflows."""
+        for optimizer in self._all.values():
+            vars(optimizer)["found_inf"] = halted
+            try:
+                optimizer.step()
+            finally:
+                del vars(optimizer)["found_inf"]
 
     def state_dict(self) -> dict[str, Any]:
         states = {section: optimizer.state_dict() for section, optimizer in self._all.items()}
@@ -73,7 +97,28 @@ class Optimizers:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for section, optimizer in self._all.items():
-            optimizer.load_state_dict(state["optimizer"] if section == MAIN else state["group_optimizers"][section])
+            saved = state["optimizer"] if section == MAIN else state["group_optimizers"][section]
+            if "fused" in optimizer.defaults:  # the run may have begun on another kind of device
+                groups = [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]
+                saved = saved | {"param_groups": groups}
+            optimizer.load_state_dict(saved)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Fused kernels need each weight's state laid out like the weight, and SGD's momentum for all or for none."""
+        for optimizer in self:
+            for group in (group for group in optimizer.param_groups if group.get("fused")):
+                for weight in group["params"]:
+                    if type(optimizer) is SGD and group["momentum"] and not group["dampening"]:
+                        optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+                    state = optimizer.state.get(weight, {})
+                    for key, value in state.items():
+                        if (
+                            isinstance(value, Tensor)
+                            and value.shape == weight.shape
+                            and value.stride() != weight.stride()
+                        ):
+                            state[key] = torch.empty_like(weight).copy_(value)
 
     def adopt(self, task: Task, parent: "Optimizers", parent_task: Task, state: Mapping[str, Any]) -> list[str]:
         """Take over each weight's state, by its name, and keep the own settings. Returns the weights that got none."""
@@ -103,8 +148,14 @@ class Optimizers:
         return fresh
 
 
+def _can_fuse(cls: type[Optimizer], arguments: dict[str, Any], task: Task) -> bool:
+    chosen = {"fused", "foreach", "differentiable"} & arguments.keys() or arguments.get("dampening")
+    sparse = any(getattr(module, "sparse", False) is True for module in task.modules())
+    return cls in _FUSABLE and not (chosen or sparse or any(weight.is_complex() for weight in task.parameters()))
+
+
 def _moved(value: Any, first: Any) -> bool:
-    return isinstance(value, torch.Tensor) or bool(value != first)
+    return isinstance(value, Tensor) or bool(value != first)
 
 
 def _divide(config: Config, task: Task) -> dict[str, list[nn.Parameter]]:

@@ -12,3 +12,4 @@ class Options:
     accept_changes: bool = False
     until: Interval | None = None
     logging: Logging = Logging()  # noqa: RUF009 (frozen)
+    profile: bool = False

@@ -27,7 +27,6 @@ from runner.errors import RunFailedError
 from runner.logs import Logging
 from runner.resources import python_command
 from runner.store import atomic
-from runner.store.machine import usable_cores
 
 GRACE_SECONDS = 4.0
 """How long the other ranks have to end by themselves after one has failed."""
@@ -101,7 +100,7 @@ def _launch(placement: Placement, scratch: Path, port: int) -> None:
         if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher")):
             logging.getLogger(name).disabled = True  # its account of a failure would bury the rank's own
     python, *arguments = python_command("runner.engine.rank_process")
-    threads = max(usable_cores() // placement.processes, 1) if placement.kind == "cpu" else 1
+    threads = placement.threads if placement.kind == "cpu" else 1
     elastic_launch(config, python)(*arguments, str(os.getpid()), str(scratch), str(threads))
 
 

@@ -6,6 +6,7 @@ A checkpoint is the commit: it holds the evaluation of its step, and best.pt, th
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from runner.config.merged import Config
 from runner.config.values import digest
 from runner.engine import checkpoints
-from runner.engine.devices import to_device
+from runner.engine.background import Writer
 from runner.engine.evaluation import Scores
 from runner.engine.task import Task, mode_of
 from runner.errors import InputError, RunFailedError, abridge, suggest
@@ -37,22 +38,42 @@ class Recorder:
         self.directory, self.record, self.config, self.info, self.task = directory, record, config, info, task
         self.journal = Journal(directory.journal_file, offset)
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
+        self.writer = Writer()
+        self.best = record.best
+        """The record's own follows once it is on the disk."""
+
+    def step(self, step: int, figures: Mapping[str, float], speed: Mapping[str, float]) -> None:
+        metrics = {f"train/{name}": value for name, value in figures.items()}
+        metrics.update(speed)
+        self.journal.append(step, metrics)
 
     def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
-        state = self.weights(step) | to_device(dict(training), torch.device("cpu"))  # so that it opens anywhere
+        """Returns as soon as the state is copied, if it is large."""
+        self.writer.wait()
+        best = self.best
+        # A step is evaluated a second time only after falling back from a damaged checkpoint; the first score stands.
+        if scores is not None and (best is None or not self.journal.has(f"val/{best.metric}", step)):
+            candidate = self.candidate(step, scores)
+            best = candidate if candidate and candidate.beats(best) else best
+        self.best = best
+        extras = {"journal": self.journal.length(), "scores": scores, "best": best and vars(best)}
+        state = checkpoints.live_state(self.record, self.info, self.task, step) | dict(training) | extras
+        self.writer.write(state, lambda snapshot: self._commit(snapshot, best))
+
+    def close(self) -> None:
+        with closing(self.journal):
+            self.writer.close()
+
+    def _commit(self, state: checkpoints.State, best: Best | None) -> None:
+        step, scores = state["step"], state["scores"]
         if spoilt := non_finite(state["model"]) - self._never_finite:
             raise RunFailedError(
                 f"By step {step} these weights are not finite, so they were not saved: {abridge(sorted(spoilt))}. "
                 "Lower optim/lr, or set train/clip."
             )
-        best = self.record.best
-        # A step is evaluated a second time only after falling back from a damaged checkpoint; the first score stands.
-        if scores is not None and (best is None or not self.journal.has(f"val/{best.metric}", step)):
-            candidate = self.candidate(step, scores)
-            best = candidate if candidate and candidate.beats(best) else best
         path = self.directory.checkpoint_file(step)
-        extras = {"journal": self.journal.sync(), "scores": scores, "best": best and vars(best)}
-        checkpoints.save(path, state | extras)
+        self.journal.sync()
+        checkpoints.save(path, state)
         if best and best is not self.record.best:
             checkpoints.save_best(self.directory.best_file, state, best)
         if scores is not None:
@@ -69,7 +90,7 @@ class Recorder:
 
     def rescore(self, step: int, scores: Scores) -> None:
         """Give best.pt, whose weights the task holds, its scores on validation data that has changed."""
-        self.record.best = self.candidate(step, scores)
+        self.best = self.record.best = self.candidate(step, scores)
         if self.record.best:
             checkpoints.save_best(self.directory.best_file, self.weights(step), self.record.best)
         self.directory.write(self.record)
@@ -117,4 +138,6 @@ def evaluation_metrics(scores: Scores, best: Best | None) -> dict[str, float]:
 
 def non_finite(model: Mapping[str, Any]) -> set[str]:
     tensors = {name: value for name, value in model.items() if isinstance(value, torch.Tensor) and not value.is_sparse}
-    return {name for name, tensor in tensors.items() if tensor.is_floating_point() and not tensor.isfinite().all()}
+    # A sum is far quicker, and is finite only if every term is.
+    suspects = [name for name, tensor in tensors.items() if tensor.is_floating_point() and not tensor.sum().isfinite()]
+    return {name for name in suspects if not tensors[name].isfinite().all()}

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,8 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from runner.config.ramps import Ramp
 from runner.engine import seeding
 from runner.engine.batches import Piece
-from runner.engine.buffers import BufferCopy
-from runner.engine.devices import Placement, to_device
+from runner.engine.buffers import BufferCopy, buffer_slots
+from runner.engine.devices import Placement, lay_out
+from runner.engine.figures import Figures, Unread, read
 from runner.engine.freezing import freeze, train_mode
 from runner.engine.group import Group
 from runner.engine.losses import as_terms, weighted_sum, weights_at
@@ -25,7 +25,7 @@ from runner.engine.schedules import rate_factor
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
 
-Figures = dict[str, float]
+_NOTHING = nullcontext()
 
 
 class NonFiniteError(Exception):
@@ -37,9 +37,12 @@ class Stepper:
         self.config, self.timeline, self.placement, self.group = recipe.config, timeline, placement, group
         self.device = placement.device(group.local_rank)
         self.task = task.to(self.device)
+        lay_out(task, self.config.system, placement)
         freeze(task, self.config.train.freeze)
         self.module = group.wrap(task, self.device, self.config.train.sync_batchnorm)
-        self.optimizers = Optimizers(recipe.optimizer_classes, self.config, task)
+        if self.config.system.compile:
+            task.compile()
+        self.optimizers = Optimizers(recipe.optimizer_classes, self.config, task, fused=placement.runs_ahead)
         self.scaler = torch.GradScaler(self.device.type, enabled=placement.precision == "fp16")
         self.rate_factor: Callable[[int], float] = functools.partial(rate_factor, self.config.schedule, timeline)
         self.figures: Figures = {}
@@ -47,73 +50,86 @@ class Stepper:
         self.loss_weights: dict[str, float] = {}
         self._ramped = [term for term, weight in self.config.loss.items() if isinstance(weight, Ramp)]
         self._weights = [weight for weight in task.parameters() if weight.requires_grad]
-        self._buffers = BufferCopy(task)
+        self._buffers = BufferCopy(buffer_slots(task))
+        self._scales = self.scaler.is_enabled()
         self.train_mode()
 
     def step(self, pieces: list[Piece], step: int) -> Figures:
-        """Take the step that follows `step` finished ones."""
-        self.loss_weights = weights_at(self.config, self.timeline, step)
-        self.figures = self.optimizers.scale_rates(self.rate_factor(step))
-        self.figures |= {f"weight/{term}": self.loss_weights[term] for term in self._ramped}
+        """Take the step that follows `step` finished ones, and look at its loss before any weight changes."""
+        self._set_rates(step)
         self._buffers.take()
         try:
-            self.figures = self._gradient(pieces, step) | self.figures
+            (self.figures,) = read([self._gradient(pieces, step)], self.group)
             overflowed = not math.isfinite(self.figures["grad_norm"])
             if not math.isfinite(self.figures["loss"]):
                 raise NonFiniteError(f"the loss is {self.figures['loss']}")
             # With fp16, an overflow is how the scaler finds its scale, unless no scale helps.
-            if overflowed and not (self.scaler.is_enabled() and self.scaler.get_scale() > 1):
+            if overflowed and not (self._scales and self.scaler.get_scale() > 1):
                 raise NonFiniteError(f"the gradient's norm is {self.figures['grad_norm']}")
         except Exception:
             self._buffers.put_back()  # the forward pass has already changed BatchNorm's statistics
             raise
-        for optimizer in () if overflowed else self.optimizers:
-            if self.optimizers.needs_closure:
-                optimizer.step(lambda: self._gradient(pieces, step)["loss"])
-            else:
-                optimizer.step()
+        if not overflowed:
+            self.optimizers.step(lambda: read([self._gradient(pieces, step)], self.group)[0]["loss"])
         self.scaler.update()
         return self.figures
 
-    def _gradient(self, pieces: list[Piece], step: int) -> Figures:
+    def step_ahead(self, pieces: list[Piece], step: int, halted: Tensor) -> Unread:
+        """The same step, without waiting for the device. If it is not finite it sets `halted`, which stops updates."""
+        self._set_rates(step)
+        unread = self._gradient(pieces, step, spread_nan=True)
+        halted.masked_fill_(~unread.norm.isfinite(), 1)
+        self.optimizers.step_unless(halted)
+        self.scaler.update()
+        return unread
+
+    def _set_rates(self, step: int) -> None:
+        self.loss_weights = weights_at(self.config, self.timeline, step)
+        self.figures = self.optimizers.scale_rates(self.rate_factor(step))
+        for term in self._ramped:
+            self.figures[f"weight/{term}"] = self.loss_weights[term]
+
+    def _gradient(self, pieces: list[Piece], step: int, spread_nan: bool = False) -> Unread:
         """Leave the global batch's clipped gradient in the weights."""
         seeding.seed_all(self.config.train.seed, "step", step, self.group.rank, device=self.device)
         for weight in self._weights:
             weight.grad = None
-        mine = []
+        mine, attributes = [], vars(self.task)  # a module's own __setattr__ is slow
         for number, piece in enumerate(pieces, 1):
             with self._synchronised(number == len(pieces)):
-                logged: dict[str, Any] = {}
-                self.task._logged = logged
+                logged = attributes["_logged"] = {}
                 with self.placement.autocast():
-                    terms = as_terms(self.module(to_device(piece.batch, self.device)))
+                    terms = as_terms(self.module(piece.on(self.device)))
                     loss = weighted_sum(terms, self.loss_weights)
-                self.task._logged = None
+                attributes["_logged"] = None
                 share = piece.weight * self.group.size  # DDP divides by the number of ranks
-                self.scaler.scale(loss if share == 1 else loss * share).backward()
+                scaled = loss if share == 1 else loss * share
+                if spread_nan:  # through the gradient, every rank's device learns of one rank's loss
+                    scaled = scaled * (loss.detach() * 0 + 1)
+                (self.scaler.scale(scaled) if self._scales else scaled).backward()
             mine.append((piece.weight, {"loss": loss, **logged, **terms} | {"loss": loss}))
-        for optimizer in self.optimizers:
+        for optimizer in self.optimizers if self._scales else ():
             self.scaler.unscale_(optimizer)
-        norm = self._clip()
-        numbers = [(weight, {key: _number(value) for key, value in found.items()}) for weight, found in mine]
-        return _mean([part for rank in self.group.everyone(numbers) for part in rank]) | {"grad_norm": norm}
+        return Unread(mine, self._clip(), self.figures)
 
     def _synchronised(self, now: bool) -> AbstractContextManager[Any]:
         """Ranks exchange gradients once a step, after the last piece."""
-        return self.module.no_sync() if isinstance(self.module, DistributedDataParallel) and not now else nullcontext()
+        return self.module.no_sync() if not now and isinstance(self.module, DistributedDataParallel) else _NOTHING
 
-    def _clip(self) -> float:
+    def _clip(self) -> Tensor:
         gradients = []
         for weight in self._weights:
-            if weight.grad is not None and weight.grad.is_sparse:
-                weight.grad = weight.grad.coalesce()
+            if (gradient := weight.grad) is not None and gradient.is_sparse:
+                weight.grad = gradient.coalesce()
                 gradients.append(weight.grad.values())
-            elif weight.grad is not None:
-                gradients.append(weight.grad)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if gradients and self.config.train.clip is not None:
+            elif gradient is not None:
+                gradients.append(gradient)
+        if not gradients:
+            return torch.zeros((), device=self.device)
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if self.config.train.clip is not None:
             torch._foreach_mul_(gradients, (self.config.train.clip / (norm + 1e-6)).clamp(max=1.0))
-        return norm.item()
+        return norm
 
     def skip(self) -> None:
         """Carry on after a NonFiniteError."""
@@ -130,20 +146,3 @@ class Stepper:
             self.optimizers.load_state_dict(state)
             if state["scaler"]:  # a fork's parent need not have used fp16
                 self.scaler.load_state_dict(state["scaler"])
-
-
-def _number(value: Tensor | float) -> float:
-    return float(value.item() if isinstance(value, Tensor) else value)
-
-
-def _mean(parts: list[tuple[float, Figures]]) -> Figures:
-    """Each figure over the pieces that have it, weighted by their samples."""
-    if len(parts) == 1:
-        return parts[0][1]
-    sums: Figures = defaultdict(float)
-    weights: Figures = defaultdict(float)
-    for weight, figures in parts:
-        for key, value in figures.items():
-            sums[key] += weight * value
-            weights[key] += weight
-    return {key: total / weights[key] for key, total in sums.items() if weights[key]}

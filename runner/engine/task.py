@@ -165,7 +165,7 @@ class Task(nn.Module):
     def log(self, name: str, value: float | Tensor) -> None:
         """Record a training figure that is no loss, as `train/<name>`. Call it from `forward`."""
         if self._logged is not None:
-            self._logged[name] = value.detach() if isinstance(value, Tensor) else value
+            self._logged[name] = value.detach().clone() if isinstance(value, Tensor) else value  # it is read later
 
 
 def mode_of(task: type[Task], score: str) -> str:

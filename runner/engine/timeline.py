@@ -43,7 +43,7 @@ class Timeline:
             epoch, position = divmod(step, self.steps_per_epoch)
             if order is None or position == 0:
                 generator = torch.Generator().manual_seed(seeding.derive(self.train.seed, "order", epoch)[0])
-                order = torch.randperm(self.samples, generator=generator)
+                order = torch.randperm(self.samples, generator=generator).numpy()
             yield step, epoch, order[position * size : (position + 1) * size].tolist()
 
 
@@ -54,6 +54,11 @@ class Alarm:
         self._steps = timeline.steps(interval)
         self._seconds = self._next = interval.amount if interval.unit == "second" else math.inf
         self._end = timeline.total_steps if at_the_end else -1
+
+    def next_due(self, step: int) -> float:
+        """The first step after this one at which it is due whatever the clock says."""
+        again = (step // self._steps + 1) * self._steps if self._steps else math.inf
+        return min(again, self._end if self._end > step else math.inf)
 
     def is_due(self, step: int, seconds: float) -> bool:
         """After `step` steps in all, and `seconds` of this launch."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner import logs
-from runner.engine.batches import loading, training_orders
+from runner.engine.batches import copied_ahead, loading, training_orders
 from runner.engine.devices import kernels
 from runner.engine.display import Display
 from runner.engine.group import Group
@@ -47,10 +47,12 @@ def train_job(job: Job, group: Group, stop: StopRequest, materials: Materials | 
             materials.load_pretrained()
     config, placement, loop = materials.recipe.config, job.placement, Loop(job, materials, group, stop)
     orders = training_orders(loop.timeline, loop.step, group, materials.task)
+    on_gpu = placement.kind == "cuda"
     with (
-        closing(loop.recorder.journal) if loop.recorder else nullcontext(),
+        closing(loop.recorder) if loop.recorder else nullcontext(),
+        closing(loop.profile) if loop.profile else nullcontext(),
         kernels(config.system.deterministic),
-        loading(loop.fetcher, orders, placement.workers, placement.kind == "cuda") as stream,
+        loading(loop.fetcher, orders, placement.workers, pin=on_gpu) as stream,
         Display(loop.timeline, loop.step, bar=group.leads and not job.logging.quiet) as display,
     ):
-        return loop.run(stream, display)
+        return loop.run(copied_ahead(stream, loop.stepper.device) if on_gpu else stream, display)

@@ -1,5 +1,6 @@
 """metrics.jsonl: one line of figures for each moment at which some were recorded."""
 
+import functools
 import json
 import math
 import os
@@ -63,8 +64,17 @@ def append_from_outside(path: Path, step: int, metrics: Mapping[str, float]) -> 
 
 
 def _line(step: int, metrics: Mapping[str, float]) -> bytes:
-    values = {key: value if math.isfinite(value) else str(value) for key, value in metrics.items()}  # JSON has no NaN
-    return (json.dumps({"step": step, "time": round(time.time(), 3), **values}) + "\n").encode()
+    if not math.isfinite(sum(metrics.values())):  # JSON has no NaN
+        values = {key: value if math.isfinite(value) else str(value) for key, value in metrics.items()}
+        return (json.dumps({"step": step, "time": round(time.time(), 3), **values}) + "\n").encode()
+    return _form(tuple(metrics)) % (step, time.time(), *map(float, metrics.values()))
+
+
+@functools.lru_cache(64)
+def _form(keys: tuple[str, ...]) -> bytes:
+    """Filling this in takes half the time of `json.dumps`. Times get few digits, since printing all is the cost."""
+    fields = [f"{json.dumps(key).replace('%', '%%')}: {'%.6g' if key.startswith('time/') else '%r'}" for key in keys]
+    return ("{" + ", ".join(['"step": %d', '"time": %.3f', *fields]) + "}\n").encode()
 
 
 class Journal:
@@ -83,7 +93,8 @@ class Journal:
         return self._last.get(key, -1) >= step
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
-        new = {key: value for key, value in metrics.items() if not self.has(key, step)}
+        last = self._last
+        new = {key: value for key, value in metrics.items() if last.get(key, -1) < step}
         if not new:
             return
         line = _line(step, new)
@@ -94,9 +105,10 @@ class Journal:
             raise WriteError(error.errno, error.strerror, str(self._path)) from error
         self._last.update(dict.fromkeys(new, step))
 
-    def sync(self) -> int:
-        """Make the journal durable, and return its length."""
+    def sync(self) -> None:
         os.fsync(self._file)
+
+    def length(self) -> int:
         return os.fstat(self._file).st_size
 
     def close(self) -> None:

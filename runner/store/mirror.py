@@ -40,7 +40,7 @@ class Mirror:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=QUIET_MLFLOW | _IMPATIENT | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
-            start_new_session=True,
+            process_group=0,  # spared Ctrl-C; in a session of its own, Linux would ignore its niceness
             text=True,
         )
         # The URI may hold a password, so it is kept out of the command line.

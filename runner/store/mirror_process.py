@@ -18,6 +18,7 @@ from runner.store.tracking import Target
 
 PUSH_SECONDS = 3.0
 RETRY_SECONDS = 20.0
+NICENESS = 10  # where training fills every core, this leaves the copy a tenth of one
 
 _reports = sys.stdout
 
@@ -33,6 +34,7 @@ def main() -> None:
     target = Target(Path(orders["root"]), orders["uri"])
     directories = [RunDirectory(Path(path)) for path in orders["runs"]]
     if orders["follow"]:
+        os.nice(NICENESS)
         _follow(target, directories[0])
     _deliver(target, directories, orders["retire"])
     os._exit(0)  # tearing down what MLflow imported would keep the run waiting for another second

@@ -1,5 +1,6 @@
 """Submit runs to SLURM through submitit, each as one job that resumes it."""
 
+import dataclasses
 import logging
 import math
 import os
@@ -95,7 +96,8 @@ def _submit(submitit: ModuleType, request: Request, options: Options, after: Que
     executor = submitit.SlurmExecutor(directory.slurm, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(**_parameters(request, after))
     # What the check accepted is in the record, and a requeued job must not accept more.
-    work = Work(directory, options.until, options.accept_changes and not wanted.check, options.logging, wanted.requeues)
+    accepts = options.accept_changes and not wanted.check
+    work = Work(directory, dataclasses.replace(options, delete=False, accept_changes=accepts), wanted.requeues)
     variables = {submission.VARIABLE: str(code), "SBATCH_JOB_NAME": cluster.job_name(directory)}
     uri = recipe.config.tracking.mlflow
     if uri and MASK in str(recipe.config.values["tracking"]["mlflow"]) and MASK not in uri:

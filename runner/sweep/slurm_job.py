@@ -8,11 +8,10 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runner.config.intervals import Interval
 from runner.engine import failures, signals
 from runner.engine.options import Options
 from runner.errors import LockedError, RunnerError
-from runner.logs import Logging, also_to
+from runner.logs import also_to
 from runner.store import cluster, lock
 from runner.store.directory import RunDirectory
 
@@ -24,13 +23,11 @@ class Work:
     """submitit pickles this, and calls it in each of the job's tasks."""
 
     directory: RunDirectory
-    until: Interval | None
-    accept_changes: bool
-    logging: Logging
+    options: Options
     requeues: int
 
     def __call__(self) -> None:
-        self.logging.apply()
+        self.options.logging.apply()
         leads, began_at = os.environ.get("SLURM_PROCID", "0") == "0", self.directory.read().step
         try:
             with signals.exiting():
@@ -56,8 +53,7 @@ class Work:
         from runner.engine.launch import launch
         from runner.engine.request import resumption
 
-        options = Options(False, self.accept_changes, self.until, self.logging)
-        return launch(lambda: resumption(self.directory, {}), options).signal
+        return launch(lambda: resumption(self.directory, {}), self.options).signal
 
     def _record(self, error: Exception) -> None:
         """Nobody watches a job, so an error before the first step has to show in `runner ls` too."""

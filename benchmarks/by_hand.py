@@ -1,0 +1,52 @@
+"""A built-in task with the runner taken away: what one would write around it by hand."""
+
+import functools
+import time
+
+import torch
+from torch.utils.data import DataLoader
+
+from runner.config.layers import read_layers
+from runner.engine.devices import cache_bytes
+from runner.engine.recipe import configure
+
+
+def build(files, modify):
+    """The config, and the task with the same cache of images as in a run."""
+    recipe = configure(read_layers(files, modify))
+    task = recipe.build(recipe.describe())
+    task.cache_bytes = cache_bytes(recipe.config.system)
+    return recipe.config, task
+
+
+def batches(task, split, size, **options):
+    collate = functools.partial(task.collate, step=0 if split == "train" else None)
+    return DataLoader(task.dataset(split), size, shuffle=split == "train", collate_fn=collate, **options)
+
+
+def loss_of(task, batch):
+    return sum(task.loss_weights.get(name, 1) * term for name, term in task(batch).items())
+
+
+def train_on_the_cpu(config, task):
+    """It evaluates as often as the run does, and records, draws and saves nothing. Returns the seconds it took."""
+    train, val = (batches(task, split, config.train.batch_size) for split in ("train", "val"))
+    optimizer = torch.optim.AdamW(task.parameters(), **config.optimizer_arguments("optim"))
+    steps, warmup = config.train.epochs * len(train), config.schedule.warmup.in_steps(len(train))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, config.optim.lr, steps, pct_start=min(warmup / steps, 0.5), cycle_momentum=False
+    )
+    began = time.perf_counter()
+    for epoch in range(1, config.train.epochs + 1):
+        task.train()
+        for batch in train:
+            optimizer.zero_grad()
+            loss_of(task, batch).backward()
+            torch.nn.utils.clip_grad_norm_(task.parameters(), config.train.clip)
+            optimizer.step()
+            schedule.step()
+        if epoch % config.eval.every.amount == 0 or epoch == config.train.epochs:
+            task.eval()
+            with torch.no_grad():
+                task.score([record for batch in val for record in task.predict(batch)])
+    return time.perf_counter() - began

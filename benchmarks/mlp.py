@@ -1,0 +1,50 @@
+"""The small model of the speed benchmarks, and the bare script that trains it. It does not import the runner."""
+
+import os
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+BATCH, RATE = 32, 0.01
+MOMENTS = []
+"""When each step's forward pass began, which is the one clock that every contender is timed by."""
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def samples(count=32_000):
+    generator = torch.Generator().manual_seed(0)
+    return TensorDataset(torch.randn(count, 64, generator=generator), torch.randint(10, (count,), generator=generator))
+
+
+def loader():
+    return DataLoader(samples(), BATCH, shuffle=True)
+
+
+def loss_of(model, batch):
+    if "STOP_AT_FIRST_STEP" in os.environ:
+        print(time.time(), file=open(1, "w", closefd=False), flush=True)  # noqa: SIM115
+        os._exit(0)
+    MOMENTS.append(time.perf_counter())
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def bare(epochs):
+    model, losses, batches = network(), [], loader()
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for _ in range(epochs):
+        for batch in batches:
+            optimizer.zero_grad()
+            loss = loss_of(model, batch)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+
+
+if __name__ == "__main__":
+    bare(1)

@@ -1,0 +1,250 @@
+"""What the runner costs, beside a bare loop and its peers. It needs the `bench` extra, and quiet cores.
+
+Each comparison runs in a process of its own. Its contenders take turns, and their medians and ratios are printed.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from timing import RUNNER, interleaved, machine, peak_megabytes, report, run, seconds
+
+HERE = Path(__file__).resolve().parent
+MLP = [
+    f"task/name={HERE}/mlp_task.py:Mlp",
+    "optim/name=sgd",
+    "optim/lr=0.01",
+    "train/batch_size=32",
+    "log/scalars=1 step",
+]
+OFF = "tracking/mlflow=off"
+WARMING = 200  # steps
+
+
+def new_root():
+    return Path(tempfile.mkdtemp(dir="."), "runs")
+
+
+def step(options):
+    import mlp
+    import peers
+    import torch
+
+    import runner
+
+    def timed(train):
+        def once():
+            mlp.MOMENTS.clear()
+            train()
+            return (mlp.MOMENTS[-1] - mlp.MOMENTS[WARMING]) / (len(mlp.MOMENTS) - WARMING - 1)
+
+        return once
+
+    def parts():
+        model = mlp.network()
+        return model, mlp.loss_of, mlp.loader(), torch.optim.SGD(model.parameters(), mlp.RATE)
+
+    def ours(epochs, *more):
+        done = runner.train(modify=[*MLP, f"train/epochs={epochs}", *more], root=new_root(), quiet=True)
+        catching_up.append(time.perf_counter() - mlp.MOMENTS[-1])
+        assert (done.dir / "metrics.jsonl").read_text().count('"train/loss"') == done.step == len(mlp.MOMENTS)
+
+    torch.set_num_threads(1)
+    catching_up = []
+    contenders = {
+        "bare loop": lambda: mlp.bare(3),
+        "runner, every step journalled": lambda: ours(3, OFF),
+        "Ignite, no logging": lambda: peers.ignite(*parts(), 3),
+        "Lightning, no logging": lambda: peers.lightning(*parts(), 1500),
+        "Lightning with MLflow": lambda: peers.lightning(*parts(), 400, "sqlite:///lightning.db"),
+    }
+    report(
+        "Time a step",
+        interleaved({name: timed(train) for name, train in contenders.items()}, 3 * options.rounds),
+        "us",
+        1e6,
+    )
+    catching_up.clear()
+    contenders = {
+        "bare loop": lambda: mlp.bare(20),
+        "runner with the MLflow mirror running": lambda: ours(20),
+        "Ignite, no logging": lambda: peers.ignite(*parts(), 20),
+    }
+    found = interleaved({name: timed(train) for name, train in contenders.items()}, options.rounds)
+    report("Time a step, over 20,000 steps", found, "us", 1e6)
+    print(f"  The mirror caught up {statistics.median(catching_up):.1f} s after the last step.")
+
+
+def bccd(options):
+    import by_hand
+
+    import runner
+    from runner.tasks.centernet import CenterNet
+
+    files, modify = [HERE.parent / "configs/bccd.ini"], [f"data/root={options.bccd}", f"train/epochs={options.epochs}"]
+    images = options.epochs * len(by_hand.build(files, modify)[1].dataset("train"))
+    moments, collate = [], CenterNet.collate
+    CenterNet.collate = lambda task, samples, step: moments.append((step, time.time())) or collate(task, samples, step)
+
+    def ours():
+        moments.clear()
+        done = runner.train(*files, modify=modify, root=new_root(), quiet=True)
+        assert done.mlflow_run_id
+        assert list(done.dir.glob("artifacts/images/*/*.png"))
+        return images / (done.updated - next(moment for step, moment in moments if step == 0))
+
+    contenders = {
+        "by hand, with none": lambda: images / by_hand.train_on_the_cpu(*by_hand.build(files, modify)),
+        "runner with MLflow, pictures and checkpoints": ours,
+    }
+    report(
+        f"BCCD for {options.epochs} epochs, evaluations included", interleaved(contenders, options.rounds), "images/s"
+    )
+
+
+def help_(options):
+    contenders = {
+        "import torch": lambda: seconds(sys.executable, "-c", "import torch"),
+        "runner --help": lambda: seconds(*RUNNER, "--help"),
+    }
+    report("A whole command", interleaved(contenders, 3 * options.rounds), "s")
+
+
+def to_first_step(*command):
+    began = time.time()
+    return float(run(*command, env=os.environ | {"STOP_AT_FIRST_STEP": "1"})) - began
+
+
+def launch(options):
+    used, seeds = new_root(), iter(range(1, 10**6))
+    run(*RUNNER, "train", "-m", *MLP, "train/steps=1", "--root", used)
+    contenders = {
+        "bare script": lambda: to_first_step(sys.executable, HERE / "mlp.py"),
+        "runner": lambda: to_first_step(*RUNNER, "train", "-m", *MLP, f"train/seed={next(seeds)}", "--root", used),
+        "runner, the first run of a root": lambda: to_first_step(*RUNNER, "train", "-m", *MLP, "--root", new_root()),
+    }
+    report("From the command to the first step, with MLflow on", interleaved(contenders, 3 * options.rounds), "s")
+
+
+def checkpoint(options):
+    import mlp
+    import torch
+    from mlp_task import Mlp
+
+    import runner
+
+    every, saves, size = 500, 4, 10**9
+    torch.set_num_threads(1)
+    plain, first, pause, lost = [], [], [], []
+    state = Mlp(size).state_dict()
+    for _ in range(options.rounds):
+        for _ in range(saves):
+            began = time.perf_counter()
+            torch.save(state, "plain.pt")
+            plain.append(time.perf_counter() - began)
+            Path("plain.pt").unlink()
+        mlp.MOMENTS.clear()
+        large = [f"task/name={HERE}/mlp_task.py:Busy", f"task/ballast_bytes={size}", "task/work=800", "save/keep=1"]
+        lengths = [f"save/every={every} steps", f"train/steps={every * (saves + 1)}"]
+        runner.train(modify=[*MLP, OFF, *large, *lengths], root="large", delete=True, quiet=True)
+        gaps = [later - earlier for earlier, later in zip(mlp.MOMENTS, mlp.MOMENTS[1:], strict=False)]
+        usual = statistics.fmean(gaps[10 : every - 1])
+        for at in range(every - 1, every * saves, every):
+            (first if at < every else pause).append(gaps[at] - usual)
+            lost += [sum(gaps[at : at + every]) - usual * every] if at > every else []
+    found = {
+        "torch.save": plain,
+        "runner: the pause": pause,
+        "runner: all time lost until the next save": lost,
+        "runner: a launch's first pause": first,
+    }
+    report("Training stalled by a checkpoint of 1 GB", found, "s")
+
+
+def resume(options):
+    """A run that paused at step 100 is rewritten as one at step 1,000,000, with a journal of that length."""
+    import torch
+
+    def paused_at(step):
+        command = [*RUNNER, "train", "-m", *MLP, OFF, "train/steps=2000000", "--root", new_root()]
+        done = json.loads(run(*command, "--until", "100 steps", "--json"))
+        folder, state = Path(done["dir"]), torch.load(done["checkpoint"], weights_only=True)
+        line = json.loads((folder / "metrics.jsonl").read_text().splitlines()[0])
+        with (folder / "metrics.jsonl").open("w") as file:
+            file.writelines(json.dumps(line | {"step": number}) + "\n" for number in range(1, step + 1))
+        Path(done["checkpoint"]).unlink()
+        name, record = f"step-{step:08d}.pt", json.loads((folder / "run.json").read_text())
+        torch.save(
+            state | {"step": step, "journal": (folder / "metrics.jsonl").stat().st_size}, folder / "checkpoints" / name
+        )
+        (folder / "run.json").write_text(json.dumps(record | {"step": step, "checkpoint": name}))
+        os.sync()
+        to_first_step(*command)
+        assert f"from step {step} of" in (folder / "train.log").read_text()
+        return lambda: to_first_step(*command)
+
+    contenders = {f"at step {step:,}": paused_at(step) for step in (100, 1_000_000)}
+    report("From the command to a resumed run's first step", interleaved(contenders, 2 * options.rounds), "s")
+
+
+def memory(options):
+    runs = {
+        "the MLP": (["-m", *MLP, "log/scalars=10 steps", "task/val=256"], 5000),
+        "the quickstart detector": (
+            ["-c", HERE.parent / "configs/quickstart.ini", "-m", "eval/every=20 steps", "log/images=20 steps"],
+            40,
+        ),
+    }
+    for title, (words, steps) in runs.items():
+        found = {
+            f"{n:,} steps": [peak_megabytes(*RUNNER, "train", *words, f"train/steps={n}", "--root", new_root())]
+            for n in (steps, 10 * steps)
+        }
+        report(f"Peak memory of {title}, with evaluations, checkpoints and MLflow", found, "MB")
+
+
+def script(name):
+    return lambda options: subprocess.run([sys.executable, HERE / name], check=True)
+
+
+COMPARISONS = {
+    "step": step,
+    "bccd": bccd,
+    "help": help_,
+    "launch": launch,
+    "checkpoint": checkpoint,
+    "resume": resume,
+    "coco": script("coco_scores.py"),
+    "images": script("images.py"),
+    "memory": memory,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(COMPARISONS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=3, help="the quick comparisons take two or three times as many")
+    parser.add_argument("--bccd", type=lambda text: Path(text).resolve(), default=HERE.parents[1] / "shared/data/bccd")
+    parser.add_argument("--epochs", type=int, default=64, help="of BCCD")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(COMPARISONS):
+        parser.error(f"there is no comparison {unknown.pop()}")
+    if len(options.names) == 1:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            COMPARISONS[options.names[0]](options)
+        return
+    print(machine(), flush=True)
+    flags = [f"--{name}={getattr(options, name)}" for name in ("rounds", "bccd", "epochs")]
+    for name in options.names or COMPARISONS:
+        subprocess.run([sys.executable, __file__, name, *flags], check=True)
+
+
+if __name__ == "__main__":
+    main()
