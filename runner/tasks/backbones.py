@@ -1,6 +1,7 @@
 """Networks that turn uint8 images into feature maps: a small built-in one, or any of timm's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -95,20 +96,27 @@ class TimmBackbone(Backbone):
 
         Some models keep parts of their classifier, which would count as weights to train.
         """
-        width, height = self.size
-        try:
-            maps = self.eval()(torch.zeros(1, 3, height, width, dtype=torch.uint8))
-        except (AssertionError, RuntimeError, ValueError) as error:
-            _, rows, columns = self.net.pretrained_cfg["input_size"]
-            raise InputError(
-                f"model/backbone {self.name} cannot take data/size {width}x{height} ({error}). "
-                f"It was made for {columns}x{rows}; try that, a multiple of 32, or another backbone."
-            ) from error
+        with trial_image(self.name, self.size, self.net) as image:
+            maps = self.eval()(image)
         self.train()
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         gradients = torch.autograd.grad([level.sum() for level in maps], weights, allow_unused=True)
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.requires_grad_(gradient is not None)
+
+
+@contextmanager
+def trial_image(name: str, size: tuple[int, int], net: Any) -> Iterator[Tensor]:
+    """A batch of one blank image. If timm's `net` fails on it, the error says which size it was made for."""
+    width, height = size
+    try:
+        yield torch.zeros(1, 3, height, width, dtype=torch.uint8)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        _, rows, columns = net.pretrained_cfg["input_size"]
+        raise InputError(
+            f"model/backbone {name} cannot take data/size {width}x{height} ({error}). "
+            f"It was made for {columns}x{rows}; try that, a multiple of 32, or another backbone."
+        ) from error
 
 
 def check_name(name: str, built_in: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Section
-from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, check_name
+from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, check_name, trial_image
 
 SMALL_DEPTH = 1
 
@@ -72,15 +72,8 @@ class TimmEncoder(Backbone):
     @torch.no_grad()
     def _try_out(self) -> int:
         """The length of the vector, which not every model states rightly."""
-        width, height = self.size
-        try:
-            features = self.eval().features(torch.zeros(1, 3, height, width, dtype=torch.uint8))
-        except (AssertionError, RuntimeError, ValueError) as error:
-            _, rows, columns = self.net.pretrained_cfg["input_size"]
-            raise InputError(
-                f"model/backbone {self.name} cannot take data/size {width}x{height} ({error}). "
-                f"It was made for {columns}x{rows}; try that, or another backbone."
-            ) from error
+        with trial_image(self.name, self.size, self.net) as image:
+            features = self.eval().features(image)
         self.train()
         return features.shape[1]
 
