@@ -89,6 +89,7 @@ class CenterNet(Detector):
     """A detector with no anchors and no non-maximum suppression."""
 
     loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0, "size": 5.0, "offset": 0.5}
+    channels_last = True
 
     def __init__(self, data: DetectionData, model: CenterNetModel, augment: Augment, info: dict[str, Any]) -> None:
         super().__init__(data, augment, info)
@@ -106,8 +107,8 @@ class CenterNet(Detector):
             self.backbone.load_pretrained()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        boxes = [corners / self.settings.stride for corners in batch["boxes"]]
-        return losses(read_maps(*self._outputs(batch["images"])), boxes, batch["labels"])
+        maps = read_maps(*self._outputs(batch["images"]))
+        return losses(maps, batch["boxes"], batch["labels"], self.settings.stride)
 
     @torch.no_grad()
     def detect(self, images: Tensor) -> list[Detections]:

@@ -8,12 +8,16 @@ from torch.nn import functional as F
 
 from runner.tasks.detector import Detections
 from runner.tasks.overlaps import EPSILON, as_corners, giou, shared_and_union
+from runner.tasks.padding import padded
 
 SPREAD = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
 NARROWEST = 0.4  # cells, the least standard deviation
 TAUGHT = 0.05  # the height of a Gaussian down to which cells learn its box
 VOTE_REACH = 2  # cells from a peak
 VOTE_IOU = 0.6  # with the peak's box, for a cell to have a vote
+# The most cells of Gaussians that are drawn in one go. A CPU is quickest on what fits its caches, and a GPU with few
+# launches; its limit is 128 MiB of them.
+CPU_CELLS, GPU_CELLS = 2**17, 2**25
 
 
 class Maps(NamedTuple):
@@ -23,9 +27,9 @@ class Maps(NamedTuple):
 
 
 class Targets(NamedTuple):
-    heat: Tensor  # (classes, rows, columns), exactly 1 at a centre
-    boxes: Tensor  # (rows, columns, 4): the corners that a cell learns, in cells
-    weights: Tensor  # (rows, columns), summing to 1 over the cells of each object
+    heat: Tensor  # (batch, classes, rows, columns), exactly 1 at a centre
+    boxes: Tensor  # (batch, rows, columns, 4): the corners that a cell learns, in cells
+    weights: Tensor  # (batch, rows, columns), summing to 1 over the cells of each object
 
 
 def read_maps(logits: Tensor, offsets: Tensor, log_sides: Tensor) -> Maps:
@@ -36,28 +40,20 @@ def read_maps(logits: Tensor, offsets: Tensor, log_sides: Tensor) -> Maps:
     return Maps(logits.float(), cells + offsets.float().permute(0, 2, 3, 1), sides.permute(0, 2, 3, 1))
 
 
-def targets(boxes: Tensor, labels: Tensor, shape: torch.Size) -> Targets:
-    """What one image's maps of (classes, rows, columns) should say, given its boxes in cells."""
-    _, rows, columns = shape
-    heat = boxes.new_zeros(shape)
-    if not len(boxes):
-        return Targets(heat, boxes.new_zeros(rows, columns, 4), boxes.new_zeros(rows, columns))
-    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
-    deviations = (SPREAD * sides).clamp(min=NARROWEST)
-    across, down = (_bells(centres[:, axis], deviations[:, axis], count) for axis, count in enumerate((columns, rows)))
-    bells = down[:, :, None] * across[:, None, :]  # (objects, rows, columns)
-    heat.scatter_reduce_(0, labels[:, None, None].expand_as(bells), bells, "amax")
-    height, owner = bells.max(0)
-    weights = height * (height >= TAUGHT)
-    owned = owner == torch.arange(len(boxes), device=boxes.device)[:, None, None]
-    totals = (owned * weights).sum((1, 2))
-    return Targets(heat, boxes[owner], weights / totals[owner].clamp(min=EPSILON))
+def targets(boxes: list[Tensor], labels: list[Tensor], shape: torch.Size, stride: int) -> Targets:
+    """What maps of (batch, classes, rows, columns) should say, given each image's boxes in pixels."""
+    batch, _, rows, columns = shape
+    heat = boxes[0].new_zeros(shape)
+    cells = max(1, *map(len, boxes)) * rows * columns
+    count = max((CPU_CELLS if heat.is_cpu else GPU_CELLS) // cells, 1)
+    groups = (slice(start, start + count) for start in range(0, batch, count))
+    drawn = [_draw(heat[group], padded(boxes[group]) / stride, padded(labels[group], -1)) for group in groups]
+    return Targets(heat, *(torch.cat(parts) for parts in zip(*drawn, strict=True)))
 
 
-def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor]) -> dict[str, Tensor]:
-    """The three terms, each a mean over the batch's objects. `boxes` are in cells."""
-    each = (targets(*image, maps.logits.shape[1:]) for image in zip(boxes, labels, strict=True))
-    heat, wanted, weights = (torch.stack(parts) for parts in zip(*each, strict=True))
+def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -> dict[str, Tensor]:
+    """The three terms, each a mean over the batch's objects. `boxes` are in pixels."""
+    heat, wanted, weights = targets(boxes, labels, maps.logits.shape, stride)
     objects = max(sum(map(len, boxes)), 1)
     misses = (maps.centres - (wanted[..., :2] + wanted[..., 2:]) / 2).abs().mean(-1)
     return {
@@ -100,10 +96,26 @@ def _vote(heat: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, columns: 
     return (weights * votes).sum((1, 2)) / weights.sum((1, 2))
 
 
+def _draw(heat: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw (images, objects, 4) boxes in cells into `heat`, and give each cell's box and weight. Label -1 pads."""
+    images, _, rows, columns = heat.shape
+    centres, sides = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    deviations = (SPREAD * sides).clamp(min=NARROWEST)
+    across, down = (_bells(centres[..., i], deviations[..., i], count) for i, count in enumerate((columns, rows)))
+    bells = (down * (labels >= 0)[..., None])[..., None] * across[..., None, :]  # (images, objects, rows, columns)
+    heat.scatter_reduce_(1, labels.clamp(min=0)[..., None, None].expand_as(bells), bells, "amax")
+    height, owner = bells.max(1)
+    weights = height * (height >= TAUGHT)
+    owned = owner[:, None] == torch.arange(boxes.shape[1], device=boxes.device)[:, None, None]
+    totals = (owned * weights[:, None]).sum((2, 3))
+    at = torch.arange(images, device=boxes.device)[:, None, None], owner
+    return boxes[at], weights / totals[at].clamp(min=EPSILON)
+
+
 def _bells(centres: Tensor, deviations: Tensor, count: int) -> Tensor:
-    """Gaussians along one axis, (objects, count), each scaled to be exactly 1 in the cell of its centre."""
+    """Gaussians along one axis, (..., count), each scaled to be exactly 1 in the cell of its centre."""
     # Kept off the borders between cells, so that one cell alone is the nearest.
     centres = centres.floor() + centres.frac().clamp(0.01, 0.99)
-    squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[:, None]) / deviations[:, None]).square()
+    squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[..., None]) / deviations[..., None]).square()
     # The floor keeps products of two bells away from denormal numbers, which are slow.
-    return (0.5 * (squares.amin(1, keepdim=True) - squares)).clamp(min=-20).exp()
+    return (0.5 * (squares.amin(-1, keepdim=True) - squares)).clamp(min=-20).exp()

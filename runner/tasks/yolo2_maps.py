@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from runner.tasks.detector import Detections
 from runner.tasks.overlaps import as_corners, iou
+from runner.tasks.padding import padded
 
 CANDIDATES = 10  # boxes that enter non-maximum suppression, for each one that may be reported
 
@@ -45,9 +45,7 @@ def losses(
     """
     batch, rows, columns, count = maps.confidence.shape
     confidence, offsets, log_scales, logits, found = (part.flatten(1, 3) for part in maps[:5])
-    # (batch, objects, ...) from here on. A spare row leaves no dimension empty; padding has no area.
-    wanted = pad_sequence([F.pad(image, (0, 0, 0, 1)) for image in boxes], batch_first=True)
-    classes = pad_sequence([F.pad(image, (0, 1)) for image in labels], batch_first=True)
+    wanted, classes = padded(boxes), padded(labels)  # (batch, objects, ...) from here on; padding has no area
     centres, sides = (wanted[..., :2] + wanted[..., 2:]) / (2 * maps.stride), wanted[..., 2:] - wanted[..., :2]
     x, y = centres[..., 0].long().clamp(0, columns - 1), centres[..., 1].long().clamp(0, rows - 1)
     anchor = iou(F.pad(sides, (2, 0))[:, :, None], F.pad(anchors, (2, 0))).argmax(-1)

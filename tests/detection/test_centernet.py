@@ -9,8 +9,9 @@ import torch
 from pydantic import ValidationError
 
 from runner import InputError
+from runner.tasks import centernet_maps
 from runner.tasks.centernet import CenterNetModel
-from runner.tasks.centernet_maps import Maps, decode, focal_loss, losses, read_maps, targets
+from runner.tasks.centernet_maps import Maps, decode, focal_loss, losses, targets
 from runner.tasks.detector import Detections
 from runner.tasks.overlaps import giou
 
@@ -41,12 +42,12 @@ def test_only_the_head_depends_on_the_classes(centernet):
 def test_ideal_maps_cost_nothing_and_decode_to_the_truth():
     boxes = torch.tensor([[0.2, 1, 5.1, 7.3], [9.5, 2.5, 10.1, 3.2], [4, 4, 12, 8]])  # the last centred on a border
     labels = torch.tensor([1, 0, 1])
-    heat, wanted, weights = targets(boxes, labels, torch.Size((2, 9, 12)))
+    heat, wanted, weights = (part[0] for part in targets([8 * boxes], [labels], torch.Size((1, 2, 9, 12)), 8))
     assert (heat == 1).nonzero().tolist() == [[0, 2, 9], [1, 4, 2], [1, 6, 8]]
     assert weights.sum().item() == pytest.approx(3)
     starts, ends = wanted[None, ..., :2], wanted[None, ..., 2:]
     maps = Maps(torch.where(heat == 1, 20.0, -20.0)[None], (starts + ends) / 2, ends - starts)
-    assert all(abs(term) < 1e-5 for term in losses(maps, [boxes], [labels]).values())
+    assert all(abs(term) < 1e-5 for term in losses(maps, [8 * boxes], [labels], 8).values())
     (found,) = decode(maps, stride=8, most=100, threshold=0.01)
     order = found.boxes[:, 1].argsort()
     torch.testing.assert_close(found.boxes[order], boxes * 8)
@@ -116,12 +117,16 @@ def test_losses_are_float32_under_autocast(centernet, dtype):
         torch.testing.assert_close(task(batch), exact, rtol=0.02, atol=0)
 
 
-def test_the_losses_make_no_tensor_on_another_device():
-    with torch.device("meta"):
-        outputs = [torch.zeros(2, channels, 8, 8) for channels in (3, 2, 2)]
-        boxes, labels = [torch.ones(n, 4) for n in (2, 0)], [torch.ones(n, dtype=torch.int64) for n in (2, 0)]
-    terms = losses(read_maps(*outputs), boxes, labels)
-    assert {term.device.type for term in terms.values()} == {"meta"}
+@pytest.mark.parametrize("cells", [1, 2 * 5 * 9 * 12, 2**18])
+def test_an_images_targets_do_not_depend_on_the_rest_of_its_batch(monkeypatch, cells):
+    monkeypatch.setattr(centernet_maps, "CPU_CELLS", cells)
+    lot = torch.Generator().manual_seed(0)
+    boxes = [(16 * torch.rand(count, 2, 2, generator=lot)).cumsum(1).flatten(1) for count in (1, 5, 0, 0, 3)]
+    labels = [torch.randint(3, (len(image),), generator=lot) for image in boxes]
+    together = targets(boxes, labels, torch.Size((5, 3, 9, 12)), 4)
+    alone = [targets([b], [c], torch.Size((1, 3, 9, 12)), 4) for b, c in zip(boxes, labels, strict=True)]
+    torch.testing.assert_close(tuple(together), tuple(map(torch.cat, zip(*alone, strict=True))))
+    assert not together.heat[2:4].any() and not together.weights[2:4].any()
 
 
 def test_it_overfits_a_few_images(centernet):
