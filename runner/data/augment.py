@@ -6,15 +6,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from runner import Section, added
 from runner.data.colour import blur, recolour, shift_hue
 from runner.data.scene import Fit, Outline, Scene, Size, crop, flip, join, placement, rotate, stretch, transpose
 
+
+def _ascending(zooms: tuple[float, float]) -> tuple[float, float]:
+    if zooms[0] > zooms[1]:
+        raise ValueError("write the smaller zoom first")
+    return zooms
+
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Zoom = Annotated[float, Field(ge=0.1, le=4)]
+Zooms = Annotated[tuple[Zoom, Zoom], AfterValidator(_ascending)]
 
 SEAMS = 0.25, 0.75  # where a mosaic's tiles may meet, as fractions of the input's size
 
@@ -26,7 +34,7 @@ class Augment(Section):
     """The probability of mirroring left and right."""
     vertical_flip: Fraction = 0.0
     """The probability of mirroring top and bottom, for images that have no up (microscopy, aerial)."""
-    scale: tuple[Zoom, Zoom] = (0.6, 1.4)
+    scale: Zooms = (0.6, 1.4)
     """The least and the greatest zoom. Above 1 the input is a random crop; below 1 it is padded. `1 1` is off."""
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """How much further the crop may move past the image's edges, as a fraction of the input's size."""
@@ -48,13 +56,6 @@ class Augment(Section):
     """The probability of swapping x and y. With both flips it gives every quarter turn, and boxes stay exact."""
     mosaic: Fraction = added(0.0)
     """The probability that the input is four tiles, cut from this image and from three others."""
-
-    @field_validator("scale")
-    @classmethod
-    def _ascending(cls, scale: tuple[float, float]) -> tuple[float, float]:
-        if scale[0] > scale[1]:
-            raise ValueError("write the smaller zoom first")
-        return scale
 
 
 def augment(scene: Scene, size: Size, fit: Fit, settings: Augment, another: Callable[[], Scene]) -> Scene:
@@ -79,7 +80,7 @@ def augment(scene: Scene, size: Size, fit: Fit, settings: Augment, another: Call
 def _view(scene: Scene, size: Size, window: Size, fit: Fit, settings: Augment) -> Scene:
     """A random `window` onto the scene, where a zoom of 1 is its scale in an input of `size`."""
     zoom = math.exp(random.uniform(*map(math.log, settings.scale)))
-    _, (width, height) = placement(scene.size, size, fit)
+    _, (width, height) = placement(scene.full_size or scene.size, size, fit)
     scene = stretch(scene, (max(round(width * zoom), 1), max(round(height * zoom), 1)))
     if _happens(settings.transpose):
         scene = transpose(scene)

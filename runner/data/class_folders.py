@@ -12,7 +12,7 @@ from runner.data.disk import Disk
 from runner.data.holding_out import divide
 from runner.data.image_section import FolderData
 from runner.data.images import SUFFIXES
-from runner.data.photos import Photos, digest, fault
+from runner.data.photos import Photos, digest, size_or_fault
 from runner.data.reporting import report
 from runner.data.section import SPLITS
 from runner.errors import abridge, suggest
@@ -111,20 +111,21 @@ class ClassFolders:
                 f"The {split} split of {root} has only {abridge(unknown)}, and the model knows {abridge(ids)}. "
                 "Use data of those classes, or finetune with --ignore 'head.*'."
             )
-        problems, names, labels = [], [], []
+        problems, names, sizes, labels = [], [], [], []
         if unknown and not self.data.classes:
             problems.append(f"left {abridge(unknown)} out of {split}, as the model has no such class")
         for class_name in sorted(found.keys() & ids.keys()):
             for name in found[class_name]:
-                if why := fault(root / name):
-                    problems.append(f"{name}: {why}")
+                if isinstance(outcome := size_or_fault(root / name), str):
+                    problems.append(f"{name}: {outcome}")
                 else:
                     names.append(name)
+                    sizes.append(outcome)
                     labels.append(ids[class_name])
         if not names:
             raise InputError(f"No {split} image of {root} can be used: {abridge(problems, 2)}. Replace them.")
         report(root, tuple(problems))
-        return Photos.of(root, names, labels)
+        return Photos.of(root, names, sizes, labels)
 
 
 def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:

@@ -1,15 +1,19 @@
 """Whole images as samples, each with its class if it has one."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from runner.data.decoding import Decoder, Demand
 from runner.data.image_section import FolderData
+from runner.data.images import read_image
 from runner.data.photos import Photos
-from runner.data.views import View, ViewAugment, open_image, retouch
+from runner.data.scene import Size
+from runner.data.views import View, ViewAugment, finest_steps, retouch
 
 
 class Sample(TypedDict):
@@ -29,15 +33,25 @@ class PhotoSet(Dataset[Sample]):
     photos: Photos
     data: FolderData
     augment: ViewAugment | None = None
+    decoder: Decoder = field(default_factory=Decoder)
 
     def __len__(self) -> int:
         return len(self.photos)
 
     def __getitem__(self, index: int) -> Sample:
-        image = as_input(open_image(self.photos.path(index)), self.data, self.augment)
+        pixels = self.decoder.pixels(index, functools.partial(read_image, self.photos.path(index)))
+        image = as_input(Image.fromarray(pixels), self.data, self.augment, tuple(self.photos.sizes[index]))
         return Sample(image=image, label=int(self.photos.class_ids[index]), name=str(self.photos.names[index]))
 
 
-def as_input(image: Image.Image, data: FolderData, augment: ViewAugment | None = None) -> Tensor:
-    view = View.of((0, 0, *image.size), data.size, data.fit)
+def demand(photos: Photos, data: FolderData, augment: ViewAugment) -> Demand:
+    return Demand(photos.names, photos.sizes, finest_steps(photos.sizes, data.size, data.fit, augment))
+
+
+def as_input(
+    image: Image.Image, data: FolderData, augment: ViewAugment | None = None, full_size: Size | None = None
+) -> Tensor:
+    """`full_size` is that of the file, where `image` may be a reduced one."""
+    full_size = full_size or image.size
+    view = View.of((0, 0, *full_size), data.size, data.fit).on_reduced(image, full_size)
     return view.render(image) if augment is None else retouch(view.jittered(augment).render(image), augment)

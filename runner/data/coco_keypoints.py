@@ -65,6 +65,7 @@ class Kind(NamedTuple):
 class Posed(NamedTuple):
     image: str  # its path from the set's folder
     file_bytes: int
+    image_size: tuple[int, int]
     category: str
     box: Corners
     points: NDArray[np.float64]  # (the category's points, 3): x, y and 0 (not labelled), 1 (hidden) or 2 (visible)
@@ -115,9 +116,10 @@ def read_poses(part: CocoPart) -> Poses:
             left_out["with no labelled keypoint, or of a crowd"] += 1
         elif min(box[2] - box[0], box[3] - box[1]) < 0 or max(box[2] - box[0], box[3] - box[1]) < 1:
             left_out["whose box has no size"] += 1
-        elif file := found.get(annotation.image_id):
+        elif annotation.image_id in found:
+            file, size = found[annotation.image_id]
             name = (file.path.relative_to(part.top) if file.path.is_relative_to(part.top) else file.path).as_posix()
-            objects.append(Posed(name, file.folder.size(file.name), category.name, box, points))
+            objects.append(Posed(name, file.folder.size(file.name), size, category.name, box, points))
     problems += (f"left out {count} object(s) {why}" for why, count in left_out.items())
     if not objects:
         why = abridge(problems, 2) or "it has no annotations"
@@ -175,7 +177,7 @@ def _kind(category: _Category, path: Path) -> Kind:
     return Kind(names, [(known[a], known[b]) for a, b in lines if a in known and b in known])
 
 
-def _images(part: CocoPart, document: _Document, problems: list[str]) -> dict[str, File]:
+def _images(part: CocoPart, document: _Document, problems: list[str]) -> dict[str, tuple[File, tuple[int, int]]]:
     """By id, the annotated images that can be used."""
     used = {annotation.image_id for annotation in document.annotations}
     entries = [entry for entry in document.images if entry.id in used]
@@ -200,7 +202,7 @@ def _images(part: CocoPart, document: _Document, problems: list[str]) -> dict[st
                 f"as its points were placed on {entry.width:g}x{entry.height:g}"
             )
         else:
-            found[entry.id] = file
+            found[entry.id] = file, (width, height)
     return found
 
 

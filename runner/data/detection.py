@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from runner.data.augment import Augment, augment
+from runner.data.decoding import Decoder, Demand
 from runner.data.images import Pixels
 from runner.data.labels import Labels
-from runner.data.scene import Fit, Scene, fit_into, placement
+from runner.data.scene import Fit, Scene, Size, fit_into, placement
 from runner.data.section import DetectionData
 from runner.data.sources import Source
-
-REMEMBERED = 256 * 2**20  # bytes; a split whose decoded images fit in this is decoded only once
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class DetectionSet(Dataset[Sample]):
     labels: Labels
     data: DetectionData
     augment: Augment | None = None
-    _decoded: dict[str, Pixels] = field(default_factory=dict, init=False, repr=False)
+    decoder: Decoder = field(default_factory=Decoder)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -75,10 +74,10 @@ class DetectionSet(Dataset[Sample]):
 
     def _read(self, index: int) -> Sample:
         labels, name, rows = self.labels, str(self.labels.names[index]), self.labels.rows(index)
-        pixels = self._pixels(name)
+        pixels = self.decoder.pixels(index, functools.partial(self.source.pixels, name))
         original = Original(
             name=name,
-            size=(pixels.shape[1], pixels.shape[0]),
+            size=tuple(labels.sizes[index].tolist()),
             boxes=labels.corners[rows],
             labels=labels.class_ids[rows],
             difficult=labels.difficult[rows],
@@ -89,17 +88,12 @@ class DetectionSet(Dataset[Sample]):
         )
         return _scene(pixels, original), original
 
-    def _pixels(self, name: str) -> Pixels:
-        # Loader workers would each grow a copy, and their decoding does not hold up training.
-        if not self._is_small or get_worker_info() is not None:
-            return self.source.pixels(name)
-        if name not in self._decoded:
-            self._decoded[name] = self.source.pixels(name)
-        return self._decoded[name]
 
-    @functools.cached_property
-    def _is_small(self) -> bool:
-        return bool(self.labels.sizes.all() and 3 * self.labels.sizes.prod(1).sum() <= REMEMBERED)
+def demand(labels: Labels, size: Size, fit: Fit, augment: Augment) -> Demand:
+    """Of inputs up to `size`, plain or augmented. It rounds as `placement` and `augment` do."""
+    zooms = np.array(size) / labels.sizes
+    inner = (labels.sizes * (zooms if fit == "stretch" else zooms.min(1, keepdims=True))).round().clip(min=1)
+    return Demand(labels.names, labels.sizes, (labels.sizes / (inner * max(augment.scale[1], 1)).round()).min(1))
 
 
 def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
@@ -132,4 +126,7 @@ def _scene(pixels: Pixels, original: Original) -> Scene:
     """A crowd region is no object to learn."""
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
     objects = ~original.crowd
-    return Scene(image, torch.tensor(original.boxes[objects]), torch.tensor(original.labels[objects]))
+    boxes = torch.tensor(original.boxes[objects])
+    if (size := (pixels.shape[1], pixels.shape[0])) != original.size:
+        boxes *= torch.tensor([size[0] / original.size[0], size[1] / original.size[1]] * 2)
+    return Scene(image, boxes, torch.tensor(original.labels[objects]), original.size)

@@ -12,8 +12,11 @@ from runner import InputError
 
 Pixels = NDArray[np.uint8]
 """Shape (height, width, 3)."""
+Sizes = NDArray[np.int64]
+"""Shape (images, 2): widths and heights."""
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+SUFFIXES = (*JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff")
 KINDS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # whatever the suffix says
 MAX_PIXELS = 80_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)  # Pillow raises each of these for damaged files
@@ -31,10 +34,13 @@ def read_header(path: Path) -> Header:
         return Header((image.height, image.width) if orientation >= 5 else image.size, orientation)
 
 
-def read_image(path: Path) -> Pixels:
+def read_image(path: Path, reduction: int = 1) -> Pixels:
+    """The whole image, with its sides divided by `reduction` and rounded up."""
     try:
-        with path.open("rb") as file, _open(file) as image:
-            if _orientation(image) != 1:
+        with path.open("rb") as file, _open(file) as opened:
+            turned = _orientation(opened) != 1
+            image = opened if reduction == 1 else _reduced(opened, reduction)
+            if turned:
                 ImageOps.exif_transpose(image, in_place=True)
             return _rgb(image)
     except UNREADABLE as error:
@@ -54,6 +60,18 @@ def _open(file: BinaryIO) -> Image.Image:
     if image.width * image.height > MAX_PIXELS or image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range" if image.mode == "F" else too_large)
     return image
+
+
+def _reduced(image: Image.Image, reduction: int) -> Image.Image:
+    """Still as it is stored, and with its EXIF."""
+    size = -(-image.width // reduction), -(-image.height // reduction)
+    if (drafted := image.draft(None, (max(image.width // reduction, 1), max(image.height // reduction, 1)))) is None:
+        smaller = Image.fromarray(_rgb(image)).resize(size, Image.Resampling.LANCZOS)  # a JPEG only by its name
+        smaller.info = image.info
+        return smaller
+    # Where a side does not divide, the last pixel reaches past the image's edge, which would move every label.
+    box = drafted[1]
+    return image if box[2:] == size else image.resize(size, Image.Resampling.LANCZOS, box)
 
 
 def _rgb(image: Image.Image) -> Pixels:

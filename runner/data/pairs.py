@@ -4,7 +4,7 @@ import functools
 import hashlib
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypedDict
 
@@ -13,14 +13,14 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from runner import InputError
 from runner.data.class_folders import ClassFolders, find_classes
 from runner.data.classification import PhotoSet
-from runner.data.detection import REMEMBERED
+from runner.data.image_cache import SharedImages
 from runner.data.image_section import FolderData
-from runner.data.pairs_file import Pair, split_pairs
+from runner.data.pairs_file import Pairing, split_pairs
 from runner.data.photos import UNLABELLED, Photos, digest
 from runner.data.reporting import report
 
@@ -90,7 +90,7 @@ class Singles(Dataset[Sample]):
 class ListedPairs(Dataset[Sample]):
     images: PhotoSet
     rows: Rows
-    _inputs: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
+    inputs: SharedImages | None = None  # of images that are not augmented
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -100,13 +100,10 @@ class ListedPairs(Dataset[Sample]):
         return Sample([self._input(i) for i in members], [str(self.images.photos.names[i]) for i in members], same)
 
     def _input(self, index: int) -> Tensor:
-        width, height = self.images.data.size
-        # Loader workers would each grow a copy.
-        if self.images.augment or get_worker_info() or 3 * width * height * len(self.images) > REMEMBERED:
+        if self.inputs is None:
             return self.images[index]["image"]
-        if index not in self._inputs:
-            self._inputs[index] = self.images[index]["image"]
-        return self._inputs[index]
+        pixels = self.inputs.get(index, lambda: self.images[index]["image"].permute(1, 2, 0).numpy())
+        return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,19 +189,19 @@ class PairSplits:
         return digest((files[first], files[second], same) for first, second, same in found[1].tolist())
 
     @functools.cached_property
-    def _file(self) -> dict[str, list[Pair]]:
+    def _file(self) -> Pairing:
         if self.data.classes:
             raise InputError(f"The pairs file {self.data.root} has no classes. Remove the key: -m data/classes=")
         pairing = split_pairs(self.data.root, self.data.test_share, self.data.val_share)
         report(self.data.root, tuple(pairing.notes))
-        return pairing.splits
+        return pairing
 
     def _listed(self, split: str) -> tuple[Photos, Rows] | None:
-        if (pairs := self._file.get(split)) is None:
+        if (pairs := self._file.splits.get(split)) is None:
             return None
         ids = {name: i for i, name in enumerate(sorted({name for pair in pairs for name in (pair.first, pair.second)}))}
         rows = np.array([(ids[pair.first], ids[pair.second], pair.same) for pair in pairs], np.int64)
-        return Photos.of(self.data.root.parent, list(ids)), rows
+        return Photos.of(self.data.root.parent, list(ids), [self._file.sizes[name] for name in ids]), rows
 
     def _paired(self, split: str) -> tuple[Photos, Rows] | None:
         photos = self._folders.photos(split)

@@ -14,7 +14,7 @@ from runner.data.disk import Disk, read_text
 from runner.data.holding_out import divide
 from runner.data.images import SUFFIXES
 from runner.data.locating import locate_images
-from runner.data.photos import fault
+from runner.data.photos import size_or_fault
 from runner.data.section import SPLITS
 from runner.errors import abridge
 
@@ -34,6 +34,7 @@ class Pair(NamedTuple):
 
 class Pairing(NamedTuple):
     splits: dict[str, list[Pair]]  # with each image named by its path from the file's folder
+    sizes: dict[str, tuple[int, int]]  # of the images, by those names
     notes: list[str]
 
 
@@ -65,7 +66,7 @@ def read_pairs(path: Path) -> list[Pair]:
 def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
     """No image of a `val` or `test` pair is in a `train` pair."""
     written, notes = read_pairs(path), list[str]()
-    names = _located(path, sorted({name for pair in written for name in pair[:2]}), notes)
+    names, sizes = _located(path, sorted({name for pair in written for name in pair[:2]}), notes)
     splits: dict[str, list[Pair]] = {}
     for pair in written:
         splits.setdefault(pair.split or "train", []).append(pair)
@@ -81,7 +82,7 @@ def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
         splits[split] = [pair for pair in pairs if trained.isdisjoint(pair[:2])]
         if leaked := len(pairs) - len(splits[split]):
             notes.append(f"left out {leaked} {split} pair(s) with an image that is also in a train pair")
-    return Pairing({split: pairs for split, pairs in splits.items() if pairs}, notes)
+    return Pairing({split: pairs for split, pairs in splits.items() if pairs}, sizes, notes)
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -120,20 +121,21 @@ def _image_columns(cells: Sequence[str]) -> list[int]:
     return [i for i, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
 
 
-def _located(path: Path, written: Sequence[str], notes: list[str]) -> dict[str, str]:
-    """For each image that can be read, its path from the file's folder, or its whole path if it lies elsewhere."""
-    top, names, problems = path.parent, {}, []
+def _located(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[str, str], dict[str, tuple[int, int]]]:
+    """For each image that can be read, its path from the file's folder (or its whole path), and by that its size."""
+    top, names, sizes, problems = path.parent, {}, {}, []
     for name, file in zip(written, locate_images(Disk(), written, [top, top / "images"], path), strict=True):
         if file is None:
             problems.append(f"{name}: left out, as it was not found")
-        elif why := fault(file.path):
-            problems.append(f"{name}: {why}")
+        elif isinstance(outcome := size_or_fault(file.path), str):
+            problems.append(f"{name}: {outcome}")
         else:
             names[name] = (file.path.relative_to(top) if file.path.is_relative_to(top) else file.path).as_posix()
+            sizes[names[name]] = outcome
     if not names:
         raise InputError(f"No image of {path} can be used: {abridge(problems, 2)}. Write their paths from {top}.")
     notes += problems
-    return names
+    return names, sizes
 
 
 def _held_out(pairs: Sequence[Pair], test_share: float, val_share: float, notes: list[str]) -> dict[str, list[Pair]]:

@@ -21,11 +21,14 @@ class Photos:
     top: Path
     names: NDArray[np.str_]  # paths from `top`
     class_ids: NDArray[np.int64]
+    sizes: images.Sizes
 
     @classmethod
-    def of(cls, top: Path, names: Sequence[str], class_ids: Sequence[int] | None = None) -> Self:
+    def of(
+        cls, top: Path, names: Sequence[str], sizes: Sequence[tuple[int, int]], class_ids: Sequence[int] | None = None
+    ) -> Self:
         ids = [UNLABELLED] * len(names) if class_ids is None else class_ids
-        return cls(top, np.array(names, np.str_), np.array(ids, np.int64))
+        return cls(top, np.array(names, np.str_), np.array(ids, np.int64), np.array(sizes, np.int64).reshape(-1, 2))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -39,13 +42,12 @@ class Photos:
         return path.name, path.stat().st_size
 
 
-def fault(path: Path) -> str | None:
-    """Why an image cannot be read, judged by its header."""
+def size_or_fault(path: Path) -> tuple[int, int] | str:
+    """An image's width and height, or why it cannot be read, judged by its header."""
     try:
-        images.read_header(path)
+        return images.read_header(path).size
     except images.UNREADABLE as error:
         return f"left out, as it cannot be read ({error})"
-    return None
 
 
 def digest(rows: Iterable[object]) -> str:

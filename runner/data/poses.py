@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
 
@@ -19,13 +19,15 @@ from runner import InputError, Section
 from runner.data.choosing import choose
 from runner.data.coco import CocoPart
 from runner.data.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
+from runner.data.decoding import Decoder, Demand
 from runner.data.holding_out import divide
 from runner.data.image_section import Sides
+from runner.data.images import Sizes, read_image
 from runner.data.labels import Corners
 from runner.data.photos import digest
 from runner.data.reporting import report
 from runner.data.section import Names, Parts
-from runner.data.views import View, ViewAugment, open_image, retouch
+from runner.data.views import View, ViewAugment, finest_steps, retouch
 from runner.errors import abridge, suggest
 
 VAL_SHARE = 0.2
@@ -88,6 +90,8 @@ class Objects:
     top: Path
     images: NDArray[np.str_]  # (objects,)
     file_bytes: NDArray[np.int64]  # (objects,)
+    image_ids: NDArray[np.int64]  # (objects,), counting the distinct images from 0
+    image_sizes: Sizes  # (objects, 2)
     boxes: NDArray[np.float64]  # (objects, 4)
     points: NDArray[np.float64]  # (objects, the model's points, 3)
 
@@ -111,6 +115,7 @@ class PoseSet(Dataset[Sample]):
     data: PoseData
     mirrored: Sequence[int]  # for each keypoint, the one that it becomes in a mirror
     augment: ViewAugment | None = None
+    decoder: Decoder = field(default_factory=Decoder)
 
     def __len__(self) -> int:
         return len(self.objects.images)
@@ -121,7 +126,9 @@ class PoseSet(Dataset[Sample]):
         view = plain_view(corners, self.data)
         if self.augment:
             view = view.jittered(self.augment)
-        image = view.render(open_image(self.objects.top / name))
+        read = functools.partial(read_image, self.objects.top / name)
+        whole = Image.fromarray(self.decoder.pixels(self.objects.image_ids[index], read))
+        image = view.on_reduced(whole, tuple(self.objects.image_sizes[index])).render(whole)
         seen = points[list(self.mirrored)] if view.mirrors else points
         positions = view.to_input(seen[:, :2])
         labelled = (seen[:, 2] > 0) & (positions >= 0).all(1) & (positions <= self.data.size).all(1)
@@ -131,6 +138,15 @@ class PoseSet(Dataset[Sample]):
             torch.tensor(labelled),
             Original(name, corners, points, view),
         )
+
+
+def demand(objects: Objects, data: PoseData, augment: ViewAugment) -> Demand:
+    """An image's smallest object decides for all of them."""
+    sides = data.padding * (objects.boxes[:, 2:] - objects.boxes[:, :2])
+    firsts = np.unique(objects.image_ids, return_index=True)[1]
+    steps = np.full(len(firsts), np.inf)
+    np.minimum.at(steps, objects.image_ids, finest_steps(sides, data.size, "letterbox", augment))
+    return Demand(objects.images[firsts], objects.image_sizes[firsts], steps)
 
 
 def plain_view(box: Corners, data: PoseData) -> View:
@@ -214,10 +230,13 @@ class PoseFiles:
             )
         if not self.data.classes and (lost := len(every) - kept.sum()):
             report(self.data.root, (f"left {lost} object(s) out of {split}, of other classes or keypoints",))
+        images = np.array([found.image for found in objects], np.str_)[kept]
         return Objects(
             self.top,
-            np.array([found.image for found in objects], np.str_)[kept],
+            images,
             np.array([found.file_bytes for found in objects], np.int64)[kept],
+            np.unique(images, return_inverse=True)[1],
+            np.array([found.image_size for found in objects], np.int64)[kept],
             np.array([found.box for found in objects], np.float64)[kept],
             points[kept],
         )

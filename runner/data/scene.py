@@ -25,6 +25,7 @@ class Scene:
     image: Tensor  # uint8 (3, height, width)
     boxes: Tensor  # float32 (boxes, 4), corners in this image's pixels
     labels: Tensor  # int64 (boxes,)
+    full_size: Size | None = None  # its file's; the rounded sides of a reduced image have another aspect ratio
 
     @property
     def size(self) -> Size:
@@ -41,7 +42,7 @@ def placement(image: Size, size: Size, fit: Fit) -> tuple[tuple[int, int], Size]
 
 
 def fit_into(scene: Scene, size: Size, fit: Fit) -> Scene:
-    (left, top), inner = placement(scene.size, size, fit)
+    (left, top), inner = placement(scene.full_size or scene.size, size, fit)
     scene = stretch(scene, inner)
     if inner == size:
         return scene

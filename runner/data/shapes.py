@@ -27,7 +27,7 @@ class Shapes:
     def remedy(self, split: str) -> str:
         return f"Its splits are {', '.join(COUNTS)}."
 
-    def pixels(self, name: str) -> Pixels:
+    def pixels(self, name: str, reduction: int = 1) -> Pixels:
         rng = _generator(name)
         boxes = _lay_out(rng)
         noise = rng.integers(0, 40, (SIDE, SIDE, 3), np.uint8)

@@ -35,8 +35,8 @@ class Source(Protocol):
     def remedy(self, split: str) -> str:
         """A sentence on how to supply a missing split."""
 
-    def pixels(self, name: str) -> Pixels:
-        """The image that the labels call `name`."""
+    def pixels(self, name: str, reduction: int = 1) -> Pixels:
+        """The image that the labels call `name`. Only one with a JPEG's name is asked for with a `reduction`."""
 
 
 def open_source(data: DetectionData) -> Source:
@@ -92,8 +92,8 @@ class FileSource:
         parts = list(self.layout.parts)
         return f"Its parts are {abridge(parts, 10)}; name one, as in -m data/splits={split}={parts[0]}."
 
-    def pixels(self, name: str) -> Pixels:
-        return read_image(self.path(name))
+    def pixels(self, name: str, reduction: int = 1) -> Pixels:
+        return read_image(self.path(name), reduction)
 
     def path(self, name: str) -> Path:
         return self.layout.top / name

@@ -4,17 +4,17 @@ import math
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor
 
 from runner import Section
-from runner.data.augment import Fraction, Zoom
+from runner.data.augment import Fraction, Zooms
 from runner.data.colour import recolour, shift_hue
 from runner.data.image_section import Framing
 from runner.data.images import read_image
@@ -31,7 +31,7 @@ class ViewAugment(Section):
     """The probability of mirroring left and right."""
     vertical_flip: Fraction = 0.0
     """The probability of mirroring top and bottom, for images that have no up."""
-    scale: tuple[Zoom, Zoom] = (0.8, 1.25)
+    scale: Zooms = (0.8, 1.25)
     """The least and the greatest zoom. Above 1 the input is a crop; below 1 it may be padded. `1 1` is off."""
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """The greatest move along each axis, as a fraction of the input's size."""
@@ -41,13 +41,6 @@ class ViewAugment(Section):
     """The greatest relative change of brightness, of contrast and of saturation."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """The greatest shift of hue, as a fraction of the colour wheel."""
-
-    @field_validator("scale")
-    @classmethod
-    def _ascending(cls, scale: tuple[float, float]) -> tuple[float, float]:
-        if scale[0] > scale[1]:
-            raise ValueError("write the smaller zoom first")
-        return scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +79,11 @@ class View:
         axes = np.diag(flips) @ turn @ self.axes / zoom
         return View(self.size, self.centre + move @ axes, axes)
 
+    def on_reduced(self, image: Image.Image, full_size: Size) -> "View":
+        """The same window, on a smaller copy of the image of `full_size`."""
+        scale = np.array(image.size) / full_size
+        return View(self.size, self.centre * scale, self.axes * scale)
+
     def render(self, image: Image.Image) -> Tensor:
         """uint8 (3, height, width), padded where the window leaves the image."""
         width, height = self.size
@@ -102,6 +100,12 @@ class View:
             self.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor=(PADDING,) * 3
         )
         return torch.from_numpy(np.array(seen)).permute(2, 0, 1)
+
+
+def finest_steps(sides: NDArray[Any], size: Size, fit: Framing, augment: ViewAugment) -> NDArray[np.float64]:
+    """For boxes of these (boxes, 2) sides, the fewest image pixels to an input pixel in any view, plain or not."""
+    steps = sides / size
+    return np.asarray((steps.max(1) if fit == "letterbox" else steps.min(1)) / max(augment.scale[1], 1))
 
 
 def open_image(path: Path) -> Image.Image:

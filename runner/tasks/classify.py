@@ -14,7 +14,9 @@ from torch.nn import functional as F
 
 from runner import InputError, Task
 from runner.data.class_folders import ClassFolders, find_classes
-from runner.data.classification import Batch, PhotoSet, Sample, as_input
+from runner.data.classification import Batch, PhotoSet, Sample, as_input, demand
+from runner.data.decoding import Decoder
+from runner.data.image_cache import ImageCache
 from runner.data.image_section import FolderData
 from runner.data.photos import UNLABELLED
 from runner.data.views import ViewAugment, open_image
@@ -65,6 +67,7 @@ class Classify(Task):
 
     metric = "accuracy"
     loss_weights: ClassVar[Mapping[str, float]] = {"class": 1.0}
+    channels_last = True
     class_weights: Tensor
 
     def __init__(self, data: FolderData, model: ClassifyModel, augment: ViewAugment, info: dict[str, Any]) -> None:
@@ -72,6 +75,7 @@ class Classify(Task):
         self.data, self.settings, self.augment = data, model, augment
         self.classes: list[str] = list(info["classes"])
         self.folders = ClassFolders(data, self.classes)
+        self.image_cache = ImageCache()
         weights = _class_weights(model.class_weights, self.classes, info["counts"])
         self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
         self.backbone = encoder(model, data.size)
@@ -158,8 +162,10 @@ class Classify(Task):
         return sheets.headed(image, lines[:ANNOTATED])
 
     def _photo_set(self, split: str, augment: ViewAugment | None) -> PhotoSet | None:
-        photos = self.folders.photos(split)
-        return None if photos is None else PhotoSet(photos, self.data, augment)
+        if (photos := self.folders.photos(split)) is None:
+            return None
+        decoder = Decoder.of(demand(photos, self.data, self.augment), split, self.image_cache, self.cache_bytes)
+        return PhotoSet(photos, self.data, augment, decoder)
 
 
 def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Sequence[int]) -> list[float]:

@@ -13,7 +13,10 @@ from torch.nn import functional as F
 
 from runner import Graph, InputError, Task
 from runner.data.augment import Augment
-from runner.data.detection import Batch, DetectionSet, Original, Sample, collate, unlabelled
+from runner.data.decoding import Decoder
+from runner.data.detection import Batch, DetectionSet, Original, Sample, collate, demand, unlabelled
+from runner.data.image_cache import ImageCache
+from runner.data.scene import Size
 from runner.data.section import DetectionData
 from runner.data.splits import Splits, find_classes
 from runner.errors import suggest
@@ -44,6 +47,7 @@ class Detector(Task):
         self.augment = augment
         self.classes: list[str] = list(info["classes"])
         self.splits = Splits(data, self.classes)
+        self.image_cache = ImageCache()
         if unknown := [name for name in data.classes if name not in self.classes]:
             raise InputError(
                 f"data/classes: the model does not detect {unknown[0]}. {suggest(unknown[0], self.classes)}"
@@ -58,6 +62,10 @@ class Detector(Task):
         """Named maps from 0 to 1, each (batch, rows, columns) over the whole input, to be drawn on top of it."""
         return {}
 
+    def greatest_size(self) -> Size:
+        """The largest input that any sample is made at."""
+        return self.data.size
+
     @classmethod
     def describe(cls, data: DetectionData) -> dict[str, Any]:
         return {"classes": find_classes(data)}
@@ -66,7 +74,10 @@ class Detector(Task):
         labels = self.splits.labels(split)
         if labels is None:
             return None
-        return DetectionSet(self.splits.source, labels, self.data, self.augment if split == "train" else None)
+        # Every split is reduced as training allows, so that the network is scored on pixels like those it learnt from.
+        wanted = demand(labels, self.greatest_size(), self.data.fit, self.augment)
+        decoder = Decoder.of(wanted, split, self.image_cache, self.cache_bytes)
+        return DetectionSet(self.splits.source, labels, self.data, self.augment if split == "train" else None, decoder)
 
     def evaluation_dataset(self, split: str) -> DetectionSet | None:
         found = self.dataset(split)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from runner import Task
 from runner.data import poses
+from runner.data.decoding import Decoder
+from runner.data.image_cache import ImageCache
 from runner.data.poses import Batch, Objects, PoseData, PoseFiles, PoseSet, Sample
 from runner.data.views import ViewAugment, open_image
 from runner.tasks import point_maps, point_pictures, point_scores, sheets
@@ -43,6 +45,8 @@ class Keypoints(Task):
     metric = "pck"
     lower_is_better = ("pixel_error",)
     loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0}
+    channels_last = True
+    cell: Tensor  # its width and height in crop pixels: a little under STRIDE where that does not divide the crop
 
     def __init__(self, data: PoseData, model: KeypointsModel, augment: ViewAugment, info: dict[str, Any]) -> None:
         super().__init__()
@@ -52,6 +56,7 @@ class Keypoints(Task):
         self.mirrored: list[int] = list(info["mirrored"])
         self.skeleton: list[list[int]] = list(info["skeleton"])
         self.files = PoseFiles(data)
+        self.image_cache = ImageCache()
         self._objects: dict[str, Objects | None] = {}
         self.backbone: Backbone = (
             SmallBackbone(model.width, SMALL_DEPTH, STRIDE)
@@ -60,6 +65,7 @@ class Keypoints(Task):
         )
         self.neck = Neck(self.backbone.channels, model.neck_width)
         self.head = nn.Conv2d(model.neck_width, len(self.keypoints), 1, bias=False)  # a softmax would cancel a bias
+        self.register_buffer("cell", torch.tensor([side / -(-side // STRIDE) for side in data.size]), persistent=False)
 
     @classmethod
     def describe(cls, data: PoseData) -> dict[str, Any]:
@@ -94,7 +100,7 @@ class Keypoints(Task):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = self._logits(batch["images"])
-        points = batch["points"] / self._cell(logits)
+        points = batch["points"] / self.cell
         return {"heatmap": point_maps.loss(logits, points, batch["labelled"], self.settings.sigma)}
 
     def embed(self, batch: Batch) -> Tensor:
@@ -112,7 +118,7 @@ class Keypoints(Task):
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
         maps = self.heatmaps(batch["images"])
         cells, scores = point_maps.decode(maps, self.settings.sigma)
-        found = zip(batch["originals"], (cells * self._cell(maps)).cpu().numpy(), scores.tolist(), strict=True)
+        found = zip(batch["originals"], (cells * self.cell).cpu().numpy(), scores.tolist(), strict=True)
         return [
             {
                 "image": original.image,
@@ -170,15 +176,13 @@ class Keypoints(Task):
             logits: Tensor = self.head(features.to(self.head.weight.dtype))
         return logits.contiguous()
 
-    def _cell(self, maps: Tensor) -> Tensor:
-        """Its width and height in crop pixels: a little under STRIDE where that does not divide the crop."""
-        return maps.new_tensor([self.data.size[0] / maps.shape[3], self.data.size[1] / maps.shape[2]])
-
     def _split(self, split: str) -> Objects | None:
         if split not in self._objects:
             self._objects[split] = self.files.packed(split, self.classes, self.keypoints)
         return self._objects[split]
 
     def _pose_set(self, split: str, augment: ViewAugment | None) -> PoseSet | None:
-        objects = self._split(split)
-        return None if objects is None else PoseSet(objects, self.data, self.mirrored, augment)
+        if (objects := self._split(split)) is None:
+            return None
+        decoder = Decoder.of(poses.demand(objects, self.data, self.augment), split, self.image_cache, self.cache_bytes)
+        return PoseSet(objects, self.data, self.mirrored, augment, decoder)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps
 from pydantic import Field
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Task
-from runner.data.classification import PhotoSet, as_input
+from runner.data.classification import PhotoSet, as_input, demand
+from runner.data.decoding import Decoder
+from runner.data.image_cache import ImageCache
 from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, Singles, collate
-from runner.data.photos import UNLABELLED
+from runner.data.photos import UNLABELLED, Photos
 from runner.data.views import ViewAugment, open_image
 from runner.tasks import pair_scores, sheets
 from runner.tasks.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
@@ -40,12 +43,14 @@ class Siamese(Task):
     metric = "auc"
     lower_is_better = ("positive_distance",)
     loss_weights: ClassVar[Mapping[str, float]] = {"contrastive": 1.0}
+    channels_last = True
 
     def __init__(self, data: PairData, model: SiameseModel, augment: ViewAugment) -> None:
         super().__init__()
         self.data, self.settings, self.augment = data, model, augment
         self.threshold = model.margin / 2 if model.threshold is None else model.threshold
         self.splits = PairSplits(data)
+        self.image_cache = ImageCache()
         self.backbone = encoder(model, data.size)
         self.head = nn.Linear(self.backbone.length, model.dimensions)
 
@@ -60,17 +65,24 @@ class Siamese(Task):
         if split != "train":
             return self.evaluation_dataset(split)
         self.splits.check_training()
-        if self.splits.is_listed:
-            return self._listed(split, self.augment)
-        photos = self.splits.photos(split)
-        return None if photos is None else RandomPairs(PhotoSet(photos, self.data, self.augment))
+        if (photos := self.splits.photos(split)) is None:
+            return None
+        images = self._photo_set(photos, split, self.augment, self.cache_bytes)
+        found = self.splits.pairs(split) if self.splits.is_listed else None
+        return RandomPairs(images) if found is None else ListedPairs(images, found[1])
 
     def evaluation_dataset(self, split: str) -> ListedPairs | None:
-        return self._listed(split, None)
+        if (found := self.splits.pairs(split)) is None:
+            return None
+        photos, rows = found
+        # An image is in many pairs and looks the same in each, so it is cached as the network's input.
+        sizes = np.tile(self.data.size, (len(photos), 1))
+        inputs = self.image_cache.reserve(f"{split} inputs", sizes, self.cache_bytes)
+        return ListedPairs(self._photo_set(photos, split), rows, inputs)
 
     def embedding_dataset(self, split: str) -> Singles | None:
         photos = self.splits.photos(split)
-        return None if photos is None else Singles(PhotoSet(photos, self.data))
+        return None if photos is None else Singles(self._photo_set(photos, split))
 
     def sample_names(self, split: str) -> Sequence[str]:
         photos = self.splits.photos(split)
@@ -161,9 +173,9 @@ class Siamese(Task):
             raise InputError(f"data/reference: {error}") from None
         return image, as_input(image, self.data)
 
-    def _listed(self, split: str, augment: ViewAugment | None) -> ListedPairs | None:
-        found = self.splits.pairs(split)
-        return None if found is None else ListedPairs(PhotoSet(found[0], self.data, augment), found[1])
+    def _photo_set(self, photos: Photos, split: str, augment: ViewAugment | None = None, budget: int = 0) -> PhotoSet:
+        decoder = Decoder.of(demand(photos, self.data, self.augment), split, self.image_cache, budget)
+        return PhotoSet(photos, self.data, augment, decoder)
 
 
 def _distances(embeddings: Tensor, members: Tensor) -> Tensor:

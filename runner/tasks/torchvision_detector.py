@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner import Section
 from runner.data.augment import Augment, Fraction
-from runner.data.detection import Batch
+from runner.data.detection import Batch, Sample
 from runner.data.section import DetectionData
 from runner.errors import suggest
 from runner.tasks.backbones import SMALL, SmallBackbone, TimmBackbone
@@ -78,6 +78,7 @@ class TorchvisionModel(Section):
 class TorchvisionDetector(Detector):
     """One of torchvision's detectors, with its own loss terms."""
 
+    channels_last = True
     net: Any
 
     def __init__(self, data: DetectionData, model: TorchvisionModel, augment: Augment, info: dict[str, Any]) -> None:
@@ -118,11 +119,17 @@ class TorchvisionDetector(Detector):
             kept = {name: weight for name, weight in weights.items() if not name.startswith(own)}
             self.net.load_state_dict(self.net.state_dict() | kept)
 
+    def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        """Rounding can flatten a sliver, and torchvision would raise. Dropping it in `forward` would wait for a GPU."""
+        batch = super().collate(samples, step)
+        for i, (boxes, labels) in enumerate(zip(batch["boxes"], batch["labels"], strict=True)):
+            real = (boxes[:, 2:] > boxes[:, :2]).all(1)
+            batch["boxes"][i], batch["labels"][i] = boxes[real], labels[real]
+        return batch
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        images, targets = batch["images"], []
-        for boxes, labels in zip(batch["boxes"], batch["labels"], strict=True):
-            real = (boxes[:, 2:] > boxes[:, :2]).all(1)  # rounding can flatten a sliver, and torchvision would raise
-            targets.append({"boxes": boxes[real], "labels": labels[real] + self.first_label})
+        images, objects = batch["images"], zip(batch["boxes"], batch["labels"], strict=True)
+        targets = [{"boxes": boxes, "labels": labels + self.first_label} for boxes, labels in objects]
         if self.training and len(images) == 1 and self.settings.family == "ssdlite":
             images, targets = images.repeat(2, 1, 1, 1), targets * 2  # BatchNorm refuses a lone 1x1 map
         terms = self._run(images, targets)

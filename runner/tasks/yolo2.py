@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from runner import InputError, Section
 from runner.data.anchors import fit_anchors
-from runner.data.augment import Augment, Fraction, Zoom
+from runner.data.augment import Augment, Fraction, Zooms
 from runner.data.detection import Batch, DetectionSet, Sample
 from runner.data.scene import Size, placement, stretch
 from runner.data.section import DetectionData
@@ -73,17 +73,10 @@ class Yolo2Model(Section):
 class Multiscale(Section):
     """Training at changing input sizes. Evaluation is at `data/size`."""
 
-    scale: tuple[Zoom, Zoom] = (1.0, 1.0)
+    scale: Zooms = (1.0, 1.0)
     """The least and the greatest size, relative to `data/size`. Sides are rounded to whole cells. `1 1` is off."""
     every: PositiveInt = 10
     """Batches (optimizer steps) between changes of size."""
-
-    @field_validator("scale")
-    @classmethod
-    def _ascending(cls, scale: tuple[float, float]) -> tuple[float, float]:
-        if scale[0] > scale[1]:
-            raise ValueError("write the smaller scale first")
-        return scale
 
     def sizes(self, size: Size, stride: int) -> list[Size]:
         """The sizes on offer, smallest first, with the longer side in steps of one cell."""
@@ -124,6 +117,7 @@ class Yolo2(Detector):
         "size": 5.0,
         "cls": 1.0,
     }
+    channels_last = True
 
     def __init__(
         self, data: DetectionData, model: Yolo2Model, augment: Augment, multiscale: Multiscale, info: dict[str, Any]
@@ -151,6 +145,9 @@ class Yolo2(Detector):
     def load_pretrained(self) -> None:
         if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
             self.backbone.load_pretrained()
+
+    def greatest_size(self) -> Size:
+        return max(self.data.size, self.multiscale.sizes(self.data.size, self.settings.stride)[-1])
 
     def dataset(self, split: str) -> DetectionSet | None:
         """Training samples are made at the greatest size, so that `collate` only ever shrinks them."""

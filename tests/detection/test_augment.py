@@ -3,11 +3,9 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from runner.data import detection
 from runner.data.augment import Augment, augment
 from runner.data.colour import blur, recolour, shift_hue
 from runner.data.detection import DetectionSet, unlabelled
@@ -146,22 +144,17 @@ def test_a_letterbox_keeps_the_aspect_ratio_and_centres_the_image():
 
 
 def one_image(boxes, size=64, fit="stretch", settings=None):
-    """A data set of `white_box`, and the list of the times that it was decoded."""
-    decoded = []
-
-    def pixels(name):
-        decoded.append(name)
-        return white_box().image.permute(1, 2, 0).contiguous().numpy()
-
+    """A data set of `white_box`."""
+    pixels = white_box().image.permute(1, 2, 0).contiguous().numpy()
     labels = Labels.pack([LabelledImage("a.jpg", 1, boxes, (100, 80))])
     data = DetectionData(root="x", size=size, fit=fit)
-    return DetectionSet(SimpleNamespace(pixels=pixels), labels, data, settings), decoded
+    return DetectionSet(SimpleNamespace(pixels=lambda *_: pixels), labels, data, settings)
 
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox"])
 @pytest.mark.parametrize("size", [(64, 64), (333, 71), (65, 301)])
 def test_boxes_come_back_to_the_original_pixels(size, fit):
-    dataset, _ = one_image([Box("a", (20, 10, 70, 40))], size, fit)
+    dataset = one_image([Box("a", (20, 10, 70, 40))], size, fit)
     scene, original = dataset[0]
     assert scene.boxes.tolist() == [pytest.approx(painted(scene.image[0]), abs=1)]
     assert original.restore(scene.boxes, size).tolist() == [pytest.approx([20, 10, 70, 40], abs=1e-4)]
@@ -175,20 +168,6 @@ def test_boxes_come_back_to_the_original_pixels(size, fit):
 
 def test_a_crowd_is_scored_but_not_trained_on():
     boxes = [Box("a", (0, 0, 99, 79), crowd=True), Box("b", (20, 10, 70, 40))]
-    scene, original = one_image(boxes, settings=Augment(**OFF))[0][0]
+    scene, original = one_image(boxes, settings=Augment(**OFF))[0]
     assert scene.labels.tolist() == [1]
     assert original.crowd.tolist() == [True, False]
-
-
-def test_a_small_split_is_decoded_once_with_the_same_result(monkeypatch):
-    def samples():
-        random.seed(0)
-        dataset, decoded = one_image([], (100, 80), settings=Augment(mosaic=0.5, rotation=9, hue=0.1, blur=0.5))
-        return np.stack([dataset[0][0].image for _ in range(6)]), len(decoded)
-
-    remembered, once = samples()
-    monkeypatch.setattr(detection, "REMEMBERED", 1000)
-    afresh, often = samples()
-    assert np.array_equal(remembered, afresh)
-    assert once == 1
-    assert often > 6

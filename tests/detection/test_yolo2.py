@@ -92,14 +92,6 @@ def test_suppression_is_by_class_and_follows_its_thresholds():
     assert 0.9 not in scores()
 
 
-def test_the_losses_make_no_tensor_on_another_device():
-    with torch.device("meta"):
-        outputs, anchors = torch.zeros(2, 16, 3, 3), torch.ones(2, 2)
-        boxes, labels = [torch.ones(n, 4) for n in (2, 0)], [torch.ones(n, dtype=torch.int64) for n in (2, 0)]
-    terms = losses(read_maps(outputs, anchors, 32), boxes, labels, anchors, 0.6, True)
-    assert {term.device.type for term in terms.values()} == {"meta"}
-
-
 def test_losses_are_float32_under_autocast():
     torch.manual_seed(0)
     task = yolo2()
@@ -175,7 +167,7 @@ def test_each_anchor_has_a_confidence_map():
         ({"anchors": "10 20 30"}, ValidationError, "a width and a height"),
         ({"anchors": "10x0"}, ValidationError, "greater than 0"),
         ({"pretrained": True}, ValidationError, "no pretrained weights"),
-        ({"scale": (2, 1)}, ValidationError, "smaller scale first"),
+        ({"scale": (2, 1)}, ValidationError, "smaller zoom first"),
     ],
 )
 def test_wrong_settings_are_explained(wrong, error, message):

@@ -83,7 +83,7 @@ def test_a_file_with_no_splits_holds_out_images(tmp_path):
     names = [path.relative_to(tmp_path) for path in discs(tmp_path, (10, 10)).glob("*/*")]
     lines = [f"{a},{b},{a.parent == b.parent}" for a, b in itertools.combinations(names, 2)]
     (tmp_path / "pairs.csv").write_text("\n".join(lines))
-    splits, notes = split_pairs(tmp_path / "pairs.csv", 0.2, 0.2)
+    splits, _, notes = split_pairs(tmp_path / "pairs.csv", 0.2, 0.2)
     images = {split: {name for pair in pairs for name in pair[:2]} for split, pairs in splits.items()}
     assert {split: len(found) for split, found in images.items()} == {"train": 13, "val": 3, "test": 4}
     assert len(set.union(*images.values())) == 20
@@ -96,7 +96,7 @@ def test_leaks_and_bad_images_are_left_out_and_reported(tmp_path):
     (tmp_path / "x.png").touch()
     rows = ["ab1train", "cd1val", "ac0val", "cx0val", "cy0val"]
     (tmp_path / "p.csv").write_text("\n".join(f"{r[0]}.png,{r[1]}.png,{r[2]},{r[3:]}" for r in rows))
-    splits, notes = split_pairs(tmp_path / "p.csv", 0.2, 0.2)
+    splits, _, notes = split_pairs(tmp_path / "p.csv", 0.2, 0.2)
     assert splits == {"train": [Pair("a.png", "b.png", True)], "val": [Pair("c.png", "d.png", True)]}
     assert [note[:14] for note in notes] == ["x.png: left ou", "y.png: left ou", "left out 1 val"]
     with pytest.raises(InputError, match="both same and different"):
@@ -106,7 +106,7 @@ def test_leaks_and_bad_images_are_left_out_and_reported(tmp_path):
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 7))
 def test_fixed_pairs_are_true_distinct_and_cover_every_image(counts, partners):
     labels = [label for label, count in enumerate(counts) for _ in range(count)]
-    photos = Photos.of(Path(), [f"{i}.png" for i in range(len(labels))], labels)
+    photos = Photos.of(Path(), [f"{i}.png" for i in range(len(labels))], [(1, 1)] * len(labels), labels)
     rows = fixed_pairs(photos, partners).tolist()
     assert rows == fixed_pairs(photos, partners).tolist()
     assert all(a < b and same == (labels[a] == labels[b]) for a, b, same in rows)
