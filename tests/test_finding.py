@@ -81,6 +81,8 @@ def test_tags_age_and_limit(project, runs):
     assert found(project, runs, "ls", "--tag", "seed=1", "--tag", "grid") == {(0.001, 1), (0.1, 1)}
     assert found(project, runs, "ls", "--tag", "seed") == set(runs) - {"sgd"}
     assert found(project, runs, "ls", "--tag", "see") == found(project, runs, "ls", "--tag", "%") == set()
+    assert found(project, runs, "ls", "--where", "run/tags=seed=2 grid", "--task", "Toy") == {(0.001, 2), (0.1, 2)}
+    assert found(project, runs, "ls", "--status", "finished", "--status", "crashed") == set(runs)
     assert found(project, runs, "ls", "-n", 1) == {"sgd"}
     path = project.root / runs["sgd"]["id"] / "run.json"
     record = json.loads(path.read_text())

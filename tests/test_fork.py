@@ -119,9 +119,17 @@ def test_show_gives_the_lineage_and_a_command_that_reproduces_each_run(project):
     ]
     assert project.json("show", first["id"])["children"] == [second["id"]]
     shutil.move(project.root, "moved")
+    Path("toys.py").write_text(Path("toys.py").read_text().replace("nn.Tanh()", "nn.ReLU()"))
     for run in (first, second, third):
-        go_there, command = project.json("show", run["id"], "--root", "moved")["reproduce"]
-        assert shlex.split(go_there) == ["cd", str(project.path)]
-        again = project.json(*shlex.split(command)[1:], "--root", "anew")
+        words = shlex.split(project.json("show", run["id"], "--root", "moved")["reproduce"])
+        assert words[:4] == ["cd", str(project.path), "&&", "runner"]
+        again = project.json(*words[4:], "--root", "anew")
         assert again["id"] == run["id"]
         assert_identical(weights(again), load(run["checkpoint"].replace("/runs/", "/moved/"))["model"])
+    assert "toys.py is not the parent's" in project("fork", "first", "--at", 8, "--root", "moved").stderr
+    shutil.copy("toys.py", "other.py")
+    assert "recorded code" in project.refuses(
+        "train", "-m", "task/name=other.py:Toy", "--code-of", f"moved/{first['id']}"
+    )
+    project("rm", second["id"], "--yes", "--root", "moved")
+    assert "are gone" in project("show", third["id"], "--root", "moved").stdout

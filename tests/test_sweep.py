@@ -66,6 +66,7 @@ def test_trials_are_continued_and_a_failure_stops_no_other(project):
     broken, *trials = json.loads(result.stdout)
     assert "diverged" in broken["error"]
     assert "1 of 3 runs failed" in result.stderr
+    assert "Training diverged" in project("ls").stdout
     assert [(run["status"], run["step"], run["best"]["step"]) for run in trials] == [("paused", 4, 4)] * 2
     assert {record(run)["attempts"][0]["hardware"]["cores"] for run in trials} == {
         max(len(os.sched_getaffinity(0)) // 2, 1)
@@ -96,6 +97,7 @@ def test_two_sweeps_divide_the_work_and_one_takes_over_from_the_other(project):
     assert first.wait() == 130
     runs = json.loads(second.communicate()[0])
     assert [[attempt["step"] for attempt in record(run)["attempts"]] for run in runs] == [[0, 6], [0]]
+    assert record(runs[1])["attempts"][0]["command"].startswith("runner sweep --grid")
     assert_same_run(runs[0], project.train(flags=["--root", "alone"]))
 
 

@@ -69,6 +69,7 @@ def test_a_running_run_can_be_tagged_and_is_never_removed(project):
     process = project.spawn_held("train", at="forward:10")
     (run,) = project.json("ls")
     project("tag", run["id"], "seen")
+    assert [len(project.json("ls", "--status", status)) for status in ("running", "crashed")] == [1, 0]
     assert "being trained" in project("rm", run["id"], "--yes", code=75).stderr
     assert project.json("gc", "--yes")["runs"] == []
     assert "--at" in project.refuses("fork", run["id"], "-m", "train/steps=20")

@@ -17,7 +17,9 @@ STATUSES = ["running", "finished", "paused", "failed", "crashed"]
 def filters(function: Function) -> Function:
     """The function gets them as `where`."""
 
-    @click.option("--status", type=click.Choice(STATUSES), help="Only runs with this status.")
+    @click.option(
+        "--status", type=click.Choice(STATUSES), multiple=True, help="Only runs with any of these. It repeats."
+    )
     @click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs with this tag. It repeats.")
     @click.option("--experiment", metavar="NAME", help="Only runs of this experiment.")
     @click.option("--sweep", metavar="NAME", help="Only runs of this sweep.")

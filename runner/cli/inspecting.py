@@ -1,5 +1,6 @@
 """show, diff and plot."""
 
+import os
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -29,14 +30,14 @@ def show(root: Path, reference: str, as_json: bool) -> None:
 
     directory = queries.find(root, reference)
     run, record, evaluated = Run.read(directory), directory.read(), evaluations.recorded(directory)
-    ancestors, children, lines = (
+    ancestors, children, line = (
         lineage.ancestors(directory),
         lineage.children(directory),
         lineage.reproduction(directory),
     )
     if as_json:
         details = {key: getattr(record, key) for key in ("precision", "source", "attempts", "accepted", "fingerprints")}
-        family = {"ancestors": ancestors, "children": children, "reproduce": lines}
+        family = {"ancestors": ancestors, "children": children, "reproduce": line}
         print_json(run.to_json() | details | {"evaluations": evaluated} | family)
         return
     labels, job = run.config["run"], cluster.queued([directory], must_know=False).get(directory)
@@ -46,6 +47,7 @@ def show(root: Path, reference: str, as_json: bool) -> None:
         ("note", labels.get("note")),
         ("sweep", labels.get("sweep")),
         ("SLURM job", job and f"{job.id} {job.state}"),
+        ("job output", max(directory.slurm.glob("*_0_log.out"), key=os.path.getmtime, default=None)),
         ("directory", run.dir),
         ("MLflow run", run.mlflow_run_id),
     ]
@@ -58,7 +60,7 @@ def show(root: Path, reference: str, as_json: bool) -> None:
         (["accepted", "at step", "change"], accepted),
         (["provenance", ""], _provenance(record)),
         (["setting", "value"], [(key, as_text(value)) for key, value in flatten(run.config).items()]),
-        (["to reproduce (with another --root, it trains anew)"], [[line] for line in lines]),
+        (["to reproduce (with another --root, it trains anew)"], [[line]]),
     )
 
 

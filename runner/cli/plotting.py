@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from runner.cli.printing import harmless
+from runner.cli.printing import harmless, note
 from runner.config.settings import flatten
 from runner.config.values import short, varying
 from runner.errors import InputError
@@ -86,6 +86,7 @@ def write_png(charts: Charts, logarithmic: bool, path: Path) -> None:
         axes.set_title(metric, parse_math=False)
         axes.set(xlabel="step", yscale="log" if logarithmic else "linear")
         axes.grid(alpha=0.3)
+        axes.locator_params("x", integer=True, nbins=6)
     key = figure.legend(lines.values(), lines.keys(), loc="outside lower center", frameon=False, fontsize=9)
     for text in key.get_texts():
         text.set_parse_math(False)
@@ -101,6 +102,8 @@ def _positive(charts: Charts, logarithmic: bool) -> Charts:
     for metric, curves in charts.items():
         positive = {label: [point for point in points if point[1] > 0] for label, points in curves.items()}
         kept[metric] = {label: points for label, points in positive.items() if points}
-        if not kept[metric]:
-            raise InputError(f"{metric} is never above 0, so it has no logarithm. Leave out --log.")
-    return kept
+    if not any(kept.values()):
+        raise InputError("No value is above 0, so none has a logarithm. Leave out --log.")
+    for metric in (metric for metric, curves in kept.items() if not curves):
+        note(f"{metric} is never above 0, so it is left out.")
+    return {metric: curves for metric, curves in kept.items() if curves}

@@ -18,6 +18,7 @@ Row = tuple[dict[str, Any], dict[str, dict[str, Any]]]
 """A line of a table: its own columns, and the config that more columns are taken from."""
 
 MOST_SETTINGS = 8
+_UNREADABLE = ("fork/source", "finetune/source", "slurm/")  # digests, and a section that only some runs have
 _MISREAD = re.compile(r"\s*[=+@-]|[\t\r]|(0\d+|\d{12,}|[\d.]+[eE]-?\d+|\d*\.\d*0|\d+([/-]\d+){1,2})$")
 
 
@@ -43,7 +44,7 @@ def table_lines(rows: Iterable[Sequence[Any]]) -> list[str]:
 def print_with_settings(
     rows: Sequence[Row],
     last: Mapping[str, Sequence[Any]] | None = None,
-    optional: Sequence[str] = ("name", "tags", "parent"),
+    optional: Sequence[str] = ("name", "tags", "parent", "error"),
 ) -> None:
     """A table of runs, with the first settings in which they differ. An `optional` column goes when it is empty."""
     from runner.config.settings import flatten
@@ -51,9 +52,10 @@ def print_with_settings(
 
     columns = {name: [own[name] for own, _ in rows] for name in rows[0][0]}
     columns = {name: cells for name, cells in columns.items() if name not in optional or any(cells)}
-    keys, flats = _differing(rows), [flatten(config) for _, config in rows]
+    keys = [key for key in _differing(rows) if not key.startswith(_UNREADABLE)]
+    flats = [flatten(config) for _, config in rows]
     columns |= {key: [short(f[key], 24) if key in f else None for f in flats] for key in keys[:MOST_SETTINGS]}
-    columns |= {name: list(cells) for name, cells in (last or {}).items()}
+    columns |= {name: list(cells) for name, cells in (last or {}).items() if name not in optional or any(cells)}
     print_table(list(columns), zip(*columns.values(), strict=True))
     if more := keys[MOST_SETTINGS:]:
         note(f"They also differ in {abridge(more)}. --csv has every column, and a filter makes them fewer.")

@@ -1,5 +1,6 @@
 """ls and best."""
 
+import textwrap
 import time
 from collections.abc import Sequence
 from datetime import datetime
@@ -10,7 +11,7 @@ import click
 
 from runner.cli import options
 from runner.cli.filtering import filters
-from runner.cli.printing import Row, note, print_csv, print_json, print_with_settings
+from runner.cli.printing import Row, harmless, note, print_csv, print_json, print_with_settings
 from runner.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ def ls(root: Path, where: "Filter", limit: int | None, form: str) -> None:
             }
             for run in found
         ]
-        print_with_settings([(row, run.config) for row, run in zip(rows, found, strict=True)])
+        errors = [run.error and textwrap.shorten(run.error, 70, placeholder="...") for run in found]
+        print_with_settings([(row, run.config) for row, run in zip(rows, found, strict=True)], {"error": errors})
 
 
 @options.command()
@@ -90,7 +92,7 @@ def _print_path(root: Path, leaders: "list[tuple[str, Run]]") -> None:
     if not leaders:
         raise InputError(f"No scored run in {root} fits, so there is no best checkpoint. See `runner ls`.")
     if len(leaders) > 1:
-        tops = ", ".join(f"{run.id} ({metric})" for metric, run in leaders)
+        tops = ", ".join(f"{run.id} ({metric} on the data {(run.best or {})['data']})" for metric, run in leaders)
         raise InputError(
             f"There are {len(leaders)} sets of runs that cannot be compared, led by {tops}. "
             "Narrow them to one with --like RUN, --experiment or --task."
@@ -108,9 +110,8 @@ def _print_rankings(rankings: "Sequence[Ranking]", form: str) -> None:
         print_csv([(_all_columns(run, r.metric), run.config) for r in rankings for run in r.runs], ["id"])
         return
     for number, ranking in enumerate(rankings):
-        if number:
-            click.echo()
         metric, first, second = ranking.metric, ranking.runs[0], ranking.next_best
+        _head(number, len(rankings), metric, (first.best or {})["data"])
         rows = [(_columns(run) | {metric: _score(run, metric)}, run.config) for run in ranking.runs]
         print_with_settings(rows, last={"checkpoint": [(run.best or {})["path"] for run in ranking.runs]})
         if second and len(rows) == 1:  # a table of one run has no settings that differ
@@ -128,9 +129,8 @@ def _print_seeds(sets: "Sequence[Sequence[Seeds]]", form: str) -> None:
         print_csv([row for rows in summaries for row in rows], ["metric", "mean"])
         return
     for number, rows in enumerate(summaries):
-        if number:
-            click.echo()
         metric = rows[0][0]["metric"]
+        _head(number, len(sets), metric, rows[0][0]["data"])
         print_with_settings(
             [
                 (
@@ -143,6 +143,12 @@ def _print_seeds(sets: "Sequence[Sequence[Seeds]]", form: str) -> None:
             ],
             optional=["unfinished"],
         )
+
+
+def _head(number: int, count: int, metric: str, data: str) -> None:
+    """Says why there are several tables."""
+    if count > 1:
+        click.echo("\n" * bool(number) + harmless(f"By {metric} on the validation data {data}:"))
 
 
 def _summary(group: "Seeds") -> Row:
@@ -187,6 +193,7 @@ def _all_columns(run: "Run", metric: Any) -> dict[str, Any]:
         "best_step": found.get("step"),
         "data": found.get("data"),
         "checkpoint": found.get("path"),
+        "error": run.error,
     }
 
 

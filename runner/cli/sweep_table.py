@@ -31,7 +31,9 @@ class SweepTable:
         self._actions = {trial.directory: "skip" for trial in self.plan.trials}
         for trial in todo:
             status = self._status(trial)
-            begun = "wait" if status == "running" else "start over" if delete else "resume"
+            begun = (
+                "wait" if status == "running" or trial.directory in self.jobs else "start over" if delete else "resume"
+            )
             self._actions[trial.directory] = "train" if status == "new" else begun
 
     def print(self, as_json: bool) -> None:

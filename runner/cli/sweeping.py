@@ -67,7 +67,7 @@ def sweep(
         changed = {trial.directory for trial in plan.changed(how)} if checks else set()
         todo = [t for t in plan.trials if how.delete or t.directory in changed or t.needs_training(how.until)]
         if not how.logging.quiet:
-            note(f"Sweep {plan.name}: {len(plan.trials)} runs, of which {len(todo)} have training to do.")
+            note(f"Sweep {plan.name}: {len(todo)} to train, of {len(plan.trials)}.")
         if dry_run:
             table.jobs = cluster.queued((trial.directory for trial in todo), must_know=False)
             table.foresee(todo, how.delete)

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,12 +31,19 @@ def launch_options(function: Function) -> Function:
     @click.option("--profile", is_flag=True, help="Trace some steps, and say whether data or compute is the limit.")
     @click.option("-d", "--delete", is_flag=True, help="Delete the run and start it over.")
     @click.option("--accept-changes", is_flag=True, help="Go on although the data or the task's code has changed.")
+    @click.option(
+        "--code-of",
+        metavar="RUN",
+        shell_complete=options.complete_run,
+        help="Import your task's code as that run recorded it, whatever the files say now.",
+    )
     @click.option("-q", "--quiet", is_flag=True, help="Show only warnings, errors and the result.")
     @click.option("--logging", "logging_file", type=Path, metavar="FILE", help="A logging config, like logging.yml.")
     @options.as_json
     @functools.wraps(function)
     def gathered(
         until: str | None,
+        code_of: str | None,
         profile: bool,
         delete: bool,
         accept_changes: bool,
@@ -55,7 +62,8 @@ def launch_options(function: Function) -> Function:
             pause = None if until is None else Interval.parse(until)
         except ValueError as error:
             raise InputError(f"--until {until}: {error}.") from None
-        function(how=Options(delete, accept_changes, pause, logging, profile), **rest)
+        with _code_of(rest["root"], code_of):
+            function(how=Options(delete, accept_changes, pause, logging, profile), **rest)
 
     return gathered
 
@@ -80,6 +88,15 @@ def launches(function: Function) -> Function:
             sys.exit(128 + outcome.signal)
 
     return launch_it
+
+
+def _code_of(root: Path, reference: str | None) -> AbstractContextManager[None]:
+    if reference is None:
+        return nullcontext()
+    from runner.engine.submission import code_of
+    from runner.store import queries
+
+    return code_of(queries.find(root, reference))
 
 
 def _submit(make_request: MakeRequest, how: "Options", as_json: bool) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from runner.config.merged import plain
 from runner.config.paths import paths_within
@@ -19,25 +19,13 @@ from runner.engine import submission
 from runner.engine.batches import Split
 from runner.engine.job import Materials
 from runner.engine.recipe import BUILT_IN, Recipe
+from runner.store.provenance import CodeFile
 from runner.store.record import Record
 
 
 def fingerprints(materials: Materials) -> dict[str, dict[str, Any]]:
     splits = [split for split in (materials.train, materials.val) if split]
     return {split.name: {"samples": split.size, "digest": _fingerprint(materials, split)} for split in splits}
-
-
-class CodeFile(NamedTuple):
-    module: str
-    path: Path
-    source: str
-
-    @property
-    def label(self) -> str:
-        """Its path within the project."""
-        if self.path.name == "__init__.py":
-            return f"{self.module.replace('.', '/')}/__init__.py"
-        return f"{self.module.replace('.', '/')}.py" if "." in self.module else self.path.name
 
 
 def task_files(recipe: Recipe, earlier: set[str]) -> list[CodeFile]:

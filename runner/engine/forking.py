@@ -32,7 +32,11 @@ def forking(root: Path, reference: str, at: str | None, settings: Settings) -> R
     assert file.own
     inherited = {"config": record.config, "bases": record.bases}
     recipe = _layered(inherited, settings, file.digest(), file.own["step"])
-    details = {"samples": record.fingerprints["train"]["samples"], "finetuned": record.is_finetuned}
+    details = {
+        "samples": record.fingerprints["train"]["samples"],
+        "finetuned": record.is_finetuned,
+        "code": record.code,
+    }
     return Request(
         recipe, RunDirectory(root / recipe.config.id), Source(file, record.id, inherited, step is None, details)
     )

@@ -40,7 +40,7 @@ def take_over(state: State, source: dict[str, Any], materials: Materials, timeli
             else f"--epochs {2 * math.ceil(step / timeline.steps_per_epoch)}"
         )
         raise InputError(
-            f"The fork would begin at step {step} of {timeline.total_steps}, with nothing left to train. "
+            f"Counted in its own batches, the fork would begin at step {step} of {timeline.total_steps}. "
             f"Make it longer, as with {longer}, or choose an earlier checkpoint with --at."
         )
     _require_fit(state, materials)

@@ -123,9 +123,8 @@ def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
     directory, record, config = request.directory, cleared.record, request.recipe.config
     checkpoint = recovery.recover(directory, record)
     failures.forget(directory.path)
-    submitted = submission.current()
-    origin = submitted.origin if submitted else provenance.Origin.now(changes.project_folder(request.recipe))
-    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, cleared.sources)
+    origin = submission.origin(changes.project_folder(request.recipe))
+    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, cleared.code)
     attempt["hardware"] |= {"device": cleared.placement.kind, "gpus": cleared.placement.gpus()}
     step = max(record.step, record.first_step)
     attempt |= {"step": step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}

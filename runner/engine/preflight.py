@@ -11,7 +11,7 @@ import torch
 from runner import logs
 from runner.config.merged import Config
 from runner.config.ramps import Ramp
-from runner.engine import changes, checkpoints, inheritance, sources
+from runner.engine import changes, checkpoints, inheritance, sources, submission
 from runner.engine.batches import Fetcher, training_orders
 from runner.engine.devices import Placement, place, to_device
 from runner.engine.evaluation import Evaluator
@@ -29,6 +29,7 @@ from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.store import journal
 from runner.store.directory import RunDirectory
+from runner.store.provenance import CodeFile
 from runner.store.record import Record
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,8 @@ class Cleared:
     """What the directory holds is to be deleted first."""
     logged: list[logging.LogRecord]
     """What the task said about its data."""
-    sources: dict[str, str]
-    """The code of a user's task, by file."""
+    code: list[CodeFile]
+    """Of a user's task."""
 
 
 def clear(
@@ -84,7 +85,8 @@ def clear(
         materials = Materials.of(recipe, info)
         data = changes.fingerprints(materials)
     files = changes.task_files(recipe, modules)
-    code, texts = changes.digests(files), {file.label: file.source for file in files}
+    submission.require_recorded(files[:1])
+    code = changes.digests(files)
     changed = changes.compare(old, data, code) if old and old.fingerprints else []
     if changed and not has_weights and not any(journal.read(directory.journal_file)):
         keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
@@ -99,7 +101,7 @@ def clear(
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
     if finished:
-        return Cleared(materials, info, placement, record, changed, None, False, lines, texts)
+        return Cleared(materials, info, placement, record, changed, None, False, lines, files)
 
     take_settings(record, config)
     if not elsewhere:
@@ -120,7 +122,7 @@ def clear(
         materials.load_pretrained()
     with logs.remembered() as more:
         inherited = sources.start_from(source, record, materials, timeline, info) if source else None
-    return Cleared(materials, info, placement, record, changed, inherited, not keeps, lines + more, texts)
+    return Cleared(materials, info, placement, record, changed, inherited, not keeps, lines + more, files)
 
 
 def take_settings(record: Record, config: Config) -> None:

@@ -10,7 +10,7 @@ from runner.engine.job import Materials
 from runner.engine.request import Request
 from runner.engine.timeline import Timeline
 from runner.engine.weights import WeightsFile, transfer
-from runner.errors import InputError
+from runner.errors import InputError, abridge
 from runner.store.record import Record
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,11 @@ def start_from(
     assert record.source
     if record.is_fork:
         assert file.own
+        then = record.source.get("code", {})
+        if edited := [name for name, digest in record.code.items() if then.get(name, digest) != digest]:
+            log.warning(
+                "The code in %s is not the parent's. --code-of %s would import that.", abridge(edited), record.parent
+            )
         return inheritance.take_over(file.own, record.source, materials, timeline, record.first_step)
     record.source = record.source | transfer(file, materials.task, materials.recipe.config.finetune)
     before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")

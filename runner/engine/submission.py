@@ -1,4 +1,4 @@
-"""The project's code as it was when a job was submitted, which the job imports in place of the files.
+"""Import the project's code as it was when a job was submitted, or when a run trained, in place of the files.
 
 The modules keep their paths, so whatever they find through `__file__` is still found.
 """
@@ -9,17 +9,21 @@ import json
 import linecache
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from runner.store import atomic
-from runner.store.provenance import Origin
+from runner.errors import InputError
+from runner.store import atomic, provenance
+from runner.store.directory import RunDirectory
+from runner.store.provenance import CodeFile, Origin
 
 VARIABLE = "RUNNER_SUBMISSION"
-"""Names the file, to a job and to the ranks that it starts."""
+"""Names the submission's file, to a job and to the processes that it starts."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Submission:
     """Each one's path, by its name."""
     sources: dict[str, str]
     """By path."""
+
+    @classmethod
+    def of(cls, origin: Origin, files: Collection[CodeFile]) -> "Submission":
+        return cls(origin, {f.module: str(f.path) for f in files}, {str(f.path): f.source for f in files})
 
     def write(self, path: Path) -> None:
         atomic.write_json(path, asdict(self))
@@ -58,6 +66,40 @@ def current() -> Submission | None:
     for path, source in submission.sources.items():  # so that tracebacks quote the lines that ran
         linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     return submission
+
+
+@contextmanager
+def code_of(directory: RunDirectory) -> Iterator[None]:
+    """Inside the block, this process and its children import what that run recorded."""
+    files, attempts = provenance.sources(directory), directory.read().attempts
+    if not files:
+        raise InputError(f"Run {directory.path.name} has recorded no code of its own. Leave out --code-of.")
+    diff = provenance.kept(directory, "git.diff", len(attempts))
+    then = replace(Origin.now(Path.cwd()), git=attempts[-1]["git"], diff=diff.read_text() if diff else "")
+    with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
+        os.environ[VARIABLE] = f"{scratch}/submission.json"
+        Submission.of(then, files.values()).write(Path(os.environ[VARIABLE]))
+        current.cache_clear()
+        try:
+            yield
+        finally:
+            del os.environ[VARIABLE]
+            sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Submission)]
+            current.cache_clear()
+
+
+def origin(project: Path) -> Origin:
+    return submission.origin if (submission := current()) else Origin.now(project)
+
+
+def require_recorded(files: Sequence[CodeFile]) -> None:
+    """Recorded code is found by its path, so from another folder the files there would be run without a word."""
+    for file in files:
+        if (submission := current()) and str(file.path) not in submission.sources:
+            raise InputError(
+                f"The task is {file.path}, and the recorded code is that of {next(iter(submission.sources), 'none')}. "
+                "Start in the folder where the run did."
+            )
 
 
 def read_source(path: Path) -> str:

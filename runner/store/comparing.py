@@ -64,8 +64,8 @@ def _patch(a: RunDirectory, b: RunDirectory) -> str:
         for name in first
         if name in second
         for line in difflib.unified_diff(
-            first[name].splitlines(),
-            second[name].splitlines(),
+            first[name].source.splitlines(),
+            second[name].source.splitlines(),
             f"{a.path.name}/{name}",
             f"{b.path.name}/{name}",
             lineterm="",

@@ -85,7 +85,9 @@ class Condition:
         text = sa.func.lower(value, type_=sa.Text)
         if self.relation == "~":
             return sa.func.instr(text, sa.func.lower(self.text)) > 0
-        equal = text == sa.func.lower(self.text)
+        items = re.split(r"[\s,x]+" if self.text[:1].isdigit() else r"[\s,]+", self.text)
+        as_list = ", ".join(items * 2 if len(items) == 1 else items)  # a size of 128 is stored as "128, 128"
+        equal = sa.or_(text == sa.func.lower(self.text), text == sa.func.lower(as_list))
         if self.number is not None:
             equal = sa.or_(equal, value == self.number)
         return equal if self.relation == "=" else sa.not_(equal)
@@ -95,7 +97,8 @@ class Condition:
 class Filter:
     """A run must fit all of it. What is None or empty does not narrow it."""
 
-    status: str | None = None
+    status: str | tuple[str, ...] | None = None
+    """Any of these."""
     experiment: str | None = None
     task: str | None = None
     finetuned: bool | None = None
@@ -110,18 +113,24 @@ class Filter:
     """Seconds since the run began."""
     older_than: float | None = None
 
+    @property
+    def statuses(self) -> tuple[str, ...]:
+        return (self.status,) if isinstance(self.status, str) else self.status or ()
+
     def clauses(self) -> list[Any]:
         if len(self.tags) + len(self.conditions) > MAX_CONDITIONS:
             raise InputError(f"There are more than {MAX_CONDITIONS} tags and conditions. Leave some out.")
         wanted = [
-            (runs.c.status, "running" if self.status == "crashed" else self.status),
             (runs.c.experiment, self.experiment),
-            (runs.c.task, self.task),
             (runs.c.finetuned, self.finetuned),
             (runs.c.parent, self.parent),
             (_setting("run/sweep"), self.sweep),
         ]
         clauses = [column == value for column, value in wanted if value is not None]
+        if self.statuses:
+            clauses.append(runs.c.status.in_(["running" if name == "crashed" else name for name in self.statuses]))
+        if self.task is not None:  # a class's name alone will do
+            clauses.append(sa.or_(runs.c.task == self.task, runs.c.task.endswith(f":{self.task}", autoescape=True)))
         if self.like:
             clauses += [runs.c.data == self.like.data, runs.c.metric == self.like.metric]
         if self.newer_than is not None:

@@ -2,12 +2,12 @@
 
 import shlex
 from collections import Counter
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from runner.config.settings import flatten
 from runner.errors import InputError
-from runner.store import provenance, queries
+from runner.store import queries
 from runner.store.directory import RunDirectory
 from runner.store.filters import Filter
 from runner.store.record import Record
@@ -33,21 +33,17 @@ def children(directory: RunDirectory) -> list[str]:
     return [run.id for run in queries.list_runs(directory.root, Filter(parent=directory.read().id))]
 
 
-def reproduction(directory: RunDirectory) -> list[str]:
-    """Shell lines that restore the code, and end in the command that has this run's id."""
-    record, lines = directory.read(), []
-    if record.attempts:
-        attempt, count = record.attempts[-1], len(record.attempts)
-        # Relative paths start where the command was first given, wherever it was resumed from.
-        places = Counter(record.bases.values()).most_common(1)
-        lines.append(["cd", places[0][0] if places else attempt["directory"]])
-        if git := attempt["git"]:
-            top = ["-C", git["top"]] if "top" in git else []
-            lines.append(["git", *top, "checkout", git["commit"]])
-            if git["dirty"] and (diff := provenance.kept(directory, "git.diff", count)):
-                lines.append(["git", *top, "apply", str(diff)])
-    lines.append(["runner", *_command(directory, record), "--root", str(directory.root)])
-    return [shlex.join(line) for line in lines]
+def reproduction(directory: RunDirectory) -> str:
+    """The shell line that has this run's id and imports its code. It changes none of the project's files."""
+    record = directory.read()
+    command = ["runner", *_command(directory, record), *(["--code-of", str(directory.path)] if record.code else [])]
+    line = shlex.join([*command, "--root", str(directory.root)])
+    # Relative paths start where the command was first given, wherever it was resumed from.
+    for place, _ in Counter(record.bases.values()).most_common(1):
+        line = f"{shlex.join(['cd', place])} && {line}"
+    if record.source and not Path(_source(directory, record)).exists():
+        line += "  # the weights that it began from are gone"
+    return line
 
 
 def _command(directory: RunDirectory, record: Record) -> list[str]:
@@ -59,8 +55,18 @@ def _command(directory: RunDirectory, record: Record) -> list[str]:
     removals = [f"{key}=" for key in sorted(dropped) if key.startswith(("optim", "loss/", "callbacks/"))]
     config += ["-m", *removals] if removals else []
     if record.is_fork:
-        return ["fork", str(directory.root / record.parent), "--at", str(record.config["fork"]["step"]), *config]
-    source = record.source["path"]
-    with suppress(ValueError):  # the root may have moved since
-        source = str(directory.root / source[source.rindex(f"/{record.parent}/") + 1 :])
-    return ["finetune", "--from", source, *config]
+        return [
+            "fork",
+            str(Path(_source(directory, record)).parents[1]),
+            "--at",
+            str(record.config["fork"]["step"]),
+            *config,
+        ]
+    return ["finetune", "--from", _source(directory, record), *config]
+
+
+def _source(directory: RunDirectory, record: Record) -> str:
+    """A file of a run is looked for in this root, which may have moved since."""
+    path = str((record.source or {})["path"])
+    within = path.rfind(f"/{record.parent}/")
+    return path if within < 0 or Path(path).exists() else str(directory.root / path[within + 1 :])

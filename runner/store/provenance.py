@@ -1,6 +1,7 @@
 """What a hash of the config cannot see: the command, the code, the packages and the machine."""
 
 import importlib.metadata
+import json
 import os
 import platform
 import shlex
@@ -9,11 +10,11 @@ import subprocess
 import sys
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,6 +24,20 @@ from runner.store.directory import RunDirectory
 from runner.store.machine import usable_cores
 
 MAX_DIFF_CHARACTERS = 5_000_000
+_MANIFEST = "modules.json"
+
+
+class CodeFile(NamedTuple):
+    module: str
+    path: Path
+    source: str
+
+    @property
+    def label(self) -> str:
+        """Its path within the project."""
+        if self.path.name == "__init__.py":
+            return f"{self.module.replace('.', '/')}/__init__.py"
+        return f"{self.module.replace('.', '/')}.py" if "." in self.module else self.path.name
 
 
 @dataclass(frozen=True)
@@ -46,16 +61,18 @@ class Origin:
         return cls(command, git, redact(diff[:MAX_DIFF_CHARACTERS]))
 
 
-def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: Mapping[str, str]) -> dict[str, Any]:
+def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: Sequence[CodeFile]) -> dict[str, Any]:
     """Describe this launch, and keep its task's code, uncommitted changes and packages among the run's artifacts."""
     packages = _packages()
     _keep(directory, "packages.txt", number, "".join(f"{name}=={version}\n" for name, version in packages.items()))
     if origin.git:
         _keep(directory, "git.diff", number, origin.diff)
-    if (code := redact(dict(code))) != sources(directory):
-        with atomic.replacing(directory.artifacts / "code.zip") as file, zipfile.ZipFile(file, "w") as archive:
-            for name, text in code.items():
-                archive.writestr(name, text, zipfile.ZIP_DEFLATED)
+    files = {file.label: file._replace(source=redact(file.source)) for file in code}
+    if files != sources(directory):
+        with atomic.replacing(directory.artifacts / "code.zip") as output, zipfile.ZipFile(output, "w") as archive:
+            archive.writestr(_MANIFEST, json.dumps({label: [f.module, str(f.path)] for label, f in files.items()}))
+            for label, file in files.items():
+                archive.writestr(label, file.source, zipfile.ZIP_DEFLATED)
     return {
         "time": time.time(),
         "command": origin.command,
@@ -77,10 +94,11 @@ def kept(directory: RunDirectory, name: str, number: int) -> Path | None:
     return next((path for n in range(number, 0, -1) if (path := _numbered(directory, name, n)).exists()), None)
 
 
-def sources(directory: RunDirectory) -> dict[str, str]:
-    """By file, the code of a user's task at the latest launch."""
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
-        return {name: archive.read(name).decode() for name in archive.namelist()}
+def sources(directory: RunDirectory) -> dict[str, CodeFile]:
+    """By label, the code of a user's task at the latest launch."""
+    with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
+        places = json.loads(archive.read(_MANIFEST)).items()
+        return {label: CodeFile(module, Path(path), archive.read(label).decode()) for label, (module, path) in places}
     return {}
 
 

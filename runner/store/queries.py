@@ -150,8 +150,10 @@ def _fitting(connection: sa.Connection, root: Path, query: Any, where: Filter) -
     rows = list(connection.execute(query))
     for condition in () if rows else where.conditions:
         condition.require_known(connection)
-    if where.status in ("running", "crashed"):  # only the lock tells these apart
-        return [row for row in rows if lock.is_held(root / row.directory) == (where.status == "running")]
+    if ("running" in where.statuses) != ("crashed" in where.statuses):  # only the lock tells these apart
+        begun = connection.scalars(sa.select(runs.c.directory).where(runs.c.status == "running"))
+        others = {name for name in begun if lock.is_held(root / name) == ("crashed" in where.statuses)}
+        return [row for row in rows if row.directory not in others]
     return rows
 
 

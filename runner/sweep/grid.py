@@ -50,6 +50,9 @@ def parse(options: Sequence[str]) -> Axes:
 
 def points(settings: Settings, axes: Axes) -> list[Point]:
     """The last axis changes fastest. With a `run/name`, each point is named after it and its values."""
+    for key in axes.keys() & settings.keys():
+        if settings[key].origin.startswith("--"):
+            raise InputError(f"Both --grid and {settings[key].origin} set {key}. Leave one out.")
     found, name = [], written_text(settings, "run/name")
     for combination in itertools.product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -99,7 +100,7 @@ class Pool:
         assert process.stdin
         quietly = dataclasses.replace(self.options, logging=dataclasses.replace(self.options.logging, quiet=True))
         with suppress(BrokenPipeError), process.stdin:
-            pickle.dump((os.getpid(), trial.directory.root, trial.settings, quietly, slot), process.stdin)
+            pickle.dump((os.getpid(), sys.argv, trial.directory.root, trial.settings, quietly, slot), process.stdin)
         return Running(trial, slot, process)
 
     def _collect(self, job: Running, scratch: Path) -> None:

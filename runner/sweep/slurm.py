@@ -23,7 +23,6 @@ from runner.errors import InputError, LockedError
 from runner.store import cluster, index, lock, tracking
 from runner.store.cluster import QueuedJob
 from runner.store.directory import RunDirectory
-from runner.store.provenance import Origin
 from runner.store.record import Record
 from runner.sweep.slurm_job import Work
 
@@ -89,9 +88,10 @@ def _check(request: Request, options: Options) -> Record:
 
 def _submit(submitit: ModuleType, request: Request, options: Options, after: QueuedJob | None) -> QueuedJob:
     directory, recipe, wanted = request.directory, request.recipe, request.recipe.config.slurm
-    files, code = changes.project_files(recipe), directory.slurm / "submission.json"
-    modules, sources = {f.module: str(f.path) for f in files}, {str(f.path): f.source for f in files}
-    submission.Submission(Origin.now(changes.project_folder(recipe)), modules, sources).write(code)
+    code = directory.slurm / "submission.json"
+    submission.Submission.of(submission.origin(changes.project_folder(recipe)), changes.project_files(recipe)).write(
+        code
+    )
 
     executor = submitit.SlurmExecutor(directory.slurm, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(**_parameters(request, after))

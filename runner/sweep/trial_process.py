@@ -11,7 +11,10 @@ from runner.orphans import die_with
 
 
 def main() -> None:
-    parent, root, settings, options, slot = pickle.load(sys.stdin.buffer)
+    report = Path(sys.argv[1])
+    parent, sys.argv, root, settings, options, slot = pickle.load(
+        sys.stdin.buffer
+    )  # the run records the sweep's command
     die_with(parent)
     slot.occupy()
     options.logging.apply()
@@ -25,6 +28,6 @@ def main() -> None:
         sys.exit(130)
     except Exception as error:
         print(failures.describe(error), file=sys.stderr)
-        Path(sys.argv[1]).write_text(failures.summarise(error), errors="backslashreplace")
+        report.write_text(failures.summarise(error), errors="backslashreplace")
         sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
     sys.exit(128 + number if number else os.EX_OK)
