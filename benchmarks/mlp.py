@@ -17,9 +17,13 @@ def network():
     return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
+class Samples(TensorDataset):
+    """A class of its own, so that the runner loads it one sample at a time, as the DataLoader does."""
+
+
 def samples(count=32_000):
     generator = torch.Generator().manual_seed(0)
-    return TensorDataset(torch.randn(count, 64, generator=generator), torch.randint(10, (count,), generator=generator))
+    return Samples(torch.randn(count, 64, generator=generator), torch.randint(10, (count,), generator=generator))
 
 
 def loader():

@@ -1,5 +1,7 @@
 """What the timing benchmarks share: contenders take turns, and the medians are printed with their ratios."""
 
+import compileall
+import importlib.util
 import os
 import platform
 import statistics
@@ -10,6 +12,7 @@ from pathlib import Path
 
 RUNNER = [str(Path(sys.executable).with_name("runner"))]
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+compileall.compile_dir(Path(importlib.util.find_spec("runner").origin).parent, quiet=2)  # as installing it does
 
 
 def interleaved(contenders, rounds):
@@ -22,14 +25,16 @@ def interleaved(contenders, rounds):
 
 
 def report(title, found, unit, scale=1.0):
-    """The first contender is the measure of the others. Returns the medians."""
+    """The first contender is the measure of the others, round by round. Returns the medians."""
     medians = {name: statistics.median(values) for name, values in found.items()}
-    base = next(iter(medians.values()))
+    base = next(iter(found.values()))
     print(f"\n{title}")
     for name, values in found.items():
+        paired = zip(values, base if len(base) == len(values) else [statistics.median(base)] * len(values), strict=True)
+        ratio = statistics.median(value / measure for value, measure in paired)
         spread = f"{min(values) * scale:.4g} to {max(values) * scale:.4g}, n={len(values)}"
         print(
-            f"  {name:<44}{medians[name] * scale:>10.4g} {unit:<10}{medians[name] / base:>8.3f}x   ({spread})",
+            f"  {name:<44}{medians[name] * scale:>10.4g} {unit:<10}{ratio:>8.3f}x   ({spread})",
             flush=True,
         )
     return medians

@@ -16,6 +16,7 @@ import torch
 from checks import assert_identical, assert_same_run, curve, load, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import runner
 from runner.engine import background, checkpoints, preflight, seeding, strides
 from runner.engine.batches import Fetcher, Order, Split
 from runner.engine.devices import Placement
@@ -237,3 +238,11 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
     assert (machine.usable_cores(), machine.usable_memory()) == (3, 1000)
+
+
+def test_a_tensor_dataset_is_batched_at_once_like_any_other():
+    samples = torch.utils.data.TensorDataset(torch.randn(9, 3), torch.arange(9))
+    (piece,) = Fetcher(Split("train", samples, 9, []), runner.Task().collate, 0).fetch(Order(0, 0, [([7, 2, 4], 1)]))
+    torch.testing.assert_close(
+        piece.batch, torch.utils.data.default_collate([samples[i] for i in (7, 2, 4)]), rtol=0, atol=0
+    )

@@ -11,7 +11,17 @@ def upgrade() -> None:
     op.execute("DELETE FROM runs")
     op.execute("DELETE FROM scores")
     with op.batch_alter_table("runs", recreate="always") as runs:
-        # Before the long record, which a query would otherwise have to read past.
-        for name, kind in (("finetuned", sa.Boolean), ("family", sa.Text), ("tags", sa.JSON), ("settings", sa.JSON)):
-            runs.add_column(sa.Column(name, kind, nullable=False), insert_before="record")
-    op.create_index("ix_runs_stamp", "runs", ["directory", "stamp"])
+        runs.drop_column("record")
+        for name, kind in (("finetuned", sa.Boolean), ("family", sa.Text), ("tags", sa.JSON)):
+            runs.add_column(sa.Column(name, kind, nullable=False))
+    op.create_table(
+        "records", sa.Column("directory", sa.Text, primary_key=True), sa.Column("record", sa.JSON, nullable=False)
+    )
+    op.create_table(
+        "settings",
+        sa.Column("directory", sa.Text, primary_key=True),
+        sa.Column("key", sa.Text, primary_key=True),
+        sa.Column("text", sa.Text, nullable=False),
+        sa.Column("number", sa.Float),
+        sqlite_with_rowid=False,
+    )

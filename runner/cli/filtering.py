@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from runner.cli import options
+from runner.cli import collecting, options
 from runner.cli.options import Function
 from runner.errors import InputError
 
@@ -41,8 +41,9 @@ def filters(function: Function) -> Function:
     )
     @functools.wraps(function)
     def narrowed(root: Path, like: str | None, conditions: tuple[str, ...], **others: Any) -> Any:
-        from runner.store import queries
-        from runner.store.filters import Condition, Filter
+        with collecting.paused("sqlalchemy"):
+            from runner.store import queries
+            from runner.store.filters import Condition, Filter
 
         best = queries.find(root, like).read().best if like else None
         if like and not best:

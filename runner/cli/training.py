@@ -1,6 +1,7 @@
 """train, resume, finetune, fork and lr-find."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from runner.cli import options
+from runner.cli import collecting, options
 from runner.cli.options import Function, Layers
 from runner.cli.printing import note, print_json, print_run
 from runner.engine import signals
@@ -79,8 +80,10 @@ def launches(function: Function) -> Function:
             _submit(make_request, how, as_json)
             return
         with signals.exiting(), redirect_stdout(sys.stderr):  # what a task prints is no result
-            from runner.engine.launch import launch
+            with collecting.paused("torch"):
+                from runner.engine.launch import launch
 
+                importlib.import_module("torch._dynamo")  # as the first optimizer would
             outcome = launch(make_request, how)
         if outcome.leads:
             print_run(outcome.run, as_json)

@@ -1,9 +1,11 @@
 """Load batches: each rank's share of each step, with every sample's randomness fixed by the seed."""
 
 import functools
+import itertools
 import math
 import multiprocessing
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from runner.engine import seeding, signals
 from runner.engine.devices import to_device
@@ -23,6 +25,7 @@ from runner.engine.timeline import Timeline
 from runner.errors import InputError, RunFailedError, RunnerError
 from runner.orphans import die_with
 
+BURST_SECONDS = 0.001
 _CPU = torch.device("cpu")
 
 
@@ -120,8 +123,11 @@ class Fetcher(Dataset[Any]):
         self._collate_may_draw = getattr(collate, "__func__", None) is not Task.collate
         self._draws: bool | None = True if split.generators else None  # None until a batch has been watched
         self._untouched: object = None
+        self._tensors = split.dataset.tensors if type(split.dataset) is TensorDataset else ()
 
     def fetch(self, order: Order) -> list[Piece]:
+        if self._tensors and not self._collate_may_draw:  # the same batch, without taking it apart first
+            return [Piece([t[torch.tensor(some)] for t in self._tensors], some, weight) for some, weight in order.parts]
         pieces = []
         for indices, weight in order.parts:
             samples = self._samples(indices, order.epoch)
@@ -180,7 +186,7 @@ class Fetcher(Dataset[Any]):
 def loading(fetcher: Fetcher, orders: Iterable[Order], workers: int, pin: bool) -> Iterator[Iterator[list[Piece]]]:
     """The pieces of each order. One set of workers serves them all, across epochs."""
     if not workers:
-        yield (_fetch_as_a_worker_would(fetcher, order) for order in orders)
+        yield _in_bursts(fetcher, iter(orders))
         return
     others = set(multiprocessing.active_children())
     with signals.blocked(), warnings.catch_warnings():
@@ -230,6 +236,21 @@ def _unwrap(loaded: list[Piece] | RunnerError) -> list[Piece]:
     if isinstance(loaded, RunnerError):
         raise loaded
     return loaded
+
+
+def _in_bursts(fetcher: Fetcher, orders: Iterator[Order]) -> Iterator[list[Piece]]:
+    """Batches that load in no time are loaded several in a row, while the code for it is in the processor's cache."""
+    for first in orders:
+        until, burst = time.perf_counter() + BURST_SECONDS, []
+        try:
+            for order in itertools.chain([first], orders):
+                burst.append(_fetch_as_a_worker_would(fetcher, order))
+                if time.perf_counter() > until:
+                    break
+        except Exception:
+            yield from burst  # the steps before a sample that fails are still taken
+            raise
+        yield from burst
 
 
 def _fetch_as_a_worker_would(fetcher: Fetcher, order: Order) -> list[Piece]:

@@ -23,11 +23,11 @@ class Unread(NamedTuple):
 
 def read(steps: Sequence[Unread], group: Group) -> list[Figures]:
     """This is where the host waits for the device."""
-    if steps[0].norm.is_cpu and len(steps) == 1:
-        number = _number
-    else:
-        values = [value for step in steps for _, found in step.pieces for value in found.values()]
-        number = _fetched([*values, *(step.norm for step in steps)], steps[0].norm.device)
+    pieces, norm, rates = steps[0]
+    if norm.is_cpu and len(steps) == len(pieces) == group.size == 1:  # there is nothing to wait for or to average
+        return [{**{key: _number(value) for key, value in pieces[0][1].items()}, "grad_norm": norm.item(), **rates}]
+    values = [value for step in steps for _, found in step.pieces for value in found.values()]
+    number = _fetched([*values, *(step.norm for step in steps)], norm.device)
     mine = [[(weight, {k: number(v) for k, v in found.items()}) for weight, found in step.pieces] for step in steps]
     if group.size > 1:
         mine = [[part for rank in ranks for part in rank] for ranks in zip(*group.everyone(mine), strict=True)]
@@ -41,8 +41,8 @@ def _number(value: Any) -> float:
 def _fetched(values: list[Any], device: torch.device) -> Any:
     """Copy those on the device at once, and return a `_number` that knows them."""
     tensors = [value for value in values if isinstance(value, Tensor) and value.device == device]
-    with torch.no_grad():
-        numbers = torch.stack([tensor.reshape(()).float() for tensor in tensors]).tolist()
+    with torch.no_grad():  # the norm is among them, so half precision is promoted
+        numbers = torch.stack([tensor.reshape(()) for tensor in tensors]).tolist()
     known = dict(zip(map(id, tensors), numbers, strict=True))
     return lambda value: known[id(value)] if id(value) in known else _number(value)
 

@@ -95,7 +95,7 @@ class Loop:
             self.speed.add(*timing)
             display.update(self.step, figures, timing)
             if self.recorder and self.log_alarm.is_due(self.step, self.seconds):
-                self.recorder.step(self.step, figures, self.speed.metrics())
+                self.recorder.journal.append_step(self.step, figures, self.speed.metrics())
                 self.speed = Speed()
             if self.profile:
                 self.profile.after_step(self.step, timing)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from runner.config.merged import Config
 from runner.config.settings import Settings
@@ -57,6 +58,9 @@ class Optimizers:
         self.can_be_halted = fused and all(type(one) in _FUSABLE and one.defaults["fused"] for one in self)
         """Whether a flag on the device can hold back their steps."""
         self._labels = {section: section.replace(MAIN, "lr", 1).replace(".", "/", 1) for section in self._all}
+        # torch wraps each step in a profiler range and in hooks, which is a twentieth of a small model's step.
+        torchs = [one for one in self if type(one) in TORCH_OPTIMIZERS.values()]
+        self._plain_steps = {one: getattr(type(one).step, "__wrapped__", None) for one in torchs}
         self._settle()
         if self.needs_closure and (len(self._all) > 1 or config.train.precision == "fp16"):
             raise InputError("optim/name: an optimizer such as L-BFGS works with neither named groups nor fp16.")
@@ -68,7 +72,7 @@ class Optimizers:
         """Returns the rates as figures: `lr`, and `lr/GROUP`."""
         rates: dict[str, float] = {}
         for section, optimizer in self._all.items():
-            rate = self._rates[section] * factor
+            rate = float(self._rates[section] * factor)
             rates.setdefault("lr", rate)
             rates[self._labels[section]] = rate
             for group in optimizer.param_groups:
@@ -79,6 +83,8 @@ class Optimizers:
         for optimizer in self._all.values():
             if self.needs_closure:
                 optimizer.step(closure)
+            elif (plain := self._plain_steps.get(optimizer)) and not _is_observed():
+                plain(optimizer)
             else:
                 optimizer.step()
 
@@ -146,6 +152,10 @@ class Optimizers:
                         {k: v for k, v in old_group.items() if k not in ("params", "lr") and _moved(v, first.get(k))}
                     )
         return fresh
+
+
+def _is_observed() -> bool:
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled())
 
 
 def _can_fuse(cls: type[Optimizer], arguments: dict[str, Any], task: Task) -> bool:

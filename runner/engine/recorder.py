@@ -42,11 +42,6 @@ class Recorder:
         self.best = record.best
         """The record's own follows once it is on the disk."""
 
-    def step(self, step: int, figures: Mapping[str, float], speed: Mapping[str, float]) -> None:
-        metrics = {f"train/{name}": value for name, value in figures.items()}
-        metrics.update(speed)
-        self.journal.append(step, metrics)
-
     def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
         """Returns as soon as the state is copied, if it is large."""
         self.writer.wait()

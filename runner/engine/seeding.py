@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 _CPU = torch.device("cpu")
+_SCRATCH = torch.zeros((), dtype=torch.int64, device="cpu")
 _STATE_READERS = frozenset(["initial_seed", "get_rng_state", "get_state", "getstate", "get_bit_generator"])
 
 
@@ -23,8 +24,8 @@ def derive(*parts: int | str) -> tuple[int, int, int]:
 
 
 def seed_host(*parts: int | str) -> None:
-    """Seed Python, NumPy and torch on the CPU."""
-    for_python, for_numpy, for_torch = derive(*parts)
+    """Seed Python, NumPy and torch on the CPU. With no parts, it is only to put them in a known state."""
+    for_python, for_numpy, for_torch = derive(*parts) if parts else (1, 2, 3)
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)
@@ -36,9 +37,9 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(derive(*parts)[2])
 
 
-def next_draws() -> tuple[float, float, bytes]:
+def next_draws() -> tuple[float, float, float]:
     """Equal only for generators in the same states. It advances them."""
-    return random.random(), np.random.random_sample(), torch.default_generator.get_state().numpy().tobytes()
+    return random.random(), np.random.random_sample(), _SCRATCH.random_().item()
 
 
 @contextmanager

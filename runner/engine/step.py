@@ -87,7 +87,7 @@ class Stepper:
         self.loss_weights = weights_at(self.config, self.timeline, step)
         self.figures = self.optimizers.scale_rates(self.rate_factor(step))
         for term in self._ramped:
-            self.figures[f"weight/{term}"] = self.loss_weights[term]
+            self.figures[f"weight/{term}"] = float(self.loss_weights[term])
 
     def _gradient(self, pieces: list[Piece], step: int, spread_nan: bool = False) -> Unread:
         """Leave the global batch's clipped gradient in the weights."""

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from runner.errors import InputError, suggest
 from runner.store.record import Best
-from runner.store.tables import runs, scores
+from runner.store.tables import runs, scores, settings
 
 MAX_CONDITIONS = 200
 _ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
@@ -22,7 +22,7 @@ _ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_FORM = re.compile(r'\s*([^<>=!~"]*[^<>=!~"\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>=])(.*)', re.DOTALL)
+_FORM = re.compile(r"\s*([^<>=!~]*[^<>=!~\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>=])(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -60,36 +60,33 @@ class Condition:
 
     def clause(self) -> Any:
         if self.key == "step":
-            return self._holds(runs.c.step)
+            return self._holds(runs.c.step, runs.c.step)
         own = scores.alias()
-        as_score = sa.exists().where(own.c.directory == runs.c.directory, own.c.metric == self.score)
-        as_score = as_score.where(self._holds(own.c.value))
-        return sa.or_(self._holds(_setting(self.key)), as_score) if "/" in self.key else as_score
+        fitting = sa.select(own.c.directory).where(own.c.metric == self.score, self._holds(own.c.value, own.c.value))
+        as_score = runs.c.directory.in_(fitting)
+        as_setting = _has_setting(self.key, self._holds(settings.c.text, settings.c.number))
+        return sa.or_(as_setting, as_score) if "/" in self.key else as_score
 
     def require_known(self, connection: sa.Connection) -> None:
         """A misspelt key should not look like an empty answer."""
         names = list(connection.scalars(sa.select(scores.c.metric).distinct()))
-        if self.key == "step" or self.score in names:
-            return
-        if connection.scalar(sa.select(sa.exists().where(_setting(self.key).is_not(None)))):
-            return
-        latest = connection.scalars(sa.select(runs.c.settings).order_by(runs.c.created.desc()).limit(200))
-        if keys := {key for settings in latest for key in settings}:
+        keys = list(connection.scalars(sa.select(settings.c.key).distinct()))
+        if keys and not (self.key == "step" or self.score in names or self.key.lower() in keys):
             ending = [key for key in keys if key.endswith(f"/{self.key.lower()}")]
             hint = f"Did you mean {min(ending)}?" if ending else suggest(self.key, [*keys, *names, "step"])
             raise InputError(f"--where: no run has the setting or score {self.key}. {hint}")
 
-    def _holds(self, value: Any) -> Any:
-        if self.relation in _ORDERINGS:  # to SQLite, any text is greater than any number
-            return sa.and_(sa.func.typeof(value) != "text", _ORDERINGS[self.relation](value, self.number))
-        text = sa.func.lower(value, type_=sa.Text)
+    def _holds(self, text: Any, number: Any) -> Any:
+        if self.relation in _ORDERINGS:
+            return _ORDERINGS[self.relation](number, self.number)
+        text = sa.func.lower(text, type_=sa.Text)
         if self.relation == "~":
             return sa.func.instr(text, sa.func.lower(self.text)) > 0
         items = re.split(r"[\s,x]+" if self.text[:1].isdigit() else r"[\s,]+", self.text)
         as_list = ", ".join(items * 2 if len(items) == 1 else items)  # a size of 128 is stored as "128, 128"
-        equal = sa.or_(text == sa.func.lower(self.text), text == sa.func.lower(as_list))
+        equal = text.in_([sa.func.lower(self.text), sa.func.lower(as_list)])
         if self.number is not None:
-            equal = sa.or_(equal, value == self.number)
+            equal = sa.or_(number.is_not_distinct_from(self.number), equal)
         return equal if self.relation == "=" else sa.not_(equal)
 
 
@@ -124,9 +121,10 @@ class Filter:
             (runs.c.experiment, self.experiment),
             (runs.c.finetuned, self.finetuned),
             (runs.c.parent, self.parent),
-            (_setting("run/sweep"), self.sweep),
         ]
         clauses = [column == value for column, value in wanted if value is not None]
+        if self.sweep is not None:
+            clauses.append(_has_setting("run/sweep", settings.c.text == self.sweep))
         if self.statuses:
             clauses.append(runs.c.status.in_(["running" if name == "crashed" else name for name in self.statuses]))
         if self.task is not None:  # a class's name alone will do
@@ -143,8 +141,8 @@ class Filter:
 EVERY = Filter()
 
 
-def _setting(key: str) -> Any:
-    return sa.func.json_extract(runs.c.settings, f'$."{key.lower()}"')
+def _has_setting(key: str, holds: Any) -> Any:
+    return sa.exists().where(settings.c.directory == runs.c.directory, settings.c.key == key.lower(), holds)
 
 
 def _has_tag(wanted: str) -> Any:

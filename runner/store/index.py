@@ -151,7 +151,7 @@ def _indexed(connection: sa.Connection) -> dict[str, str]:
 def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str]) -> None:
     indexed = _indexed(connection)
     if outdated := [{"gone": name} for name, stamp in indexed.items() if stamps.get(name) != stamp]:
-        for table in (tables.runs, tables.scores):
+        for table in tables.metadata.tables.values():
             connection.execute(table.delete().where(table.c.directory == sa.bindparam("gone")), outdated)
     for name, stamp in stamps.items():
         if indexed.get(name) == stamp:
@@ -181,14 +181,15 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
         "finetuned": record.is_finetuned,
         "family": digest({key: value for key, value in flatten(record.identity).items() if key != "train/seed"})[:16],
         "tags": record.config["run"]["tags"],
-        "settings": {
-            key.lower(): value if type(value) in (int, float) else as_text(value)
-            for key, value in flatten(record.config).items()
-        },
-        "record": {key: value for key, value in vars(record).items() if key not in _LEFT_OUT}
-        | {"best": best and vars(best)},
     }
     connection.execute(tables.runs.insert(), row)
+    brief = {key: value for key, value in vars(record).items() if key not in _LEFT_OUT} | {"best": best and vars(best)}
+    connection.execute(tables.records.insert(), {"directory": name, "record": brief})
+    settings = [
+        (name, key.lower(), _storable(as_text(value)), float(value) if type(value) in (int, float) else None)
+        for key, value in flatten(record.config).items()
+    ]
+    connection.exec_driver_sql("INSERT OR IGNORE INTO settings VALUES (?, ?, ?, ?)", settings)  # for its speed
     if best and best.scores:
         figures = [
             {
@@ -200,3 +201,8 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
             for metric, value in best.scores.items()
         ]
         connection.execute(tables.scores.insert(), figures)
+
+
+def _storable(text: str) -> str:
+    """A file name that is not UTF-8 reaches Python as characters that SQLite refuses."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

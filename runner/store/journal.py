@@ -64,17 +64,15 @@ def append_from_outside(path: Path, step: int, metrics: Mapping[str, float]) -> 
 
 
 def _line(step: int, metrics: Mapping[str, float]) -> bytes:
-    if not math.isfinite(sum(metrics.values())):  # JSON has no NaN
-        values = {key: value if math.isfinite(value) else str(value) for key, value in metrics.items()}
-        return (json.dumps({"step": step, "time": round(time.time(), 3), **values}) + "\n").encode()
-    return _form(tuple(metrics)) % (step, time.time(), *map(float, metrics.values()))
+    values = {key: value if math.isfinite(value) else str(value) for key, value in metrics.items()}  # JSON has no NaN
+    return (json.dumps({"step": step, "time": round(time.time(), 3), **values}) + "\n").encode()
 
 
 @functools.lru_cache(64)
-def _form(keys: tuple[str, ...]) -> bytes:
-    """Filling this in takes half the time of `json.dumps`. Times get few digits, since printing all is the cost."""
-    fields = [f"{json.dumps(key).replace('%', '%%')}: {'%.6g' if key.startswith('time/') else '%r'}" for key in keys]
-    return ("{" + ", ".join(['"step": %d', '"time": %.3f', *fields]) + "}\n").encode()
+def _step_form(names: tuple[str, ...], times: tuple[str, ...]) -> bytes:
+    """Filling this in takes half as long as `json.dumps`. Printing digits is the cost, so times get only six."""
+    fields = [("step", "%d"), ("time", "%.3f"), *((f"train/{n}", "%r") for n in names), *((t, "%.6g") for t in times)]
+    return ("{" + ", ".join(f"{json.dumps(key).replace('%', '%%')}: {form}" for key, form in fields) + "}\n").encode()
 
 
 class Journal:
@@ -88,22 +86,24 @@ class Journal:
         self._drop_torn_line()
         for entry in read(path, offset):
             self._last.update({key: max(entry.step, self._last.get(key, 0)) for key in entry.metrics})
+        self._found = max(self._last.values(), default=-1)  # steps up to this one may have been recorded before
 
     def has(self, key: str, step: int) -> bool:
         return self._last.get(key, -1) >= step
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
-        last = self._last
-        new = {key: value for key, value in metrics.items() if last.get(key, -1) < step}
-        if not new:
-            return
-        line = _line(step, new)
-        try:
-            while line:
-                line = line[os.write(self._file, line) :]
-        except OSError as error:
-            raise WriteError(error.errno, error.strerror, str(self._path)) from error
-        self._last.update(dict.fromkeys(new, step))
+        if new := {key: value for key, value in metrics.items() if not self.has(key, step)}:
+            self._write(_line(step, new))
+            self._last.update(dict.fromkeys(new, step))
+
+    def append_step(self, step: int, figures: Mapping[str, float], times: Mapping[str, float]) -> None:
+        """A training step's figures, as `train/…`. It is quicker than `append`, and is called once for a step."""
+        if step > self._found and math.isfinite(sum(figures.values())):
+            self._write(
+                _step_form(tuple(figures), tuple(times)) % (step, time.time(), *figures.values(), *times.values())
+            )
+        else:
+            self.append(step, {f"train/{name}": value for name, value in figures.items()} | dict(times))
 
     def sync(self) -> None:
         os.fsync(self._file)
@@ -113,6 +113,13 @@ class Journal:
 
     def close(self) -> None:
         os.close(self._file)
+
+    def _write(self, line: bytes) -> None:
+        try:
+            while line:
+                line = line[os.write(self._file, line) :]
+        except OSError as error:
+            raise WriteError(error.errno, error.strerror, str(self._path)) from error
 
     def _drop_torn_line(self) -> None:
         end = size = os.fstat(self._file).st_size

@@ -15,7 +15,9 @@ from runner.store.directory import RunDirectory
 from runner.store.filters import EVERY, Filter
 from runner.store.record import Record
 from runner.store.run import Run
-from runner.store.tables import runs, scores
+from runner.store.tables import records, runs, scores
+
+_WITH_RECORDS = runs.join(records, records.c.directory == runs.c.directory)
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def named(root: Path, name: str) -> list[str]:
 
 def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
     """By run id, the hashed settings of the task's latest 500 runs."""
-    query = sa.select(runs.c.id, runs.c.record["identity"]).where(runs.c.task == task)
+    query = sa.select(runs.c.id, records.c.record["identity"]).select_from(_WITH_RECORDS).where(runs.c.task == task)
     with index.opened(root) as connection:
         return dict(connection.execute(query.order_by(runs.c.created.desc()).limit(500)).all())
 
@@ -160,7 +162,7 @@ def _fitting(connection: sa.Connection, root: Path, query: Any, where: Filter) -
 def _load(connection: sa.Connection, root: Path, rows: Iterable[Any]) -> list[Run]:
     names, found = [row.directory for row in rows], {}
     for start in range(0, len(names), 500):
-        query = sa.select(runs.c.directory, runs.c.record, runs.c.mlflow_run_id)
+        query = sa.select(runs.c.directory, records.c.record, runs.c.mlflow_run_id).select_from(_WITH_RECORDS)
         for name, record, mlflow_run_id in connection.execute(
             query.where(runs.c.directory.in_(names[start : start + 500]))
         ):

@@ -27,9 +27,21 @@ runs = sa.Table(
     sa.Column("finetuned", sa.Boolean, nullable=False),
     sa.Column("family", sa.Text, nullable=False),  # the same for runs that differ only in their seed
     sa.Column("tags", sa.JSON, nullable=False),
-    sa.Column("settings", sa.JSON, nullable=False),  # by lower-case section/key; numbers, or text as one writes it
-    sa.Column("record", sa.JSON, nullable=False),
-    sa.Index("ix_runs_stamp", "directory", "stamp"),  # every query reads all stamps, and should not read all rows
+)
+
+# Apart from `runs`, which every query reads from end to end.
+records = sa.Table(
+    "records", metadata, sa.Column("directory", sa.Text, primary_key=True), sa.Column("record", sa.JSON, nullable=False)
+)
+
+settings = sa.Table(
+    "settings",
+    metadata,
+    sa.Column("directory", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),  # section/key, in lower case
+    sa.Column("text", sa.Text, nullable=False),  # as one writes it
+    sa.Column("number", sa.Float),
+    sqlite_with_rowid=False,
 )
 
 # One row for each figure of a run's best evaluation.
