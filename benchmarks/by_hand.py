@@ -1,14 +1,19 @@
 """A built-in task with the runner taken away: what one would write around it by hand."""
 
 import functools
+import sys
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
 
+import runner
 from runner.config.layers import read_layers
 from runner.engine.devices import cache_bytes
 from runner.engine.recipe import configure
+from runner.engine.tuning import freed_memory_kept
 
 
 def build(files, modify):
@@ -50,3 +55,24 @@ def train_on_the_cpu(config, task):
             with torch.no_grad():
                 task.score([record for batch in val for record in task.predict(batch)])
     return time.perf_counter() - began
+
+
+def main(way, data, epochs, root):
+    """Print the images a second of one training on BCCD, from the first batch to the last evaluation or write."""
+    files, modify = [Path(__file__).parents[1] / "configs/bccd.ini"], [f"data/root={data}", f"train/epochs={epochs}"]
+    config, task = build(files, modify)
+    if way == "runner":
+        moments, collate = [], type(task).collate
+        type(task).collate = lambda self, samples, step: moments.append(time.time()) or collate(self, samples, step)
+        done = runner.train(*files, modify=modify, root=root, quiet=True)
+        assert done.mlflow_run_id
+        assert list(done.dir.glob("artifacts/images/*/*.png"))
+        seconds = done.updated - moments[0]
+    else:
+        with freed_memory_kept() if way == "malloc" else nullcontext():
+            seconds = train_on_the_cpu(config, task)
+    print(int(epochs) * len(task.dataset("train")) / seconds)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -82,30 +82,15 @@ def step(options):
 
 
 def bccd(options):
-    import by_hand
-
-    import runner
-    from runner.tasks.centernet import CenterNet
-
-    files, modify = [HERE.parent / "configs/bccd.ini"], [f"data/root={options.bccd}", f"train/epochs={options.epochs}"]
-    images = options.epochs * len(by_hand.build(files, modify)[1].dataset("train"))
-    moments, collate = [], CenterNet.collate
-    CenterNet.collate = lambda task, samples, step: moments.append((step, time.time())) or collate(task, samples, step)
-
-    def ours():
-        moments.clear()
-        done = runner.train(*files, modify=modify, root=new_root(), quiet=True)
-        assert done.mlflow_run_id
-        assert list(done.dir.glob("artifacts/images/*/*.png"))
-        return images / (done.updated - next(moment for step, moment in moments if step == 0))
+    def images_a_second(way):
+        return lambda: float(run(sys.executable, HERE / "by_hand.py", way, options.bccd, options.epochs, new_root()))
 
     contenders = {
-        "by hand, with none": lambda: images / by_hand.train_on_the_cpu(*by_hand.build(files, modify)),
-        "runner with MLflow, pictures and checkpoints": ours,
+        "by hand, with none": images_a_second("hand"),
+        "runner with MLflow, pictures and checkpoints": images_a_second("runner"),
+        "by hand, with the runner's malloc setting": images_a_second("malloc"),
     }
-    report(
-        f"BCCD for {options.epochs} epochs, evaluations included", interleaved(contenders, options.rounds), "images/s"
-    )
+    report(f"BCCD for {options.epochs} epochs, with evaluations", interleaved(contenders, options.rounds), "images/s")
 
 
 def help_(options):
@@ -141,7 +126,7 @@ def checkpoint(options):
 
     every, saves, size = 500, 4, 10**9
     torch.set_num_threads(1)
-    plain, first, pause, lost = [], [], [], []
+    plain, first, pause, before, during = [], [], [], [], []
     state = Mlp(size).state_dict()
     for _ in range(options.rounds):
         for _ in range(saves):
@@ -154,17 +139,13 @@ def checkpoint(options):
         lengths = [f"save/every={every} steps", f"train/steps={every * (saves + 1)}"]
         runner.train(modify=[*MLP, OFF, *large, *lengths], root="large", delete=True, quiet=True)
         gaps = [later - earlier for earlier, later in zip(mlp.MOMENTS, mlp.MOMENTS[1:], strict=False)]
-        usual = statistics.fmean(gaps[10 : every - 1])
         for at in range(every - 1, every * saves, every):
-            (first if at < every else pause).append(gaps[at] - usual)
-            lost += [sum(gaps[at : at + every]) - usual * every] if at > every else []
-    found = {
-        "torch.save": plain,
-        "runner: the pause": pause,
-        "runner: all time lost until the next save": lost,
-        "runner: a launch's first pause": first,
-    }
+            before.append(statistics.fmean(gaps[at - 100 : at]))
+            during.append(statistics.fmean(gaps[at + 1 : at + 101]))
+            (first if at < every else pause).append(gaps[at] - before[-1])
+    found = {"torch.save": plain, "runner": pause, "runner, a launch's first checkpoint": first}
     report("Training stalled by a checkpoint of 1 GB", found, "s")
+    report("A step", {"in the 100 before a checkpoint": before, "in the 100 after it": during}, "ms", 1e3)
 
 
 def resume(options):

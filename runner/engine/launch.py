@@ -10,7 +10,6 @@ import yaml
 
 from runner import logs
 from runner.engine import announcing, changes, checkpoints, failures, preflight, recovery, signals, submission
-from runner.engine.devices import threads_within
 from runner.engine.group import ALONE, Group
 from runner.engine.job import Job
 from runner.engine.options import Options
@@ -19,6 +18,7 @@ from runner.engine.request import Outcome, Request
 from runner.engine.timeline import Timeline
 from runner.engine.torchrun import Torchrun
 from runner.engine.training import Training, train_job
+from runner.engine.tuning import threads_within
 from runner.errors import InputError
 from runner.store import atomic, index, lock, mirror, provenance, tracking
 from runner.store.directory import RunDirectory

@@ -35,7 +35,7 @@ class Loop:
         state = checkpoints.load(job.checkpoint, verify=False) if job.checkpoint else {}
         if state:
             task.load_state_dict(state["model"])
-        self.step = self.saved_step = int(state.get("step", 0))
+        self.step = self.saved_step = self.first_step = int(state.get("step", 0))
         task.progress = timeline.progress(self.step)
 
         self.fetcher = Fetcher(materials.train, task.collate, config.train.seed)
@@ -114,6 +114,8 @@ class Loop:
     def _observe(self, figures: Figures) -> None:
         if self.recorder:
             self.recorder.writer.check()
+            if self.step == self.first_step + 1:  # by now the optimizer has its state
+                self.recorder.reserve(self._state())
         if self.monitors:
             self.monitors.after_step(self.step, self.seconds)
         if self.observers and self.observers.after_step(self.seconds, figures):
@@ -140,9 +142,11 @@ class Loop:
 
     def _save(self, scores: Scores | None = None) -> None:
         if self.recorder and (self.saved_step != self.step or scores is not None):
-            state = {key: value for part in self.parts for key, value in part.state_dict().items()}
-            self.recorder.checkpoint(self.step, state, scores)
+            self.recorder.checkpoint(self.step, self._state(), scores)
         self.saved_step = self.step
+
+    def _state(self) -> checkpoints.State:
+        return {key: value for part in self.parts for key, value in part.state_dict().items()}
 
     def _is_finished(self) -> bool:
         gave_up = self.examiner is not None and self.examiner.is_out_of_patience(self.step)

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from runner.charts import new_figure, render
 from runner.engine.batches import Fetcher, loading, training_orders
-from runner.engine.devices import kernels, place
+from runner.engine.devices import place
 from runner.engine.group import ALONE
 from runner.engine.job import Materials
 from runner.engine.losses import final_weights
 from runner.engine.recipe import Recipe, missing_paths_explained
 from runner.engine.step import NonFiniteError, Stepper
 from runner.engine.timeline import Timeline
+from runner.engine.tuning import kernels
 from runner.errors import InputError, RunFailedError
 from runner.store import atomic
 

@@ -155,7 +155,7 @@ class Optimizers:
 
 
 def _is_observed() -> bool:
-    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled())
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch._C._autograd._profiler_enabled())
 
 
 def _can_fuse(cls: type[Optimizer], arguments: dict[str, Any], task: Task) -> bool:

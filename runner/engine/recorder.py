@@ -42,6 +42,9 @@ class Recorder:
         self.best = record.best
         """The record's own follows once it is on the disk."""
 
+    def reserve(self, training: Mapping[str, Any]) -> None:
+        self.writer.reserve({"model": self.task.state_dict()} | dict(training))
+
     def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
         """Returns as soon as the state is copied, if it is large."""
         self.writer.wait()
@@ -112,7 +115,7 @@ def save_pictures(directory: RunDirectory, step: int, pictures: "Mapping[str, Im
     for name, picture in pictures.items():
         if not (path := directory.picture_file(name, step)).exists():
             with atomic.replacing(path) as file:
-                picture.save(file, "PNG", compress_level=3)
+                picture.save(file, "PNG", compress_level=1)
 
 
 def validation_key(record: Record) -> str:

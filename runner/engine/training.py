@@ -7,13 +7,13 @@ from pathlib import Path
 
 from runner import logs
 from runner.engine.batches import copied_ahead, loading, training_orders
-from runner.engine.devices import kernels
 from runner.engine.display import Display
 from runner.engine.group import Group
 from runner.engine.job import Job, Materials
 from runner.engine.loop import Loop
 from runner.engine.recipe import configure
 from runner.engine.signals import StopRequest
+from runner.engine.tuning import freed_memory_kept, kernels
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def train_job(job: Job, group: Group, stop: StopRequest, materials: Materials | 
     with (
         closing(loop.recorder) if loop.recorder else nullcontext(),
         closing(loop.profile) if loop.profile else nullcontext(),
+        freed_memory_kept(),
         kernels(config.system.deterministic),
         loading(loop.fetcher, orders, placement.workers, pin=on_gpu) as stream,
         Display(loop.timeline, loop.step, bar=group.leads and not job.logging.quiet) as display,
