@@ -21,6 +21,7 @@ import psutil
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
 os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
+os.environ["TOY_BALLAST"] = "8000000"  # so that checkpoints are written in the background, as a real model's are
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_CONFIGURE_LOGGING": "false"}
 
 from checks import assert_mirrored, assert_same_run, mlflow_client  # noqa: E402

@@ -227,7 +227,7 @@ def main():
     options = parser.parse_args()
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # it is read once, before the first check's first step
     if options.rehearse:
-        os.environ["CUDA_VISIBLE_DEVICES"], Placement.runs_ahead = "", True
+        os.environ["CUDA_VISIBLE_DEVICES"], Placement.runs_ahead, strides.MOST_SECONDS = "", True, 60
     elif not torch.cuda.is_available():
         sys.exit("torch sees no GPU. --rehearse tries the script on the CPU.")
     print(

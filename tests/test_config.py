@@ -184,7 +184,13 @@ def test_an_ini_file_as_people_save_it(project):
     Path("saved.INI").write_bytes(text.encode())
     config = project.json("config", "-c", "saved.INI")["config"]
     assert config["task"]["width"] == 4
-    assert config["run"] == {"name": "Zoë's 100% #1", "experiment": "it's", "tags": ["a", "b"]}
+    assert config["run"] == {
+        "name": "Zoë's 100% #1",
+        "experiment": "it's",
+        "tags": ["a", "b"],
+        "note": None,
+        "sweep": None,
+    }
 
 
 def test_yaml_anchors_nulls_and_words(project):

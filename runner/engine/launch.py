@@ -50,7 +50,8 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
     ):
         return _already_finished(directory, cleared.record, target)
     create(directory)
-    with lock.holding(directory.path):
+    with ExitStack() as afterwards, lock.holding(directory.path):
+        afterwards.callback(index.update, directory.root)  # letting go of the lock is the directory's last change
         if (current := read_record(directory, options)) != stored:  # another launch got in between
             cleared = preflight.clear(request, options, current, processes, modules)
         if cleared.record.status == "finished":
@@ -104,7 +105,6 @@ def _attempt(
             cleared.record.retired = directory.delete()
         with logs.also_to(directory.log_file, cleared.logged):
             job = _begin(request, options, cleared)
-            afterwards.callback(index.update, directory.root)
             afterwards.enter_context(mirror.following(directory, target))
             try:
                 announcing.start(directory, cleared)
