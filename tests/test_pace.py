@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import runner
 from runner.engine import background, checkpoints, preflight, seeding, strides
-from runner.engine.batches import Fetcher, Order, Split
+from runner.engine.batches import Order, Split
 from runner.engine.devices import Placement
+from runner.engine.fetching import Fetcher
 from runner.store import machine
 
 LIVELY = [

@@ -17,9 +17,11 @@ from numpy.typing import NDArray
 from runner import logs
 from runner.config.settings import Settings
 from runner.engine import seeding, signals
-from runner.engine.batches import Fetcher, Split, evaluation_orders, loading
+from runner.engine.batches import Split, evaluation_orders
 from runner.engine.devices import Placement, place, to_device
+from runner.engine.fetching import Fetcher
 from runner.engine.group import ALONE, Group
+from runner.engine.loading import loading
 from runner.engine.task import defines
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError, RunFailedError

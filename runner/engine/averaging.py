@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from runner.engine import seeding
-from runner.engine.batches import Fetcher, loading, training_orders
+from runner.engine.batches import training_orders
 from runner.engine.buffers import Slot
+from runner.engine.fetching import Fetcher
+from runner.engine.loading import loading
 from runner.engine.step import Stepper
 
 

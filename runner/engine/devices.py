@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from runner.config.standard import SystemSection
 from runner.engine.task import Task
 from runner.errors import InputError
-from runner.store.machine import usable_cores, usable_memory
+from runner.store.machine import JOBS, usable_cores, usable_memory
 
 _NOTHING = nullcontext()
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,7 +72,7 @@ def place(system: SystemSection, precision: str, processes: int | None = None) -
 def cache_bytes(system: SystemSection) -> int:
     """The share of `system/cache` of one of this machine's ranks."""
     whole = usable_memory() // 4 if system.cache == "auto" else 0 if system.cache == "off" else system.cache
-    return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // int(os.environ.get(JOBS, 1))
 
 
 def lay_out(task: Task, system: SystemSection, placement: Placement) -> None:

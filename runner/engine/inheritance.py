@@ -13,12 +13,14 @@ from runner.engine.job import Materials
 from runner.engine.optimizers import Optimizers
 from runner.engine.recipe import configure
 from runner.engine.schedules import rate_factor
+from runner.engine.task import Task
 from runner.engine.timeline import Timeline
 from runner.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
 
 RATE_JUMP = 0.01  # a smaller change, as a share of the rate, is not worth a warning
+_NEED_STATE = ("amsgrad", "centered", "momentum")  # options whose state an optimizer makes only at its first step
 
 
 def first_step(source: dict[str, Any], parent_step: int, timeline: Timeline) -> int:
@@ -54,7 +56,7 @@ def take_over(state: State, source: dict[str, Any], materials: Materials, timeli
         twin = parent.build(state["info"], needs_data=False)  # an optimizer's state names no weight, only its place
         freeze(twin, parent.config.train.freeze)
         theirs = Optimizers(parent.optimizer_classes, parent.config, twin)
-        if fresh := optimizers.adopt(task, theirs, twin, state):
+        if fresh := _adopt(optimizers, task, theirs, twin, state):
             log.warning("The optimizer starts afresh for %s: the parent's has no such state.", abridge(fresh, 3))
     old_timeline = Timeline.of(parent.config.train, source["samples"])
     before = parent.config.optim.lr * rate_factor(parent.config.schedule, old_timeline, state["step"])
@@ -67,6 +69,38 @@ def take_over(state: State, source: dict[str, Any], materials: Materials, timeli
     if (config.train.ema and parent.config.train.ema) or (swa_began and parent.config.train.swa):
         kept += ["averaged", "averaged_count"]
     return optimizers.state_dict() | {"scaler": state.get("scaler", {})} | {k: state[k] for k in kept if k in state}
+
+
+def _adopt(own: Optimizers, task: Task, parent: Optimizers, parent_task: Task, state: State) -> list[str]:
+    """Take over each weight's state, by its name, and keep the own settings. Returns the weights that got none."""
+    settings = {id(optimizer): [dict(group) for group in optimizer.param_groups] for optimizer in parent}
+    parent.load_state_dict(state)
+    names = {weight: name for one in (task, parent_task) for name, weight in one.named_parameters()}
+    theirs = {
+        names[weight]: (optimizer, group, first, optimizer.state.get(weight))
+        for optimizer in parent
+        for group, first in zip(optimizer.param_groups, settings[id(optimizer)], strict=True)
+        for weight in group["params"]
+    }
+    fresh = []
+    for optimizer in own:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                old, old_group, first, kept = theirs.get(names[weight], (None, {}, {}, None))
+                if type(old) is not type(optimizer) or any(group.get(k) and not first.get(k) for k in _NEED_STATE):
+                    fresh.append(names[weight])
+                    continue
+                if kept:
+                    optimizer.state[weight] = kept
+                # Some optimizers keep running figures among their settings.
+                group.update(
+                    {k: v for k, v in old_group.items() if k not in ("params", "lr") and _moved(v, first.get(k))}
+                )
+    return fresh
+
+
+def _moved(value: Any, first: Any) -> bool:
+    return isinstance(value, Tensor) or bool(value != first)
 
 
 def _require_fit(state: State, materials: Materials) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from runner.engine import checkpoints
 from runner.engine.averaging import Average
-from runner.engine.batches import Fetcher, Piece
+from runner.engine.batches import Piece
 from runner.engine.display import Display, Speed
 from runner.engine.evaluation import Evaluator, Scores
 from runner.engine.examiner import Examiner
+from runner.engine.fetching import Fetcher
 from runner.engine.figures import Figures
 from runner.engine.group import Group
 from runner.engine.guard import Guard

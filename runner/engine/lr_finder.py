@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.charts import new_figure, render
-from runner.engine.batches import Fetcher, loading, training_orders
+from runner.engine.batches import training_orders
 from runner.engine.devices import place
+from runner.engine.fetching import Fetcher
 from runner.engine.group import ALONE
 from runner.engine.job import Materials
+from runner.engine.loading import loading
 from runner.engine.losses import final_weights
 from runner.engine.recipe import Recipe, missing_paths_explained
 from runner.engine.step import NonFiniteError, Stepper

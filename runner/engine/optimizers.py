@@ -19,7 +19,6 @@ from runner.errors import InputError, suggest
 
 MAIN = "optim"
 _FUSABLE = (Adam, AdamW, SGD)
-_NEED_STATE = ("amsgrad", "centered", "momentum")  # options whose state an optimizer makes only at its first step
 TORCH_OPTIMIZERS = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
@@ -126,33 +125,6 @@ class Optimizers:
                         ):
                             state[key] = torch.empty_like(weight).copy_(value)
 
-    def adopt(self, task: Task, parent: "Optimizers", parent_task: Task, state: Mapping[str, Any]) -> list[str]:
-        """Take over each weight's state, by its name, and keep the own settings. Returns the weights that got none."""
-        settings = {id(optimizer): [dict(group) for group in optimizer.param_groups] for optimizer in parent}
-        parent.load_state_dict(state)
-        names = {weight: name for one in (task, parent_task) for name, weight in one.named_parameters()}
-        theirs = {
-            names[weight]: (optimizer, group, first, optimizer.state.get(weight))
-            for optimizer in parent
-            for group, first in zip(optimizer.param_groups, settings[id(optimizer)], strict=True)
-            for weight in group["params"]
-        }
-        fresh = []
-        for optimizer in self:
-            for group in optimizer.param_groups:
-                for weight in group["params"]:
-                    old, old_group, first, kept = theirs.get(names[weight], (None, {}, {}, None))
-                    if type(old) is not type(optimizer) or any(group.get(k) and not first.get(k) for k in _NEED_STATE):
-                        fresh.append(names[weight])
-                        continue
-                    if kept:
-                        optimizer.state[weight] = kept
-                    # Some optimizers keep running figures among their settings.
-                    group.update(
-                        {k: v for k, v in old_group.items() if k not in ("params", "lr") and _moved(v, first.get(k))}
-                    )
-        return fresh
-
 
 def _is_observed() -> bool:
     return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch._C._autograd._profiler_enabled())
@@ -162,10 +134,6 @@ def _can_fuse(cls: type[Optimizer], arguments: dict[str, Any], task: Task) -> bo
     chosen = {"fused", "foreach", "differentiable"} & arguments.keys() or arguments.get("dampening")
     sparse = any(getattr(module, "sparse", False) is True for module in task.modules())
     return cls in _FUSABLE and not (chosen or sparse or any(weight.is_complex() for weight in task.parameters()))
-
-
-def _moved(value: Any, first: Any) -> bool:
-    return isinstance(value, Tensor) or bool(value != first)
 
 
 def _divide(config: Config, task: Task) -> dict[str, list[nn.Parameter]]:

@@ -12,9 +12,10 @@ from runner import logs
 from runner.config.merged import Config
 from runner.config.ramps import Ramp
 from runner.engine import changes, checkpoints, inheritance, sources, submission
-from runner.engine.batches import Fetcher, training_orders
+from runner.engine.batches import training_orders
 from runner.engine.devices import Placement, place, to_device
 from runner.engine.evaluation import Evaluator
+from runner.engine.fetching import Fetcher
 from runner.engine.freezing import freeze
 from runner.engine.group import ALONE, Group
 from runner.engine.job import Materials

@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from runner.config.settings import Settings
 from runner.engine import seeding
-from runner.engine.batches import Fetcher, Order, open_split
+from runner.engine.batches import Order, open_split
 from runner.engine.devices import to_device
+from runner.engine.fetching import Fetcher
 from runner.engine.freezing import train_mode
 from runner.engine.losses import as_terms, weighted_sum
 from runner.engine.trained import Trained, rebuild

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner import logs
-from runner.engine.batches import copied_ahead, loading, training_orders
+from runner.engine.batches import training_orders
 from runner.engine.display import Display
 from runner.engine.group import Group
 from runner.engine.job import Job, Materials
+from runner.engine.loading import copied_ahead, loading
 from runner.engine.loop import Loop
 from runner.engine.recipe import configure
 from runner.engine.signals import StopRequest

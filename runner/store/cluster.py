@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from runner.errors import RunnerError
@@ -24,7 +25,9 @@ def in_job() -> bool:
 
 
 def has_been_a_job(directory: RunDirectory) -> bool:
-    return directory.slurm.is_dir() or any(attempt.get("job") for attempt in directory.read().attempts)
+    with suppress(RunnerError):
+        return any(attempt.get("job") for attempt in directory.read().attempts)
+    return False
 
 
 def job_name(directory: RunDirectory) -> str:

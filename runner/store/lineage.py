@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.config.settings import flatten
 from runner.errors import InputError
-from runner.store import queries
+from runner.store import provenance, queries
 from runner.store.directory import RunDirectory
 from runner.store.filters import Filter
 from runner.store.record import Record
@@ -36,7 +36,11 @@ def children(directory: RunDirectory) -> list[str]:
 def reproduction(directory: RunDirectory) -> str:
     """The shell line that has this run's id and imports its code. It changes none of the project's files."""
     record = directory.read()
-    command = ["runner", *_command(directory, record), *(["--code-of", str(directory.path)] if record.code else [])]
+    command = [
+        "runner",
+        *_command(directory, record),
+        *(["--code-of", str(directory.path)] if provenance.sources(directory) else []),
+    ]
     line = shlex.join([*command, "--root", str(directory.root)])
     # Relative paths start where the command was first given, wherever it was resumed from.
     for place, _ in Counter(record.bases.values()).most_common(1):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+JOBS = "RUNNER_SWEEP_JOBS"
+"""The variable that tells a sweep's job how many share the machine."""
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from runner.store.machine import JOBS
+
 T = TypeVar("T")
 
 
@@ -12,9 +14,12 @@ T = TypeVar("T")
 class Slot:
     gpus: list[str]
     cores: list[int]
+    jobs: int
+    """On this machine, which share its memory."""
 
     def occupy(self) -> None:
         """Confine this process and its children. Call it before torch is imported."""
+        os.environ[JOBS] = str(self.jobs)
         if self.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         if self.cores:
@@ -26,11 +31,11 @@ class Slot:
 def divide(jobs: int, gpu_count: int) -> list[Slot]:
     """A lone job gets the machine as it is."""
     if jobs == 1:
-        return [Slot([], [])]
+        return [Slot([], [], 1)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = [name.strip() for name in visible.split(",")] if visible else list(map(str, range(gpu_count)))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    return [Slot(_share(gpus[:gpu_count], job, jobs), _share(cores, job, jobs)) for job in range(jobs)]
+    return [Slot(_share(gpus[:gpu_count], job, jobs), _share(cores, job, jobs), jobs) for job in range(jobs)]
 
 
 def _share(things: Sequence[T], job: int, jobs: int) -> list[T]:

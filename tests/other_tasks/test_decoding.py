@@ -18,7 +18,9 @@ from PIL import Image, JpegImagePlugin
 from runner.data import decoding, image_cache
 from runner.data.image_cache import ImageCache, SharedImages
 from runner.data.images import read_image
-from runner.engine.batches import Fetcher, Order, loading, open_split
+from runner.engine.batches import Order, open_split
+from runner.engine.fetching import Fetcher
+from runner.engine.loading import loading
 
 each_task = pytest.mark.parametrize("name", ["centernet", "yolo2", "classify", "siamese", "pairs", "keypoints"])
 FORK = multiprocessing.get_context("fork")
