@@ -180,7 +180,21 @@ DRAWS = {
     "torch, late": lambda index: torch.rand(()).item() if index == 9 else 0,
     "from the seed": lambda index: np.random.default_rng(torch.initial_seed()).random(),
     "and puts back": lambda index: forked(),
+    "torch puts back, late": lambda index: forked() if index == 9 else 0,
+    "numpy puts back, late": lambda index: restored(np.random, "get_state", "set_state") if index == 9 else 0,
+    "python puts back, late": lambda index: restored(random, "getstate", "setstate") if index == 9 else 0,
+    "from the seed, late": lambda index: seed_now() if index == 9 else 0,
 }
+
+
+def seed_now():
+    return torch.initial_seed()
+
+
+def restored(library, get, put):
+    state, value = getattr(library, get)(), library.random()
+    getattr(library, put)(state)
+    return value
 
 
 def forked():

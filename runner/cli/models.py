@@ -75,7 +75,7 @@ def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annota
 
     with redirect_stdout(sys.stderr):
         summary = Predictor(trained, output, not no_annotate).run(files)
-    note(f"Wrote {summary.records} records and {summary.copies} annotated copies to {output}.")
+    note(f"Wrote to {output}. Records: {summary.records}; annotated copies: {summary.copies}.")
     click.echo(summary.file.read_text() if as_json else f"{summary.file}\n", nl=False)
     if summary.unreadable:
         raise InputError(f"These files could not be read, and were passed over: {abridge(summary.unreadable)}.")

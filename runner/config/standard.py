@@ -37,6 +37,12 @@ def _not_off(interval: Interval) -> Interval:
     return interval
 
 
+def _has_a_unit(size: ByteSize) -> ByteSize:
+    if 0 < size < 1000:
+        raise ValueError("it should have a unit, as in '8 GB'")
+    return size
+
+
 Patterns = Annotated[
     tuple[Annotated[str, AfterValidator(_compiles)], ...], AfterValidator(lambda found: tuple(sorted(set(found))))
 ]
@@ -267,7 +273,7 @@ class SystemSection(Section):
     """`auto` is one for each visible GPU, or one on the CPU."""
     workers: Literal["auto"] | Annotated[NonNegativeInt, Field(le=1024)] = "auto"
     """Loader workers of each process. `auto` is none on the CPU, and the spare cores (up to 8) beside a GPU."""
-    cache: Literal["auto", "off"] | ByteSize = "auto"
+    cache: Literal["auto", "off"] | Annotated[ByteSize, AfterValidator(_has_a_unit)] = "auto"
     """Memory on each machine for decoded images, such as `8 GB`. `auto` is a quarter of what is free."""
     compile: bool = False
     """Run the task's parts through `torch.compile`."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
-from runner.engine import seeding
+from runner.engine import drawing, seeding
 from runner.engine.batches import Order, Piece, Split
 from runner.engine.task import Task
 from runner.errors import RunFailedError, RunnerError
@@ -20,6 +20,7 @@ class Fetcher(Dataset[Any]):
         self._collate_may_draw = getattr(collate, "__func__", None) is not Task.collate
         self._draws: bool | None = True if split.generators else None  # None until a batch has been watched
         self._untouched: object = None
+        self._watch = drawing.StateWatch()
         self._tensors = split.dataset.tensors if type(split.dataset) is TensorDataset else ()
 
     def fetch(self, order: Order) -> list[Piece]:
@@ -42,14 +43,15 @@ class Fetcher(Dataset[Any]):
     def _samples(self, indices: list[int], epoch: int) -> list[Any]:
         if self._draws is False:
             seeding.seed_host()
-            samples = self._load(indices)
-            if seeding.next_draws() == self._untouched:
+            with self._watch:
+                samples = self._load(indices)
+            if drawing.next_draws() == self._untouched and not self._watch.was_read:
                 return samples
             self._draws = True  # only some samples do, so this batch is loaded again
         samples = [self._seeded(index, epoch) for index in indices]
         if self._draws is None:
             seeding.seed_host()
-            self._draws, self._untouched = False, seeding.next_draws()
+            self._draws, self._untouched = False, drawing.next_draws()
         return samples
 
     def _seeded(self, index: int, epoch: int) -> Any:
@@ -58,11 +60,11 @@ class Fetcher(Dataset[Any]):
         seeding.seed_own(self.split.generators, *parts)
         if self._draws:
             return self._load([index])[0]
-        with seeding.state_readers() as readers:
+        with drawing.state_readers() as readers:
             (sample,) = self._load([index])
-        after = seeding.next_draws()
+        after = drawing.next_draws()
         seeding.seed_host(*parts)
-        if readers or after != seeding.next_draws():
+        if readers or after != drawing.next_draws():
             self._draws = True
         return sample
 

@@ -43,6 +43,8 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
     target = tracking.choose(directory.root, request.recipe.config.tracking.mlflow)
     stored = read_record(directory, options)
     cleared = preflight.clear(request, options, stored, processes, modules)
+    if options.profile and cleared.record.status == "finished":
+        log.warning("A finished run has no steps left to profile. Add --root with another folder.")
     if (
         cleared.record.status == "finished"
         and not cleared.accepted

@@ -2,18 +2,17 @@
 
 import logging
 import math
+import os
+import sys
 import warnings
-from typing import TYPE_CHECKING
+
+from torch.profiler import profile
 
 from runner.engine.display import Speed
+from runner.engine.job import Job
 from runner.engine.timeline import Timeline
 from runner.store import atomic
 from runner.store.machine import usable_cores
-
-if TYPE_CHECKING:
-    from torch.profiler import profile
-
-    from runner.engine.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ LIMITING = 0.25  # the share of a step's time spent waiting for data from which 
 
 
 class Profile:
-    def __init__(self, job: "Job", first: int, timeline: Timeline) -> None:
+    def __init__(self, job: Job, first: int, timeline: Timeline) -> None:
         self.job, self.folder = job, job.directory.artifacts / "profile"
         end = min(timeline.total_steps, (job.until and timeline.steps(job.until)) or math.inf)
         shrink = min(max(end - first, 0) / (WARMING + TIMED + TRACED), 1)  # for a launch of fewer steps
@@ -39,8 +38,7 @@ class Profile:
         if warm < step <= timed:
             self._speed.add(*timing)
         if step == timed < traced:
-            from torch.profiler import profile
-
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces itself, and calls a missing GPU an error
             self._tracer = profile(record_shapes=True, acc_events=True)
             self._tracer.start()
         elif step == traced:
@@ -60,16 +58,20 @@ class Profile:
             operations = self._tracer.key_averages().table(f"self_{by}_time_total", 25)
         atomic.write_text(self.folder / "summary.txt", f"{verdict}\n\n{operations}")
         self._tracer.export_chrome_trace(str(self.folder / "trace.json"))
-        level = logging.WARNING if self.job.logging.quiet else logging.INFO  # it was asked for
-        log.log(level, "%s The trace and the costliest operations are in %s", verdict, self.folder)
+        log.info(text := f"{verdict} The trace and the costliest operations are in {self.folder}")
+        if self.job.logging.quiet:  # it was asked for
+            print(text, file=sys.stderr)
 
     def _verdict(self) -> str:
         speed, workers = self._speed.metrics(), self.job.placement.workers
         data, compute = speed["time/data"], speed["time/compute"]
         share = data / (data + compute)
-        found = f"a step waits {data * 1000:.3g} ms for data ({share:.0%}) and computes for {compute * 1000:.3g} ms."
+        found = (
+            f"a step waits {data * 1000:.3g} ms for data ({share:.0%}) and computes for {compute * 1000:.3g} ms "
+            f"(the mean of {self._speed.steps})."
+        )
         if share < LIMITING:
             return f"Compute is the limit: {found}"
         spare = usable_cores() // self.job.placement.processes > workers + 1
         remedy = f"Raise system/workers from {workers}" if spare else "Get more cores"
-        return f"Data is the limit: {found} {remedy}, raise system/cache, or make samples cheaper to load."
+        return f"Data is the limit: {found} {remedy}, or make samples cheaper to load or to cache."

@@ -4,18 +4,13 @@ import hashlib
 import logging
 import random
 import struct
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from types import FrameType, ModuleType
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 import torch
 
 _CPU = torch.device("cpu")
-_SCRATCH = torch.zeros((), dtype=torch.int64, device="cpu")
-_STATE_READERS = frozenset(["initial_seed", "get_rng_state", "get_state", "getstate", "get_bit_generator"])
 
 
 def derive(*parts: int | str) -> tuple[int, int, int]:
@@ -35,30 +30,6 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
     seed_host(*parts)
     if device is not None and device != _CPU:
         torch.get_device_module(device).manual_seed(derive(*parts)[2])
-
-
-def next_draws() -> tuple[float, float, float]:
-    """Equal only for generators in the same states. It advances them."""
-    return random.random(), np.random.random_sample(), _SCRATCH.random_().item()
-
-
-@contextmanager
-def state_readers() -> Iterator[list[str]]:
-    """Lists what the block's functions name that reads a generator without advancing it, as `initial_seed` does."""
-    found: list[str] = []
-
-    def watch(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call":
-            found.extend(_STATE_READERS.intersection(frame.f_code.co_names))
-
-    if sys.getprofile():  # a profiler is at work, and there can be only one
-        yield ["unknown"]
-        return
-    sys.setprofile(watch)
-    try:
-        yield found
-    finally:
-        sys.setprofile(None)
 
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
