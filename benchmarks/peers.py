@@ -7,6 +7,16 @@ import torch
 
 
 def ignite(model, loss_of, batches, optimizer, epochs):
+    """Its own trainer for supervised learning."""
+    from ignite.engine import _prepare_batch, create_supervised_trainer
+
+    logging.getLogger("ignite").setLevel(logging.WARNING)
+    step = {"prepare_batch": lambda batch, **to: (_prepare_batch(batch, **to), None), "model_fn": loss_of}
+    create_supervised_trainer(model, optimizer, lambda loss, _: loss, **step).run(batches, epochs)
+
+
+def ignite_engine(model, loss_of, batches, optimizer, epochs):
+    """The least of Ignite: its Engine around the bare loop's own step."""
     from ignite.engine import Engine
 
     def step(engine, batch):

@@ -60,7 +60,9 @@ def step(options):
     contenders = {
         "bare loop": lambda: mlp.bare(3),
         "runner, every step journalled": lambda: ours(3, OFF),
-        "Ignite, no logging": lambda: peers.ignite(*parts(), 3),
+        "runner, from a plain TensorDataset": lambda: ours(3, OFF, "task/tensors=true"),
+        "Ignite's trainer, no logging": lambda: peers.ignite(*parts(), 3),
+        "Ignite's Engine alone": lambda: peers.ignite_engine(*parts(), 3),
         "Lightning, no logging": lambda: peers.lightning(*parts(), 1500),
         "Lightning with MLflow": lambda: peers.lightning(*parts(), 400, "sqlite:///lightning.db"),
     }
@@ -72,12 +74,13 @@ def step(options):
     )
     catching_up.clear()
     contenders = {
-        "bare loop": lambda: mlp.bare(20),
-        "runner with the MLflow mirror running": lambda: ours(20),
-        "Ignite, no logging": lambda: peers.ignite(*parts(), 20),
+        "bare loop": lambda: mlp.bare(12),
+        "runner with the MLflow mirror running": lambda: ours(12),
+        "the same, from a plain TensorDataset": lambda: ours(12, "task/tensors=true"),
+        "Ignite's trainer, no logging": lambda: peers.ignite(*parts(), 12),
     }
-    found = interleaved({name: timed(train) for name, train in contenders.items()}, options.rounds)
-    report("Time a step, over 20,000 steps", found, "us", 1e6)
+    found = interleaved({name: timed(train) for name, train in contenders.items()}, 2 * options.rounds)
+    report("Time a step, over 12,000 steps", found, "us", 1e6)
     print(f"  The mirror caught up {statistics.median(catching_up):.1f} s after the last step.")
 
 
