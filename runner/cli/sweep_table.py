@@ -26,10 +26,10 @@ class SweepTable:
         self.errors: dict[RunDirectory, str] = {}
         self._actions: dict[RunDirectory, str] = {}
 
-    def foresee(self, todo: Sequence[Trial], delete: bool) -> None:
+    def foresee(self, pending: Sequence[Trial], delete: bool) -> None:
         """For a dry run: add what would be done."""
         self._actions = {trial.directory: "skip" for trial in self.plan.trials}
-        for trial in todo:
+        for trial in pending:
             status = self._status(trial)
             begun = (
                 "wait" if status == "running" or trial.directory in self.jobs else "start over" if delete else "resume"

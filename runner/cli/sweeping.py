@@ -65,22 +65,22 @@ def sweep(
         table, number = SweepTable(plan), 0
         checks = not slurm or plan.trials[0].request.recipe.config.slurm.check
         changed = {trial.directory for trial in plan.changed(how)} if checks else set()
-        todo = [t for t in plan.trials if how.delete or t.directory in changed or t.needs_training(how.until)]
+        pending = [t for t in plan.trials if how.delete or t.directory in changed or t.needs_training(how.until)]
         if not how.logging.quiet:
-            note(f"Sweep {plan.name}: {len(todo)} to train, of {len(plan.trials)}.")
+            note(f"Sweep {plan.name}: {len(pending)} to train, of {len(plan.trials)}.")
         if dry_run:
-            table.jobs = cluster.queued((trial.directory for trial in todo), must_know=False)
-            table.foresee(todo, how.delete)
+            table.jobs = cluster.queued((trial.directory for trial in pending), must_know=False)
+            table.foresee(pending, how.delete)
         elif slurm:
             from runner.sweep.slurm import submit
 
-            queued = cluster.queued(trial.directory for trial in todo)
-            free = [t for t in todo if t.directory in queued or not lock.is_held(t.directory.path)]
+            queued = cluster.queued(trial.directory for trial in pending)
+            free = [t for t in pending if t.directory in queued or not lock.is_held(t.directory.path)]
             plan.enrol(plan.trials)
             table.jobs = submit([trial.request for trial in free], how, jobs)
         else:
             plan.enrol(plan.trials)
-            pool = Pool(todo, slots.divide(max(min(jobs or 1, len(todo)), 1), torch.cuda.device_count()), how)
+            pool = Pool(pending, slots.divide(max(min(jobs or 1, len(pending)), 1), torch.cuda.device_count()), how)
             with table.live(how.logging.quiet) as show:
                 number = pool.run(show)
             table.errors = pool.errors
