@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runner.errors import RunnerError
+from runner.errors import LockedError, RunnerError
 from runner.store.directory import RunDirectory
 
 
@@ -17,6 +17,10 @@ class QueuedJob:
     id: str
     state: str
     """In SLURM's words, such as PENDING or RUNNING."""
+
+    def refusal(self, directory: RunDirectory) -> LockedError:
+        """To remove the run from under this job."""
+        return LockedError(f"Run {directory.path.name} is SLURM job {self.id}. Cancel that first: scancel {self.id}")
 
 
 def in_job() -> bool:

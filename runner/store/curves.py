@@ -20,14 +20,11 @@ Point = tuple[int, float]
 class Curve:
     """The lowest and the highest point of each span of steps, so that a spike survives."""
 
-    count: int = 0
-    """Of the points that were added."""
     _width: int = 1
     _spans: dict[int, list[Point]] = field(default_factory=dict)
     _ends: list[Point] = field(default_factory=list)
 
     def add(self, step: int, value: float) -> None:
-        self.count += 1
         self._ends[1:] = [(step, value)]  # the first and the last point are always kept
         self._place((step, value))
         while len(self._spans) > MAX_SPANS:

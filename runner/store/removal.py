@@ -40,7 +40,7 @@ def of_runs(root: Path, directories: Sequence[RunDirectory]) -> list[Removal]:
     for directory in directories:
         lock.refuse_if_held(directory.path)
         if job := jobs.get(directory):
-            raise LockedError(f"Run {directory.path.name} is SLURM job {job.id}. Cancel that first: scancel {job.id}")
+            raise job.refusal(directory)
         if children := [child for users in needed[directory.read().id].values() for child in users]:
             raise InputError(
                 f"Run {directory.path.name} holds the weights that the unfinished {abridge(children)} started from. "

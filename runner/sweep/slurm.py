@@ -19,7 +19,7 @@ from runner.config.secrets import MASK
 from runner.engine import changes, preparing, submission
 from runner.engine.options import Options
 from runner.engine.request import Request
-from runner.errors import InputError, LockedError
+from runner.errors import InputError
 from runner.store import cluster, index, lock, tracking
 from runner.store.cluster import QueuedJob
 from runner.store.directory import RunDirectory
@@ -37,7 +37,7 @@ def submit(requests: Sequence[Request], options: Options, at_once: int | None = 
     jobs = cluster.queued(request.directory for request in requests)
     for directory, job in jobs.items():
         if options.delete:
-            raise LockedError(f"Run {directory.path.name} is SLURM job {job.id}. Cancel that first: scancel {job.id}")
+            raise job.refusal(directory)
         log.info("Run %s is already job %s (%s), so it is not submitted again.", directory.path.name, job.id, job.state)
     checked = [(request, _check(request, options)) for request in requests if request.directory not in jobs]
     new: list[QueuedJob] = []

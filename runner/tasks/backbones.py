@@ -139,11 +139,15 @@ def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
         return timm.create_model(name, pretrained=pretrained, features_only=True, **options)
     except Exception as error:  # each model family, and the hub's client, has errors of its own
         if pretrained:
-            raise InputError(
-                f"Cannot get the pretrained weights of {name} ({error}). "
-                "Check the network or the Hugging Face cache, or set model/pretrained=false."
-            ) from error
+            raise no_pretrained_weights(name, error) from error
         raise InputError(
             f"model/backbone {name} gives no feature maps at data/size {size[0]}x{size[1]} ({error}). "
             "Choose one that does, such as resnet18 or convnext_tiny."
         ) from error
+
+
+def no_pretrained_weights(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot get the pretrained weights of {name} ({error}). "
+        "Check the network or the Hugging Face cache, or set model/pretrained=false."
+    )

@@ -9,7 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Section
-from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone, check_name, trial_image
+from runner.tasks.backbones import (
+    SMALL,
+    Backbone,
+    SmallBackbone,
+    TimmBackbone,
+    check_name,
+    no_pretrained_weights,
+    trial_image,
+)
 
 SMALL_DEPTH = 1
 
@@ -103,10 +111,7 @@ def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
         return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except Exception as error:  # each model family, and the hub's client, has errors of its own
         if pretrained:
-            raise InputError(
-                f"Cannot get the pretrained weights of {name} ({error}). "
-                "Check the network or the Hugging Face cache, or set model/pretrained=false."
-            ) from error
+            raise no_pretrained_weights(name, error) from error
         raise InputError(
             f"model/backbone {name} cannot be built for data/size {size[0]}x{size[1]} ({error}). "
             "Try the size that it was made for, or another backbone."
