@@ -1,0 +1,128 @@
+"""Every built-in model goes through every command, on one pretended GPU and on two."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from gpu_runs import assert_identical, last_checkpoint, load
+from PIL import Image, ImageDraw
+
+pytestmark = pytest.mark.slow
+
+COUNTS = {"train": 8, "val": 4}
+COMMON = "data/size=64 train/steps=2 train/batch_size=4 optim/lr=0.001 eval/every=off"
+COMMON += " log/images=off tracking/mlflow=off system/workers=0"
+DETECTOR = "data/root=boxes model/max_detections=5 model/threshold=0"
+TORCHVISION = f"task/name=torchvision {DETECTOR} model/backbone=small model/neck_width=32"
+MODELS = {
+    "centernet": f"task/name=centernet {DETECTOR} model/width=4 model/depth=1 model/neck_width=8",
+    "yolo2": f"task/name=yolo2 {DETECTOR} model/backbone=tiny model/width=0.03 model/anchor_count=2",
+    **{name: f"{TORCHVISION} model/name={name}" for name in ("fasterrcnn", "retinanet", "fcos", "ssdlite")},
+    "classify": "task/name=classify data/root=boxes/photos model/width=4",
+    "siamese": "task/name=siamese data/root=boxes/photos model/width=4 model/dimensions=4",
+    "keypoints": "task/name=keypoints data/root=boxes model/width=4 model/neck_width=8",
+}
+FIRST_GPU = {(0, "cuda:0")}
+
+
+def write_boxes(root):
+    """One set that every task reads: a box in each image, in a folder for its colour, with two corners as keypoints."""
+    (root / "annotations").mkdir(parents=True)
+    lot, colours = random.Random(0), ("red", "blue")
+    categories = [{"id": 1, "name": "box", "keypoints": ["start", "end"]}]
+    for split, count in COUNTS.items():
+        images, annotations = [], []
+        for number in range(count):
+            colour, name = colours[number % 2], f"photos/{split}/{colours[number % 2]}/{split}{number}.png"
+            x, y, width, height = (lot.randint(*limits) for limits in ((2, 20), (2, 20), (20, 40), (20, 40)))
+            image = Image.new("RGB", (72, 64), "grey")
+            ImageDraw.Draw(image).rectangle((x, y, x + width, y + height), colour)
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            image.save(root / name)
+            images.append({"id": number, "file_name": name})
+            shape = {"bbox": [x, y, width, height], "keypoints": [x, y, 2, x + width, y + height, 2]}
+            annotations.append({"id": number + 1, "image_id": number, "category_id": 1} | shape)
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        (root / "annotations" / f"{split}.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_command(gpus, model, count):
+    machine = gpus(count)
+    write_boxes(machine.folder / "boxes")
+    (machine.folder / "config.ini").write_text("")
+    run = train_pause_and_resume(machine, ["-m", *COMMON.split(), *MODELS[model].split()])
+    finetune(machine, run)
+    evaluate(machine, run)
+    predict(machine, run)
+    export(machine, run)
+    if DETECTOR not in MODELS[model]:  # a detector has no features
+        extract(machine, run)
+
+
+def assert_trained_on_every_gpu(machine, result):
+    assert result.devices("backward") == machine.each_gpu
+    assert result.devices("_fused_adamw_") == machine.each_gpu
+    assert {device for device in result.devices("conv2d") if device[1] != "cpu"} == machine.each_gpu
+    assert "bfloat16" in result.dtypes("conv2d")
+    if machine.count > 1:
+        assert result.devices("nccl.DistributedDataParallel") == machine.each_gpu
+        assert result.devices("batch_norm_gather_stats_with_counts") == machine.each_gpu
+
+
+def train_pause_and_resume(machine, settings):
+    unbroken = machine.run("train", *settings, "log/images=2 steps", "--root", "unbroken", "--json")
+    assert_trained_on_every_gpu(machine, unbroken)
+    assert list(machine.folder.glob("unbroken/*/artifacts/images/**/*.*"))
+    paused = machine.run("train", *settings, "--until", "1 step", "--json").json
+    assert (paused["status"], paused["step"]) == ("paused", 1)
+    resumed = machine.run("resume", paused["id"], "--json")
+    assert_trained_on_every_gpu(machine, resumed)
+    assert (resumed.json["status"], resumed.json["step"]) == ("finished", 2)
+    assert_identical(unbroken.json, resumed.json)
+    return resumed.json
+
+
+def finetune(machine, run):
+    settings = "train/steps=1 train/freeze=backbone log/images=off tracking/mlflow=off system/workers=0"
+    result = machine.run("finetune", "--from", run["id"], "-m", *settings.split(), "--json")
+    assert result.devices("backward") == machine.each_gpu
+    before, after = load(run["best"]["path"])["model"], last_checkpoint(result.json)["model"]
+    changed = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert any(name.startswith("head") for name in changed)
+    assert "backbone" not in changed
+
+
+def evaluate(machine, run):
+    batch_size = f"eval/batch_size={4 // machine.count}"  # as in training, so that the rounding is the same
+    result = machine.run("eval", run["id"], "-m", batch_size, "--json")
+    assert result.devices("conv2d") == FIRST_GPU
+    assert result.json["metrics"][run["best"]["metric"]] == pytest.approx(run["best"]["value"])
+
+
+def predict(machine, run):
+    result = machine.run("predict", run["id"], "boxes/photos/val/red", "--json")
+    assert result.devices("conv2d") == FIRST_GPU
+    assert len(result.json) == len(list(machine.folder.glob("predictions/**/*.png"))) == COUNTS["val"] // 2
+
+
+def export(machine, run):
+    """Exporting takes place on the CPU, so that the files do not depend on a GPU."""
+    result = machine.run("export", run["id"], "--json")
+    assert not any(operation.device != "cpu" for operation in result.operations)
+    weights = safetensors.torch.load_file(machine.folder / "export/model.safetensors")
+    torch.testing.assert_close(weights, dict(load(run["best"]["path"])["model"]), rtol=0, atol=0)
+    assert all(file["values_compared"] for file in result.json if file["format"] == "onnx")
+
+
+def extract(machine, run):
+    """In one process. Extracting on two ranks is the same for every task, and is tested once, with a user's."""
+    result = machine.run("extract", run["id"], "-m", "system/processes=1")
+    assert result.devices("conv2d") == FIRST_GPU
+    features = np.load(machine.folder / "features.npy")
+    assert len(np.unique(features, axis=0)) == COUNTS["val"]
+    assert np.isfinite(features).all()
