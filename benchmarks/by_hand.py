@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 import runner
 from runner.config.layers import read_layers
 from runner.engine.devices import cache_bytes
-from runner.engine.recipe import configure
-from runner.engine.tuning import freed_memory_kept
+from runner.engine.resolve import configure
+from runner.system.memory import freed_memory_kept
 
 
 def build(files, modify):

@@ -17,7 +17,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from timing import interleaved, machine, report
 
-from runner.tasks.box_scores import all_scores
+from runner.vision.metrics.boxes import detection_scores
 
 CLASSES = [f"class {number}" for number in range(80)]
 # The commonest class has 30% of the objects, as people do in COCO.
@@ -107,7 +107,7 @@ def peer_scores(dataset_type, evaluation_type, records):
 
 
 def our_scores(records):
-    scores = all_scores(records, CLASSES)
+    scores = detection_scores(records, CLASSES)
     return [scores.get(key, -1) for key in TWELVE]
 
 

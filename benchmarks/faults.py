@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-TESTS = Path(__file__).parents[1] / "tests"
+TESTS = Path(__file__).parents[1] / "tests/support"
 sys.path.insert(0, str(TESTS))
 os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
 os.environ["TOY_BALLAST"] = "8000000"  # so that checkpoints are written in the background, as a real model's are

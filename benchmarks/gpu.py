@@ -24,10 +24,10 @@ from timing import interleaved, machine, report, run
 import runner
 from runner.engine import strides
 from runner.engine.devices import Placement, place, to_device
-from runner.tasks.centernet import CenterNet
+from runner.tasks.centernet.task import CenterNet
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(CHECKOUT / "tests"), str(CHECKOUT / "tests/other_tasks")]
+sys.path.insert(0, str(CHECKOUT / "tests/support"))
 import checks  # noqa: E402
 import drawn_sets  # noqa: E402
 
@@ -236,7 +236,7 @@ def main():
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        shutil.copy(CHECKOUT / "tests/toys.py", ".")
+        shutil.copy(CHECKOUT / "tests/support/toys.py", ".")
         for check in (check for check in CHECKS if any(word in check.__name__ for word in options.words or [""])):
             try:
                 check(options)

@@ -22,7 +22,7 @@ from timing import interleaved, machine, report
 from runner.data.augment import Augment
 from runner.data.decoding import Decoder
 from runner.data.section import DetectionData
-from runner.tasks.centernet import CenterNet, CenterNetModel
+from runner.tasks.centernet.task import CenterNet, CenterNetModel
 
 # A phone's photo, and one whose sides do not divide by the reduction, which costs it one more resampling.
 SIZES = (4032, 3024), (3001, 2999)

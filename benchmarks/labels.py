@@ -21,9 +21,9 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from runner.data import cache
+from runner.data.detection.source import Splits, find_classes
+from runner.data.formats import cache
 from runner.data.section import DetectionData
-from runner.data.splits import Splits, find_classes
 
 WIDTH, HEIGHT = 640, 480
 CLASSES = [f"class {number}" for number in range(80)]

@@ -9,8 +9,8 @@ from runner.config import signatures, standard
 from runner.config.keys import outside_the_id
 from runner.config.merged import plain
 from runner.config.values import as_text
-from runner.engine.importing import import_class
-from runner.engine.recipe import BUILT_IN
+from runner.engine.code.importer import import_class
+from runner.engine.resolve import BUILT_IN
 
 PAGE = Path(__file__).with_name("reference.md")
 

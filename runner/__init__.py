@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from runner.api import load, train
     from runner.config.section import Section, added
     from runner.engine.callback import Callback, Event
-    from runner.engine.graph import Graph
-    from runner.engine.task import Task
+    from runner.engine.task import Graph, Task
     from runner.errors import InputError, LockedError, RunFailedError, RunnerError
 
 __all__ = [
@@ -34,7 +33,7 @@ _HOMES = {
     "added": "runner.config.section",
     "Callback": "runner.engine.callback",
     "Event": "runner.engine.callback",
-    "Graph": "runner.engine.graph",
+    "Graph": "runner.engine.task",
     "Task": "runner.engine.task",
     "load": "runner.api",
     "train": "runner.api",

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from runner.config.intervals import Interval
 from runner.config.layers import Modifications, default_files, read_layers
-from runner.engine.launch import launch
-from runner.engine.options import Options
-from runner.engine.request import training
 from runner.engine.task import Task
 from runner.engine.trained import open_trained
 from runner.errors import InputError
+from runner.launch.launcher import launch
+from runner.launch.options import Options
+from runner.launch.request import training
 from runner.logs import Logging
 from runner.store.directory import resolve_root
 from runner.store.run import Run

@@ -14,12 +14,14 @@ from hypothesis import settings
 
 from runner.cli import main
 
+pytest_plugins = ["detection_fixtures"]
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_CONFIGURE_LOGGING"] = "false"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-TOYS = Path(__file__).with_name("toys.py")
+TOYS = Path(__file__).parent / "support/toys.py"
 CONFIG = """
 [task]
 name = toys.py:Toy

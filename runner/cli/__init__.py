@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from runner.cli import completion, configs, data, inspecting, models, runs, sweeping, tracking, training, upkeep
+from runner.cli import cleanup, completion, configs, data, models, runs, show, sweep, tracking, train
 from runner.config.secrets import redact
 from runner.errors import RunnerError
-from runner.store.atomic import WriteError
+from runner.system.atomic import WriteError
 
 
 class Runner(click.Group):
@@ -40,7 +40,7 @@ def main(root: str | None) -> None:
     """Train PyTorch models from configs. The same command is always safe to run again."""
 
 
-for module in (training, sweeping, configs, runs, inspecting, upkeep, models, data, tracking, completion):
+for module in (train, sweep, configs, runs, show, cleanup, models, data, tracking, completion):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

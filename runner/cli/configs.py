@@ -9,7 +9,7 @@ import click
 
 from runner.cli import options
 from runner.cli.options import Layers
-from runner.cli.printing import note, print_json
+from runner.cli.output import note, print_json
 from runner.errors import InputError, suggest
 from runner.resources import SHIPPED
 
@@ -74,7 +74,7 @@ def init(root: Path, recipe: str, output: Path) -> None:
 
 def _merge(layers: Layers) -> "Config":
     settings = layers.read()  # a file that cannot be read is reported without waiting for torch
-    from runner.engine.recipe import configure
+    from runner.engine.resolve import configure
 
     with redirect_stdout(sys.stderr):
         return configure(settings).config

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli import options
-from runner.cli.printing import print_json, print_table
+from runner.cli.output import print_json, print_table
 from runner.errors import InputError, abridge
 
 if TYPE_CHECKING:
+    from runner.data.detection.report import Survey
     from runner.data.section import DetectionData
-    from runner.data.survey import Survey
 
 SHOWN = 30  # problems; --json has them all
 
@@ -49,7 +49,7 @@ def data(
 
     PATH is anything that data/root takes, and -m takes the other keys of [data].
     """
-    from runner.data.survey import Survey
+    from runner.data.detection.report import Survey
 
     survey = Survey.of(_section(path, modify))
     export_coco = export_coco and _outside_the_data(export_coco, "--export-coco", survey)
@@ -83,7 +83,7 @@ def _section(path: str, modify: tuple[str, ...]) -> "DetectionData":
 
 
 def _outside_the_data(path: Path, flag: str, survey: "Survey") -> Path:
-    from runner.data.sources import FileSource
+    from runner.data.detection.source import FileSource
 
     target = path.expanduser().resolve()
     if isinstance(survey.source, FileSource) and target.is_relative_to(top := survey.source.layout.top.resolve()):
@@ -92,9 +92,9 @@ def _outside_the_data(path: Path, flag: str, survey: "Survey") -> Path:
 
 
 def _write_sheet(survey: "Survey", path: Path | None, notes: list[str]) -> Path | None:
-    from runner.data.cache import cache_folder
-    from runner.data.sheet import contact_sheet
-    from runner.store.atomic import replacing
+    from runner.data.detection.report import contact_sheet
+    from runner.resources import cache_folder
+    from runner.system.atomic import replacing
 
     root = survey.data.root
     key = hashlib.sha256(os.fsencode(root.resolve() if isinstance(root, Path) else root)).hexdigest()[:12]
@@ -115,8 +115,8 @@ def _write_sheet(survey: "Survey", path: Path | None, notes: list[str]) -> Path 
 
 
 def _export(survey: "Survey", folder: Path) -> list[Path]:
-    from runner.data.export import as_coco
-    from runner.store.atomic import write_text
+    from runner.data.formats.coco import as_coco
+    from runner.system.atomic import write_text
 
     paths = {split: folder / f"{split}.json" for split in survey.splits}
     try:

@@ -11,7 +11,7 @@ import click
 
 from runner.cli import options
 from runner.cli.options import Function
-from runner.cli.printing import note, print_json, print_table
+from runner.cli.output import note, print_json, print_table
 from runner.errors import InputError, abridge
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def uses_a_model(function: Function) -> Function:
 )
 def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: bool) -> None:
     """Score a run's best weights, or a checkpoint file, on a split."""
-    from runner.engine.assessing import assess
+    from runner.deploy.evaluate import assess
 
     with redirect_stdout(sys.stderr):
         result = assess(trained, split, predictions)
@@ -71,7 +71,7 @@ def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: boo
 @click.option("--no-annotate", is_flag=True, help="Write only predictions.json.")
 def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annotate: bool, as_json: bool) -> None:
     """Predict on files, and write predictions.json and annotated copies."""
-    from runner.deploy.predicting import Predictor
+    from runner.deploy.predict import Predictor
 
     with redirect_stdout(sys.stderr):
         summary = Predictor(trained, output, not no_annotate).run(files)
@@ -101,7 +101,7 @@ def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annota
 )
 def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: bool) -> None:
     """Write the weights as safetensors, and the model as ONNX that is checked against onnxruntime."""
-    from runner.deploy import exporting
+    from runner.deploy.export import to_onnx, to_safetensors
     from runner.engine.task import defines
 
     if (suffix := output.suffix.lower()[1:]) in FORMATS:
@@ -111,7 +111,7 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
     else:
         offered = FORMATS if defines(type(trained.task), "graph") else FORMATS[:1]
         paths = {name: output / f"model.{name}" for name in formats or offered}
-    writers = {"safetensors": exporting.to_safetensors, "onnx": exporting.to_onnx}
+    writers = {"safetensors": to_safetensors, "onnx": to_onnx}
     with redirect_stdout(sys.stderr):
         results = [writers[name](trained, path) for name, path in paths.items()]
     if as_json:
@@ -139,10 +139,10 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
 )
 def extract(trained: "Trained", split: str, output: Path, as_json: bool) -> None:
     """Write the features of a split, one row for each sample, with the samples' names beside them."""
-    from runner.deploy import extracting
+    from runner.deploy.extract import extract
 
     with redirect_stdout(sys.stderr):
-        result = extracting.extract(trained, split, output)
+        result = extract(trained, split, output)
     if as_json:
         print_json(result)
     else:
@@ -157,8 +157,8 @@ def extract(trained: "Trained", split: str, output: Path, as_json: bool) -> None
 def replay(root: Path, reference: str, modify: tuple[str, ...], as_json: bool) -> None:
     """Run a failed step again, and name the first module whose output or gradient is not finite."""
     from runner.config.layers import read_layers
-    from runner.engine.replay import replay as run_again
-    from runner.store import queries
+    from runner.diagnostics.replay import replay as run_again
+    from runner.store.index import queries
 
     with redirect_stdout(sys.stderr):
         found = run_again(queries.find(root, reference), read_layers((), modify))

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli import options
-from runner.cli.filtering import filters
-from runner.cli.printing import Row, harmless, note, print_csv, print_json, print_with_settings
+from runner.cli.options import filters
+from runner.cli.output import Row, harmless, note, print_csv, print_json, print_with_settings
 from runner.errors import InputError
 
 if TYPE_CHECKING:
-    from runner.store.filters import Filter
-    from runner.store.queries import Ranking, Seeds
+    from runner.store.index.filters import Filter
+    from runner.store.index.queries import Ranking, Seeds
     from runner.store.run import Run
 
 SEED_GROUPS = 10
@@ -30,7 +30,7 @@ def ls(root: Path, where: "Filter", limit: int | None, form: str) -> None:
     """List the runs, newest first, with the settings in which they differ."""
     import humanize
 
-    from runner.store import queries
+    from runner.store.index import queries
 
     found = queries.list_runs(root, where, limit)
     if form == "json":
@@ -70,7 +70,7 @@ def best(
     root: Path, metric: str | None, top: int | None, across_seeds: bool, only_path: bool, where: "Filter", form: str
 ) -> None:
     """Show the best run of each set that has the same validation data and metric."""
-    from runner.store import queries
+    from runner.store.index import queries
 
     if across_seeds:
         groups = queries.rank_across_seeds(root, metric, top or SEED_GROUPS, where)

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from runner.cli.printing import note, print_json, print_table, table_lines
+from runner.cli.output import note, print_json, print_table, table_lines
 from runner.config.values import short
-from runner.store.cluster import QueuedJob
 from runner.store.directory import RunDirectory
 from runner.store.run import Run
+from runner.store.slurm_queue import QueuedJob
 from runner.sweep.plan import Plan, Trial
 from runner.sweep.pool import Pool
 
 REFRESH_SECONDS = 1.0
+
+
 STARTING = ("new", "crashed")  # what a run looks like until its process has taken the lock
 
 

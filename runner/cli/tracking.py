@@ -6,19 +6,19 @@ from pathlib import Path
 import click
 
 from runner.cli import options
-from runner.cli.printing import note, print_json, print_table
-from runner.engine import signals
+from runner.cli.output import note, print_json, print_table
 from runner.errors import RunnerError
+from runner.system import signals
 
 
 @options.command()
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 5000, or the next that is free]")
 def ui(root: Path, port: int | None) -> None:
     """Start MLflow's UI on loopback, and print the address of the runs table."""
-    from runner.store import tracking
-    from runner.store.ui import keep_up, runs_table, serving
+    from runner.store.mlflow.target import Target, choose_target
+    from runner.store.mlflow.ui import keep_up, runs_table, serving
 
-    target = tracking.choose(root, None) or tracking.Target(root, None)
+    target = choose_target(root, None) or Target(root, None)
     if target.uri and target.uri.startswith("http"):
         note("MLFLOW_TRACKING_URI names a server, which has its own UI:")
         click.echo(runs_table(str(target), root, target))
@@ -36,11 +36,12 @@ def ui(root: Path, port: int | None) -> None:
 @options.as_json
 def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool) -> None:
     """Copy to MLflow whatever it lacks of these runs, or of all."""
-    from runner.store import index, queries, syncing
     from runner.store.directory import RunDirectory
+    from runner.store.index import database, queries
+    from runner.store.mlflow.sync import sync_runs
 
     named = [queries.find(root, reference) for reference in references]
-    results = syncing.sync(named or [RunDirectory(run.dir) for run in reversed(queries.list_runs(root))], uri)
+    results = sync_runs(named or [RunDirectory(run.dir) for run in reversed(queries.list_runs(root))], uri)
     if as_json:
         print_json(results)
     elif results:
@@ -48,7 +49,7 @@ def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool
     else:
         note(f"No runs in {root}.")
     if results:
-        index.update(root)
+        database.update(root)
     if failed := [result for result in results if result["error"]]:
         raise RunnerError(
             f"{len(failed)} of {len(results)} runs did not reach MLflow at {failed[0]['to']} ({failed[0]['error']}). "
@@ -60,9 +61,9 @@ def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool
 @options.as_json
 def reindex(root: Path, as_json: bool) -> None:
     """Rebuild the index from the run directories."""
-    from runner.store import index
+    from runner.store.index import database
 
-    count = index.rebuild(root)
+    count = database.rebuild(root)
     if as_json:
         print_json({"runs": count})
     else:

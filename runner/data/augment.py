@@ -10,8 +10,22 @@ from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from runner import Section, added
-from runner.data.colour import blur, recolour, shift_hue
-from runner.data.scene import Fit, Outline, Scene, Size, crop, flip, join, placement, rotate, stretch, transpose
+from runner.data.transforms import (
+    Fit,
+    Outline,
+    Scene,
+    Size,
+    blur,
+    crop,
+    flip,
+    join,
+    placement,
+    recolour,
+    rotate,
+    shift_hue,
+    stretch,
+    transpose,
+)
 
 
 def _ascending(zooms: tuple[float, float]) -> tuple[float, float]:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner.data.decoding import Decoder, Demand
-from runner.data.image_section import FolderData
 from runner.data.images import read_image
-from runner.data.photos import Photos
-from runner.data.scene import Size
+from runner.data.labels import Photos
+from runner.data.section import FolderData
+from runner.data.transforms import Size
 from runner.data.views import View, ViewAugment, finest_steps, retouch
 
 

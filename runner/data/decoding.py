@@ -1,15 +1,95 @@
-"""How a split's images are decoded: no larger than the network can use, and only once if they fit the cache."""
+"""Decoded images in memory that loader workers share (`system/cache`)."""
 
 import functools
+import logging
+import mmap
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from humanize import naturalsize
 from numpy.typing import NDArray
 
-from runner.data.image_cache import ImageCache, SharedImages
 from runner.data.images import JPEG_SUFFIXES, Pixels, Sizes
+
+log = logging.getLogger(__name__)
+
+
+_told: set[tuple[str, int, bool]] = set()  # a command may build its task several times
+
+
+class SharedImages:
+    """A place for each image, seen by every process that is forked later. It takes memory only as it is filled.
+
+    There is no lock for a killed worker to leave behind. An image counts only once its checksum is written, and two
+    workers that decode it at the same time write the same bytes.
+    """
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._starts = np.concatenate([[0], np.cumsum(3 * sizes.prod(1))])
+        # Anonymous maps are not files in /dev/shm, which is tiny in containers.
+        self._pixels = np.frombuffer(mmap.mmap(-1, int(self._starts[-1])), np.uint8)
+        self._checksums = np.frombuffer(mmap.mmap(-1, 8 * len(sizes)), np.uint64)
+        self._checked = np.zeros(len(sizes), np.bool_)  # by this process
+
+    @property
+    def nbytes(self) -> int:
+        return self._pixels.nbytes
+
+    def get(self, index: int, decode: Callable[[], Pixels]) -> Pixels:
+        width, height = self.sizes[index]
+        place = self._pixels[self._starts[index] : self._starts[index + 1]].reshape(height, width, 3)
+        if not self._checked[index]:
+            # A mere flag would not do on ARM, where another core may see it before the pixels.
+            if not self._checksums[index] or self._checksums[index] != _checksum(place):
+                pixels = decode()
+                if pixels.shape != place.shape:  # the file was replaced after its header was read
+                    return pixels
+                place[:] = pixels
+                self._checksums[index] = _checksum(place)
+            self._checked[index] = True
+        place.flags.writeable = False
+        return place
+
+
+class ImageCache:
+    """The shared images of one task. Its splits draw on one budget, in the order in which they are opened."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, SharedImages] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the task starts with nothing."""
+        return ImageCache, ()
+
+    def reserve(self, name: str, sizes: Sizes, budget: int) -> SharedImages | None:
+        """Room for all of the images, or None. Asking again under the same name gives the same images."""
+        if name in self._held and np.array_equal(self._held[name].sizes, sizes):
+            return self._held[name]
+        self._held.pop(name, None)
+        needed, left = 3 * int(sizes.prod(1).sum()), budget - sum(held.nbytes for held in self._held.values())
+        if not budget or not needed:
+            return None
+        verdict = f"do not fit the {naturalsize(max(left, 0))} left of system/cache, and are decoded at every use"
+        if needed <= left:
+            try:
+                self._held[name] = SharedImages(sizes)
+                verdict = "fit system/cache, and are decoded once"
+            except OSError as error:
+                verdict = f"cannot be given that memory ({error.strerror}), and are decoded at every use"
+        if (news := (name, needed, name in self._held)) not in _told:
+            _told.add(news)
+            log.info("The %d %s (%s) %s", len(sizes), name, naturalsize(needed), verdict)
+        return self._held.get(name)
+
+
+def _checksum(pixels: Pixels) -> int:
+    """Never 0, which marks a place that was not filled."""
+    return zlib.crc32(pixels.data) + 1
+
 
 REDUCTIONS = 2, 4, 8  # the divisors of a side that libjpeg offers
 

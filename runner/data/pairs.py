@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner import InputError
-from runner.data.class_folders import ClassFolders, find_classes
 from runner.data.classification import PhotoSet
-from runner.data.image_cache import SharedImages
-from runner.data.image_section import FolderData
-from runner.data.pairs_file import Pairing, split_pairs
-from runner.data.photos import UNLABELLED, Photos, digest
-from runner.data.reporting import report
+from runner.data.decoding import SharedImages
+from runner.data.formats.class_folders import ClassFolders, find_classes
+from runner.data.formats.pairs_file import Pairing, split_pairs
+from runner.data.formats.validate import report
+from runner.data.labels import UNLABELLED, Photos, digest
+from runner.data.section import FolderData
 
 Rows = NDArray[np.int64]
 """Shape (pairs, 3): the indices of two images, and 1 if they are the same."""

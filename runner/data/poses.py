@@ -16,17 +16,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner import InputError, Section
-from runner.data.choosing import choose
-from runner.data.coco import CocoPart
-from runner.data.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
 from runner.data.decoding import Decoder, Demand
-from runner.data.holding_out import divide
-from runner.data.image_section import Sides
+from runner.data.formats.coco import CocoPart
+from runner.data.formats.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
+from runner.data.formats.splits import choose, divide
+from runner.data.formats.validate import report
 from runner.data.images import Sizes, read_image
-from runner.data.labels import Corners
-from runner.data.photos import digest
-from runner.data.reporting import report
-from runner.data.section import Names, Parts
+from runner.data.labels import Corners, digest
+from runner.data.section import Names, Parts, Sides
 from runner.data.views import View, ViewAugment, finest_steps, retouch
 from runner.errors import abridge, suggest
 

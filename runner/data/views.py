@@ -15,10 +15,9 @@ from torch import Tensor
 
 from runner import Section
 from runner.data.augment import Fraction, Zooms
-from runner.data.colour import recolour, shift_hue
-from runner.data.image_section import Framing
 from runner.data.images import read_image
-from runner.data.scene import PADDING, Size
+from runner.data.section import Framing
+from runner.data.transforms import PADDING, Size, recolour, shift_hue
 
 Points = NDArray[np.float64]
 """Shape (points, 2): x and y in pixels, where (0, 0) is the image's top left corner."""

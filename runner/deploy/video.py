@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps
 
 from runner.errors import InputError
-from runner.store import atomic
+from runner.system import atomic
 
 TICK = Fraction(1, 90_000)  # seconds; divides the frame time of every common rate
 

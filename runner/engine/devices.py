@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Mapping, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from runner.config.standard import SystemSection
 from runner.engine.task import Task
 from runner.errors import InputError
-from runner.store.machine import JOBS, usable_cores, usable_memory
+from runner.system.machine import JOBS, usable_cores, usable_memory
 
 _NOTHING = nullcontext()
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -110,3 +110,33 @@ def to_device(value: Any, device: torch.device, user: "torch.cuda.Stream | None"
         return value
     with nullcontext() if user is None else torch.cuda.stream(user):  # its tensors cannot be found to be marked
         return value.to(device)
+
+
+@contextmanager
+def threads_within(most: int) -> Iterator[None]:
+    """Unless OMP_NUM_THREADS has settled it."""
+    before = torch.get_num_threads()
+    lowered = before > most and "OMP_NUM_THREADS" not in os.environ
+    if lowered:
+        torch.set_num_threads(most)
+    try:
+        yield
+    finally:
+        if lowered:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def kernels(deterministic: bool) -> Iterator[None]:
+    """Repeatable kernels, or the fastest ones."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before[1]
+        if deterministic:
+            torch.use_deterministic_algorithms(before[0])

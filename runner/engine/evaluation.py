@@ -9,11 +9,11 @@ import torch
 
 from runner.config.merged import Config
 from runner.engine import seeding
-from runner.engine.batches import Piece, Split, evaluation_orders
 from runner.engine.devices import Placement, to_device
-from runner.engine.fetching import Fetcher
-from runner.engine.group import ALONE, Group
-from runner.engine.loading import loading
+from runner.engine.distributed.group import ALONE, Group
+from runner.engine.loading.datasets import Split
+from runner.engine.loading.loader import Fetcher, Piece, loading
+from runner.engine.loading.sampler import evaluation_orders
 from runner.engine.losses import as_terms, final_weights, weighted_sum
 from runner.engine.task import Task, defines
 from runner.errors import InputError

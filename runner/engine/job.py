@@ -7,9 +7,9 @@ from typing import Any
 from runner.config.intervals import Interval
 from runner.config.settings import Settings
 from runner.engine import seeding
-from runner.engine.batches import Split, open_split
 from runner.engine.devices import Placement, cache_bytes
-from runner.engine.recipe import Recipe
+from runner.engine.loading.datasets import Split, open_split
+from runner.engine.resolve import Recipe
 from runner.engine.task import Task, defines
 from runner.errors import InputError
 from runner.logs import Logging

@@ -4,26 +4,33 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
-from runner.engine import checkpoints
-from runner.engine.averaging import Average
-from runner.engine.batches import Piece
-from runner.engine.display import Display, Speed
+from runner import logs
+from runner.engine.checkpoint.checkpointer import Recorder
+from runner.engine.checkpoint.format import State, load_checkpoint
+from runner.engine.devices import kernels
+from runner.engine.distributed.group import Group
 from runner.engine.evaluation import Evaluator, Scores
-from runner.engine.examiner import Examiner
-from runner.engine.fetching import Fetcher
-from runner.engine.figures import Figures
-from runner.engine.group import Group
-from runner.engine.guard import Guard
 from runner.engine.job import Job, Materials
-from runner.engine.monitors import Monitors
-from runner.engine.observers import Observers
-from runner.engine.profiling import Profile
-from runner.engine.recorder import Recorder
-from runner.engine.signals import StopRequest
+from runner.engine.loading.loader import Fetcher, Piece, copied_ahead, loading
+from runner.engine.loading.sampler import training_orders
+from runner.engine.metrics import Figures
+from runner.engine.monitoring.callbacks import Observers
+from runner.engine.monitoring.profiler import Profile
+from runner.engine.monitoring.progress import Display, Speed
+from runner.engine.monitoring.statistics import Monitors
+from runner.engine.nonfinite import Guard
+from runner.engine.optim.averaging import Average
+from runner.engine.resolve import configure
 from runner.engine.step import Stepper
 from runner.engine.strides import Strider
 from runner.engine.timeline import Alarm, Timeline
+from runner.engine.validator import Examiner
+from runner.system.memory import freed_memory_kept
+from runner.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +40,7 @@ class Loop:
         self.job, self.group, self.stop = job, group, stop
         self.config, self.task = config, task = materials.recipe.config, materials.task
         self.timeline = timeline = Timeline.of(config.train, materials.train.size)
-        state = checkpoints.load(job.checkpoint, verify=False) if job.checkpoint else {}
+        state = load_checkpoint(job.checkpoint, verify=False) if job.checkpoint else {}
         if state:
             task.load_state_dict(state["model"])
         self.step = self.saved_step = self.first_step = int(state.get("step", 0))
@@ -146,7 +153,7 @@ class Loop:
             self.recorder.checkpoint(self.step, self._state(), scores)
         self.saved_step = self.step
 
-    def _state(self) -> checkpoints.State:
+    def _state(self) -> State:
         return {key: value for part in self.parts for key, value in part.state_dict().items()}
 
     def _is_finished(self) -> bool:
@@ -163,3 +170,46 @@ class Loop:
                 log.info("No better score in %s evaluations, so the run ends early.", self.config.eval.patience)
             self.job.record.status = "finished" if self._is_finished() else "paused"
             self.job.directory.write(self.job.record)
+
+
+@dataclass(frozen=True)
+class Training:
+    """A job as the work of a rank that the runner started."""
+
+    job: Job
+
+    @property
+    def logging(self) -> logs.Logging:
+        return self.job.logging
+
+    @property
+    def reports(self) -> Path:
+        return self.job.directory.path
+
+    def perform(self, group: Group, stop: StopRequest) -> int:
+        with logs.also_to(self.job.directory.log_file) if group.leads else nullcontext():
+            return train_job(self.job, group, stop)
+
+
+def train_job(job: Job, group: Group, stop: StopRequest, materials: Materials | None = None) -> int:
+    """Train as one rank, and return the number of the signal that paused the run, or 0.
+
+    Without `materials` from the checks before the launch, this process builds its own.
+    """
+    if materials is None:
+        with logs.muted(logging.WARNING):  # the checks have reported the data's problems already
+            materials = Materials.of(configure(job.settings), job.info)
+        if job.checkpoint is None:
+            materials.load_pretrained()
+    config, placement, loop = materials.recipe.config, job.placement, Loop(job, materials, group, stop)
+    orders = training_orders(loop.timeline, loop.step, group, materials.task)
+    on_gpu = placement.kind == "cuda"
+    with (
+        closing(loop.recorder) if loop.recorder else nullcontext(),
+        closing(loop.profile) if loop.profile else nullcontext(),
+        freed_memory_kept(),
+        kernels(config.system.deterministic),
+        loading(loop.fetcher, orders, placement.workers, pin=on_gpu) as stream,
+        Display(loop.timeline, loop.step, bar=group.leads and not job.logging.quiet) as display,
+    ):
+        return loop.run(copied_ahead(stream, loop.stepper.device) if on_gpu else stream, display)

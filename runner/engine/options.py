@@ -1,15 +1,5 @@
-"""The flags of a launch."""
+"""The path under which SLURM jobs that are already queued have pickled `Options`."""
 
-from dataclasses import dataclass
+from runner.launch.options import Options
 
-from runner.config.intervals import Interval
-from runner.logs import Logging
-
-
-@dataclass(frozen=True)
-class Options:
-    delete: bool = False
-    accept_changes: bool = False
-    until: Interval | None = None
-    logging: Logging = Logging()  # noqa: RUF009 (frozen)
-    profile: bool = False
+__all__ = ["Options"]

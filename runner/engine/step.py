@@ -12,16 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.ramps import Ramp
 from runner.engine import seeding
-from runner.engine.batches import Piece
 from runner.engine.buffers import BufferCopy, buffer_slots
 from runner.engine.devices import Placement, lay_out
-from runner.engine.figures import Figures, Unread, read
-from runner.engine.freezing import freeze, train_mode
-from runner.engine.group import Group
+from runner.engine.distributed.group import Group
+from runner.engine.loading.loader import Piece
 from runner.engine.losses import as_terms, weighted_sum, weights_at
-from runner.engine.optimizers import Optimizers
-from runner.engine.recipe import Recipe
-from runner.engine.schedules import rate_factor
+from runner.engine.metrics import Figures, Unread, read
+from runner.engine.optim.freezing import freeze, train_mode
+from runner.engine.optim.optimizers import Optimizers
+from runner.engine.optim.schedules import rate_factor
+from runner.engine.resolve import Recipe
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
 

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runner.engine.averaging import Average
-from runner.engine.batches import Piece
 from runner.engine.buffers import BufferCopy, buffer_slots
-from runner.engine.figures import Figures, Unread, read
-from runner.engine.guard import Guard
+from runner.engine.loading.loader import Piece
+from runner.engine.metrics import Figures, Unread, read
+from runner.engine.nonfinite import Guard
+from runner.engine.optim.averaging import Average
 from runner.engine.step import Stepper
 
 MOST_STEPS = 10  # their batches stay in the host's memory until they are known to be good

@@ -10,14 +10,15 @@ from runner.config.keys import names_code, outside_the_id
 from runner.config.settings import Settings, flatten, from_stored, overlay
 from runner.config.validation import written_text
 from runner.config.values import differences
-from runner.engine import changes, checkpoints
-from runner.engine.batches import Split, open_split
+from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, scored_weights
+from runner.engine.code import changes
 from runner.engine.devices import Placement, place
-from runner.engine.recipe import Recipe, configure, missing_paths_explained
+from runner.engine.loading.datasets import Split, open_split
+from runner.engine.resolve import Recipe, configure, missing_paths_explained
 from runner.engine.task import Progress, Task
 from runner.errors import InputError, abridge, suggest
-from runner.store import queries
 from runner.store.directory import RunDirectory
+from runner.store.index import queries
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Trained:
     recipe: Recipe
     task: Task
     path: Path
-    state: checkpoints.State
+    state: State
     settings: Settings
     """The command's own."""
     run: RunDirectory | None
@@ -81,8 +82,8 @@ def open_trained(
 
 def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: bool = False) -> Trained:
     try:
-        state = checkpoints.load(path)
-    except checkpoints.DamagedError as error:
+        state = load_checkpoint(path)
+    except DamagedError as error:
         remedy = f"`runner resume {run.path.name}` restores what it can, and --at picks other weights." if run else ""
         raise InputError(f"{error} {remedy or 'Give a checkpoint that the runner wrote.'}") from None
     record = run.read() if run else None
@@ -103,7 +104,7 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     task = recipe.build(state["info"], needs_data=False)
     try:
-        task.load_state_dict(checkpoints.scored_weights(state))
+        task.load_state_dict(scored_weights(state))
     except RuntimeError as error:
         reason = " ".join(str(error).split("\n\t")[:2][-1].split())[:300]
         raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None

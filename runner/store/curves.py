@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from runner.errors import InputError, suggest
-from runner.store import journal
 from runner.store.directory import RunDirectory
+from runner.store.metrics import read_metrics
 
 MAX_SPANS = 1000
 MAX_METRICS = 24
@@ -53,7 +53,7 @@ def read(directories: Sequence[RunDirectory], wanted: Sequence[str]) -> dict[str
     curves: dict[str, dict[RunDirectory, Curve]] = {}
     for directory in directories:
         own: dict[str, Curve] = {}
-        for entry in journal.read(directory.journal_file):
+        for entry in read_metrics(directory.journal_file):
             for key, value in entry.metrics.items():
                 if key not in chosen:
                     chosen[key] = any(_matches(key, name) for name in names)

@@ -5,14 +5,20 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.errors import InputError
-from runner.store import atomic, labels, lock
+from runner.store import lock
 from runner.store.record import Record, Status
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+from runner.store.tags import with_edits
+from runner.system import atomic
 
 
 def resolve_root(root: str | Path | None) -> Path:
@@ -108,7 +114,7 @@ class RunDirectory:
     def labelled(self) -> Record:
         """The record as it is shown and copied: with the edits of `runner tag`."""
         record = self.read()
-        record.config["run"] = labels.applied(self.labels_file, record.config["run"])
+        record.config["run"] = with_edits(self.labels_file, record.config["run"])
         return record
 
     def write(self, record: Record) -> None:
@@ -157,3 +163,11 @@ class RunDirectory:
         """Remove what a killed process left half written. Call it under the lock, once the record is written."""
         for path in [self._deleting, *self.path.rglob(f".*{atomic.PARTIAL}")]:
             path.unlink(missing_ok=True)
+
+
+def save_pictures(directory: RunDirectory, step: int, pictures: "Mapping[str, Image]") -> None:
+    """As with metrics, a step's first picture stands."""
+    for name, picture in pictures.items():
+        if not (path := directory.picture_file(name, step)).exists():
+            with atomic.replacing(path) as file:
+                picture.save(file, "PNG", compress_level=1)

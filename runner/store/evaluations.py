@@ -5,8 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from runner.store import atomic, journal
 from runner.store.directory import RunDirectory
+from runner.store.metrics import append_from_outside
+from runner.system import atomic
 
 
 def record(directory: RunDirectory, result: dict[str, Any], in_journal: bool) -> None:
@@ -16,7 +17,7 @@ def record(directory: RunDirectory, result: dict[str, Any], in_journal: bool) ->
     if in_journal:
         prefix = "train_set" if split == "train" else split  # train/… belongs to the steps
         scores = {f"{prefix}/{name}": value for name, value in result["metrics"].items() if value is not None}
-        journal.append_from_outside(directory.journal_file, step, scores)
+        append_from_outside(directory.journal_file, step, scores)
 
 
 def recorded(directory: RunDirectory) -> list[dict[str, Any]]:

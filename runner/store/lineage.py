@@ -7,9 +7,10 @@ from typing import Any
 
 from runner.config.settings import flatten
 from runner.errors import InputError
-from runner.store import provenance, queries
+from runner.store import provenance
 from runner.store.directory import RunDirectory
-from runner.store.filters import Filter
+from runner.store.index import queries
+from runner.store.index.filters import Filter
 from runner.store.record import Record
 
 

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from runner.config.secrets import redact
-from runner.store import atomic
 from runner.store.directory import RunDirectory
-from runner.store.machine import usable_cores
+from runner.system import atomic
+from runner.system.machine import usable_cores
 
 MAX_DIFF_CHARACTERS = 5_000_000
 _MANIFEST = "modules.json"

@@ -9,14 +9,15 @@ from pathlib import Path
 from runner.config.intervals import Interval
 from runner.config.settings import Setting, Settings
 from runner.config.values import digest
-from runner.engine import preflight
-from runner.engine.options import Options
-from runner.engine.request import Request, training
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
-from runner.store import journal, labels
+from runner.launch import preflight
+from runner.launch.options import Options
+from runner.launch.request import Request, training
 from runner.store.directory import RunDirectory
+from runner.store.metrics import latest_value
 from runner.store.record import Record
+from runner.store.tags import save_edit
 from runner.sweep import grid
 
 
@@ -48,7 +49,7 @@ class Trial:
         ).steps(until)
 
     def latest_loss(self) -> tuple[int, float] | None:
-        return journal.latest(self.directory.journal_file, "train/loss")
+        return latest_value(self.directory.journal_file, "train/loss")
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Plan:
         """Runs that were trained before the sweep join it, unless they belong to another."""
         for trial in trials:
             if (record := trial.record()) and not trial.directory.labelled().config["run"].get("sweep"):
-                labels.edit(trial.directory.labels_file, record.config["run"], {"sweep": self.name})
+                save_edit(trial.directory.labels_file, record.config["run"], {"sweep": self.name})
 
 
 def describe(values: dict[str, str]) -> str:

@@ -14,14 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.engine import signals
-from runner.engine.options import Options
 from runner.errors import LockedError
-from runner.resources import python_command
+from runner.launch.options import Options
 from runner.store import lock
 from runner.store.directory import RunDirectory
 from runner.sweep.plan import Trial, describe
 from runner.sweep.slots import Slot
+from runner.system import signals
+from runner.system.processes import python_command
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Pool:
         log.info("Training %s: %s", name, describe(trial.values))
         with (scratch / f"{name}.log").open("wb") as output:
             process = subprocess.Popen(
-                [*python_command("runner.sweep.trial_process"), str(scratch / name)],
+                [*python_command("runner.sweep.trial_main"), str(scratch / name)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

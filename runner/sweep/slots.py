@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from runner.store.machine import JOBS
+from runner.system.machine import JOBS
 
 T = TypeVar("T")
 

@@ -16,14 +16,17 @@ from typing import Any
 from filelock import FileLock
 
 from runner.config.secrets import MASK
-from runner.engine import changes, preparing, submission
-from runner.engine.options import Options
-from runner.engine.request import Request
+from runner.engine.code import changes, snapshot
 from runner.errors import InputError
-from runner.store import cluster, index, lock, tracking
-from runner.store.cluster import QueuedJob
+from runner.launch import prepare
+from runner.launch.options import Options
+from runner.launch.request import Request
+from runner.store import lock, slurm_queue
 from runner.store.directory import RunDirectory
+from runner.store.index import database
+from runner.store.mlflow.target import choose_target
 from runner.store.record import Record
+from runner.store.slurm_queue import QueuedJob
 from runner.sweep.slurm_job import Work
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,7 @@ GPU_CORES = 4  # for a process with a GPU, unless slurm/cpus says otherwise
 def submit(requests: Sequence[Request], options: Options, at_once: int | None = None) -> dict[RunDirectory, QueuedJob]:
     """Each unfinished run's job, new or not. Every run is checked before any is submitted."""
     submitit = _submitit()
-    jobs = cluster.queued(request.directory for request in requests)
+    jobs = slurm_queue.queued(request.directory for request in requests)
     for directory, job in jobs.items():
         if options.delete:
             raise job.refusal(directory)
@@ -44,19 +47,19 @@ def submit(requests: Sequence[Request], options: Options, at_once: int | None = 
     try:
         for request, record in checked:
             directory = request.directory
-            if preparing.prepare(request, options, record).status == "finished":
+            if prepare.prepare(request, options, record).status == "finished":
                 log.info("Run %s is already finished, so there is nothing to submit.", record.id)
                 continue
             after = new[-at_once] if at_once and len(new) >= at_once else None
             directory.slurm.mkdir(exist_ok=True)
             with FileLock(directory.slurm / "lock"):  # the same command in another terminal
-                if not (found := cluster.queued([directory]).get(directory)):
+                if not (found := slurm_queue.queued([directory]).get(directory)):
                     new.append(found := _submit(submitit, request, options, after))
                     log.info("Submitted run %s as job %s.", record.id, found.id)
                 jobs[directory] = found
     finally:
         for root in {request.directory.root for request, _ in checked if request.directory.exists()}:
-            index.update(root)
+            database.update(root)
     return jobs
 
 
@@ -77,9 +80,9 @@ def _check(request: Request, options: Options) -> Record:
         raise InputError(
             f"SLURM would misread the %, backslash or quote in {request.directory.root}. Choose another --root."
         )
-    tracking.choose(request.directory.root, request.recipe.config.tracking.mlflow)
+    choose_target(request.directory.root, request.recipe.config.tracking.mlflow)
     try:
-        return preparing.check(request, options)
+        return prepare.check(request, options)
     except InputError as error:
         if "does not exist" in str(error) or "is not set" in str(error):
             error.add_note("If only the nodes can see the data, set slurm/check=false.")
@@ -89,16 +92,14 @@ def _check(request: Request, options: Options) -> Record:
 def _submit(submitit: ModuleType, request: Request, options: Options, after: QueuedJob | None) -> QueuedJob:
     directory, recipe, wanted = request.directory, request.recipe, request.recipe.config.slurm
     code = directory.slurm / "submission.json"
-    submission.Submission.of(submission.origin(changes.project_folder(recipe)), changes.project_files(recipe)).write(
-        code
-    )
+    snapshot.Submission.of(snapshot.origin(changes.project_folder(recipe)), changes.project_files(recipe)).write(code)
 
     executor = submitit.SlurmExecutor(directory.slurm, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(**_parameters(request, after))
     # What the check accepted is in the record, and a requeued job must not accept more.
     accepts = options.accept_changes and not wanted.check
     work = Work(directory, dataclasses.replace(options, delete=False, accept_changes=accepts), wanted.requeues)
-    variables = {submission.VARIABLE: str(code), "SBATCH_JOB_NAME": cluster.job_name(directory)}
+    variables = {snapshot.VARIABLE: str(code), "SBATCH_JOB_NAME": slurm_queue.job_name(directory)}
     uri = recipe.config.tracking.mlflow
     if uri and MASK in str(recipe.config.values["tracking"]["mlflow"]) and MASK not in uri:
         variables["MLFLOW_TRACKING_URI"] = uri  # a password travels in the job's environment, and is never stored
@@ -119,7 +120,7 @@ def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
     further |= {"dependency": f"afterany:{after.id}"} if after else {}
     further |= {name: value or True for name, _, value in (option.partition("=") for option in wanted.options)}
     return {
-        "job_name": cluster.job_name(request.directory),
+        "job_name": slurm_queue.job_name(request.directory),
         **{key: getattr(wanted, key) for key in ("partition", "nodes", "account", "qos", "constraint")},
         "time": math.ceil(wanted.time.amount / 60),
         "ntasks_per_node": tasks,
@@ -139,7 +140,7 @@ def _overruling(request: Request) -> list[str]:
     wanted = request.recipe.config.slurm
     names = [f"SBATCH_{key.upper()}" for key in ("partition", "account", "qos", "constraint") if getattr(wanted, key)]
     outer = [name for name in os.environ if re.match(r"SLURM_(?!CONF|CLUSTERS)|SUBMITIT_(?!LOG)", name)]
-    return [*names, "SBATCH_TIMELIMIT", "SBATCH_SIGNAL", *(outer if cluster.in_job() else ())]
+    return [*names, "SBATCH_TIMELIMIT", "SBATCH_SIGNAL", *(outer if slurm_queue.in_job() else ())]
 
 
 @contextmanager

@@ -8,12 +8,12 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runner.engine import failures, signals
-from runner.engine.options import Options
 from runner.errors import LockedError, RunnerError
+from runner.launch.options import Options
 from runner.logs import also_to
-from runner.store import cluster, lock
+from runner.store import lock, slurm_queue
 from runner.store.directory import RunDirectory
+from runner.system import failures, signals
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ class Work:
 
         if submitit.JobEnvironment().num_tasks > 1:
             submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
-        from runner.engine.launch import launch
-        from runner.engine.request import resumption
+        from runner.launch.launcher import launch
+        from runner.launch.request import resumption
 
         return launch(lambda: resumption(self.directory, {}), self.options).signal
 
@@ -65,7 +65,7 @@ class Work:
 
     def _requeue(self, number: int, began_at: int) -> None:
         job = os.environ["SLURM_JOB_ID"]
-        state = cluster.ask("scontrol", "show", "job", job)
+        state = slurm_queue.ask("scontrol", "show", "job", job)
         preempted = re.search(r"\bPreemptTime=\d", state)
         if "JobState=RUNNING" not in state or not (preempted or number == signal.SIGUSR1):
             return  # it was cancelled, or SLURM is requeueing it by itself
@@ -77,4 +77,4 @@ class Work:
             log.info(
                 "Job %s %s, so it goes back into the queue.", job, "is preempted" if preempted else "is out of time"
             )
-            cluster.ask("scontrol", "requeue", job)
+            slurm_queue.ask("scontrol", "requeue", job)

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Task
-from runner.data.class_folders import ClassFolders, find_classes
 from runner.data.classification import Batch, PhotoSet, Sample, as_input, demand
-from runner.data.decoding import Decoder
-from runner.data.image_cache import ImageCache
-from runner.data.image_section import FolderData
-from runner.data.photos import UNLABELLED
+from runner.data.decoding import Decoder, ImageCache
+from runner.data.formats.class_folders import ClassFolders, find_classes
+from runner.data.labels import UNLABELLED
+from runner.data.section import FolderData
 from runner.data.views import ViewAugment, open_image
 from runner.errors import suggest
-from runner.tasks import class_scores, sheets
-from runner.tasks.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
+from runner.vision.draw import grid
+from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
+from runner.vision.metrics.classes import TOP, classification_scores, confusion, surest_mistakes
 
 BALANCED = ("balanced",)
 PICTURED, COLUMNS = 12, 6  # images on a sheet, and in a row of it
@@ -129,7 +129,7 @@ class Classify(Task):
         return torch.stack([self.head(self.backbone.features(view)).float() for view in views]).mean(0).softmax(1)
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
-        top = self.probabilities(batch["image"]).topk(min(class_scores.TOP, len(self.classes)))
+        top = self.probabilities(batch["image"]).topk(min(TOP, len(self.classes)))
         rows = zip(batch["name"], top.indices.tolist(), top.values.tolist(), batch["label"].tolist(), strict=True)
         return [
             {"image": name, "label": self.classes[ids[0]], "labels": [self.classes[i] for i in ids], "scores": scores}
@@ -138,18 +138,18 @@ class Classify(Task):
         ]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
-        return class_scores.all_scores(records, self.classes)
+        return classification_scores(records, self.classes)
 
     def draw(self, batch: Batch) -> dict[str, Image]:
         return {"predictions": _sheet(batch["image"][:PICTURED], self.predict(batch)[:PICTURED])}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
-        from runner.tasks import charts  # matplotlib is slow to import
+        from runner.vision.draw import charts  # matplotlib is slow to import
 
-        counts, names = class_scores.confusion(records, self.classes)
+        counts, names = confusion(records, self.classes)
         title = f"Accuracy {self.score(records)['accuracy']:.3f} on {len(records)} images"
         pictures = {"confusion": charts.confusion(counts, names, names, title)}
-        if worst := class_scores.surest_mistakes(records)[:PICTURED]:
+        if worst := surest_mistakes(records)[:PICTURED]:
             images = [as_input(open_image(self.data.root / record["image"]), self.data) for record in worst]
             pictures["worst"] = _sheet(images, worst)
         return pictures
@@ -159,7 +159,7 @@ class Classify(Task):
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
         lines = [f"{name} {score:.2f}" for name, score in zip(record["labels"], record["scores"], strict=True)]
-        return sheets.headed(image, lines[:ANNOTATED])
+        return grid.headed(image, lines[:ANNOTATED])
 
     def _photo_set(self, split: str, augment: ViewAugment | None) -> PhotoSet | None:
         if (photos := self.folders.photos(split)) is None:
@@ -184,7 +184,7 @@ def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Seq
 def _sheet(images: Iterable[Tensor], records: Sequence[dict[str, Any]]) -> Image:
     panels = []
     for image, record in zip(images, records, strict=True):
-        ink = sheets.RIGHT if record["label"] == record["truth"] else sheets.WRONG
-        panel = sheets.captioned(sheets.tile(image), f"{record['label'][:20]} {record['scores'][0]:.2f}", ink)
-        panels.append(sheets.captioned(panel, f"true: {record['truth'][:20]}"))
-    return sheets.sheet(panels, min(COLUMNS, len(panels)))
+        ink = grid.RIGHT if record["label"] == record["truth"] else grid.WRONG
+        panel = grid.captioned(grid.tile(image), f"{record['label'][:20]} {record['scores'][0]:.2f}", ink)
+        panels.append(grid.captioned(panel, f"true: {record['truth'][:20]}"))
+    return grid.sheet(panels, min(COLUMNS, len(panels)))

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +13,18 @@ from torch.nn import functional as F
 
 from runner import Graph, InputError, Task
 from runner.data.augment import Augment
-from runner.data.decoding import Decoder
-from runner.data.detection import Batch, DetectionSet, Original, Sample, collate, demand, unlabelled
-from runner.data.image_cache import ImageCache
-from runner.data.scene import Size
+from runner.data.decoding import Decoder, ImageCache
+from runner.data.detection.dataset import Batch, DetectionSet, Original, Sample, collate, demand, unlabelled
+from runner.data.detection.source import Splits, find_classes
 from runner.data.section import DetectionData
-from runner.data.splits import Splits, find_classes
+from runner.data.transforms import Size
 from runner.errors import suggest
-from runner.tasks import box_pictures, box_scores
-from runner.tasks.box_export import DetectionGraph, detection_errors
-from runner.tasks.box_matching import confusion, match
+from runner.vision.draw.boxes import annotated, overlays, truth_and_predictions
+from runner.vision.metrics.box_matching import confusion, match
+from runner.vision.metrics.boxes import at_best_threshold, coco_results, detection_scores
 
 log = logging.getLogger(__name__)
+
 
 PICTURED = 4  # images on a sheet
 UNTUNED_THRESHOLD = 0.3  # for drawing, when no validation has found a better one
@@ -99,37 +99,37 @@ class Detector(Task):
         return [self._record(*pair, (width, height)) for pair in zip(batch["originals"], found, strict=True)]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
-        return box_scores.all_scores(records, self.classes)
+        return detection_scores(records, self.classes)
 
     def results(self, records: list[dict[str, Any]], split: str) -> list[dict[str, Any]]:
         labels = self.splits.labels(split)
         assert labels is not None
-        if not (results := box_scores.coco_results(records, labels.category_ids)):
+        if not (results := coco_results(records, labels.category_ids)):
             log.warning("No detection scores above model/threshold, and pycocotools cannot load an empty list.")
         return results
 
     def draw(self, batch: Batch) -> dict[str, Image]:
         records, inputs = self.predict(batch), batch["images"][:PICTURED]
         # Detectors differ widely in how confident they are, so the threshold is the best one for this batch.
-        threshold = box_scores.at_best_threshold(match(records, self.classes))["threshold"]
+        threshold = at_best_threshold(match(records, self.classes))["threshold"]
         pictures = {"detections": self._beside_truth(records[:PICTURED], threshold)}
         if maps := {name: found.float().cpu().numpy() for name, found in self.confidence_maps(inputs).items()}:
-            pictures["confidence"] = box_pictures.overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)
+            pictures["confidence"] = overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)
         return pictures
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
-        from runner.tasks import box_charts  # matplotlib is slow to import
+        from runner.vision.draw import charts  # matplotlib is slow to import
 
         matches = match(records, self.classes)
-        best = box_scores.at_best_threshold(matches)
+        best = at_best_threshold(matches)
         threshold = best["threshold"]
         missed, false = matches.mistakes(threshold)
         worst = np.argsort(-(missed + false), kind="stable")[:PICTURED]
         notes = [f"{missed[image]} missed, {false[image]} false" for image in worst]
         counts = confusion(records, self.classes, threshold)
         return {
-            "precision_recall": box_charts.precision_recall(matches, self.classes, best),
-            "confusion": box_charts.confusion_matrix(counts, self.classes, threshold),
+            "precision_recall": charts.precision_recall(matches, self.classes, best),
+            "confusion": charts.confusion_matrix(counts, self.classes, threshold),
             "worst": self._beside_truth([records[image] for image in worst], threshold, notes),
         }
 
@@ -137,7 +137,7 @@ class Detector(Task):
         return unlabelled(np.array(image), name, self.data)
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
-        return box_pictures.annotated(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
+        return annotated(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
 
     def graph(self) -> Graph:
         width, height = self.data.size
@@ -169,4 +169,37 @@ class Detector(Task):
 
     def _beside_truth(self, records: list[dict[str, Any]], threshold: float, notes: Sequence[str] = ()) -> Image:
         images = [self.splits.source.pixels(record["image"]) for record in records]
-        return box_pictures.truth_and_predictions(images, records, self.classes, threshold, notes)
+        return truth_and_predictions(images, records, self.classes, threshold, notes)
+
+
+if TYPE_CHECKING:
+    pass
+
+CLEAR_MARGIN = 0.002  # a score this near the cut-off may be kept by one runtime and dropped by the other
+
+
+class DetectionGraph(nn.Module):
+    def __init__(self, detector: "Detector") -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.detector.detect(image)[0])
+
+
+def detection_errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
+    """For each detection of either side, how far off the other's nearest is, in score plus relative corners.
+
+    Near-equal scores may swap places between runtimes, so the lists cannot be compared row by row.
+    """
+    lowest = min((float(side[1].min()) for side in (expected, actual) if len(side[1])), default=0.0)
+    errors = []
+    for (boxes, scores, labels), (other_boxes, other_scores, other_labels) in ((expected, actual), (actual, expected)):
+        if not len(other_scores):
+            errors.append(torch.ones(len(scores)))
+            continue
+        sizes = (boxes[:, 2:] - boxes[:, :2]).amax(1, keepdim=True).clamp(min=1)
+        distances = (boxes[:, None] - other_boxes).abs().amax(2) / sizes + (scores[:, None] - other_scores).abs()
+        nearest = (distances + (labels[:, None] != other_labels)).amin(1)
+        errors.append(nearest[(scores > lowest + CLEAR_MARGIN) | (nearest < CLEAR_MARGIN / 10)])
+    return torch.cat(errors)

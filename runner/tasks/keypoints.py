@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from runner import Task
 from runner.data import poses
-from runner.data.decoding import Decoder
-from runner.data.image_cache import ImageCache
+from runner.data.decoding import Decoder, ImageCache
 from runner.data.poses import Batch, Objects, PoseData, PoseFiles, PoseSet, Sample
 from runner.data.views import ViewAugment, open_image
-from runner.tasks import point_maps, point_pictures, point_scores, sheets
-from runner.tasks.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
-from runner.tasks.centernet import Neck
-from runner.tasks.encoders import SMALL_DEPTH, BackboneModel, backbone_and_head
+from runner.vision import keypoint_maps
+from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
+from runner.vision.draw import grid, keypoints
+from runner.vision.encoders import SMALL_DEPTH, BackboneModel, backbone_and_head
+from runner.vision.metrics.keypoints import by_keypoint, keypoint_scores, worst_first
+from runner.vision.necks import Neck
 
 STRIDE = 4  # crop pixels to a heatmap cell
 PICTURED = 4  # objects on the sheet of heatmaps
@@ -101,7 +102,7 @@ class Keypoints(Task):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = self._logits(batch["images"])
         points = batch["points"] / self.cell
-        return {"heatmap": point_maps.loss(logits, points, batch["labelled"], self.settings.sigma)}
+        return {"heatmap": keypoint_maps.loss(logits, points, batch["labelled"], self.settings.sigma)}
 
     def embed(self, batch: Batch) -> Tensor:
         coarsest: Tensor = self.backbone(batch["images"])[-1]
@@ -110,14 +111,14 @@ class Keypoints(Task):
     @torch.no_grad()
     def heatmaps(self, images: Tensor) -> Tensor:
         """For uint8 crops, maps of (batch, keypoints, rows, columns) that each sum to 1."""
-        maps = point_maps.probabilities(self._logits(images))
+        maps = keypoint_maps.probabilities(self._logits(images))
         if not self.settings.mirror:
             return maps
-        return (maps + point_maps.probabilities(self._logits(images.flip(3))).flip(3)[:, self.mirrored]) / 2
+        return (maps + keypoint_maps.probabilities(self._logits(images.flip(3))).flip(3)[:, self.mirrored]) / 2
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
         maps = self.heatmaps(batch["images"])
-        cells, scores = point_maps.decode(maps, self.settings.sigma)
+        cells, scores = keypoint_maps.decode(maps, self.settings.sigma)
         found = zip(batch["originals"], (cells * self.cell).cpu().numpy(), scores.tolist(), strict=True)
         return [
             {
@@ -132,27 +133,27 @@ class Keypoints(Task):
         ]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
-        return point_scores.all_scores(records, self.keypoints, self.settings.tolerance)
+        return keypoint_scores(records, self.keypoints, self.settings.tolerance)
 
     def draw(self, batch: Batch) -> dict[str, Image]:
         maps, panels = self.heatmaps(batch["images"][:PICTURED]).cpu().numpy(), []
         for i, record in enumerate(self.predict(batch)[:PICTURED]):
             crop, view = batch["images"][i], batch["originals"][i].view
-            panels.append(point_pictures.compared(crop, view, record, self.settings.tolerance))
-            panels += point_pictures.heatmaps(crop, view, record, maps[i], self.keypoints)
-        return {"heatmaps": sheets.sheet(panels, len(panels) // len(maps))}
+            panels.append(keypoints.compared(crop, view, record, self.settings.tolerance))
+            panels += keypoints.heatmaps(crop, view, record, maps[i], self.keypoints)
+        return {"heatmaps": grid.sheet(panels, len(panels) // len(maps))}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
-        from runner.tasks import charts  # matplotlib is slow to import
+        from runner.vision.draw import charts  # matplotlib is slow to import
 
         tolerance, panels = self.settings.tolerance, []
-        for record in point_scores.worst_first(records)[:WORST]:
+        for record in worst_first(records)[:WORST]:
             view = poses.plain_view(tuple(record["box"]), self.data)
             crop = view.render(open_image(self.files.top / record["image"]))
-            panels.append(point_pictures.compared(crop, view, record, tolerance))
+            panels.append(keypoints.compared(crop, view, record, tolerance))
         return {
-            "pck": charts.pck_curves(point_scores.by_keypoint(records, self.keypoints), tolerance),
-            "worst": sheets.sheet(panels, min(COLUMNS, len(panels))),
+            "pck": charts.pck_curves(by_keypoint(records, self.keypoints), tolerance),
+            "worst": grid.sheet(panels, min(COLUMNS, len(panels))),
         }
 
     def read_image(self, image: Image, name: str) -> Sample:
@@ -165,7 +166,7 @@ class Keypoints(Task):
         return poses.unlabelled(image, name, (left, top, right, bottom), self.data, len(self.keypoints))
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
-        return point_pictures.annotated(image, record, self.keypoints, self.skeleton, self.settings.threshold)
+        return keypoints.annotated(image, record, self.keypoints, self.skeleton, self.settings.threshold)
 
     def _logits(self, images: Tensor) -> Tensor:
         grid = tuple((side + STRIDE - 1) // STRIDE for side in images.shape[2:])

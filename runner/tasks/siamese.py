@@ -13,13 +13,13 @@ from torch.nn import functional as F
 
 from runner import InputError, Task
 from runner.data.classification import PhotoSet, as_input, demand
-from runner.data.decoding import Decoder
-from runner.data.image_cache import ImageCache
+from runner.data.decoding import Decoder, ImageCache
+from runner.data.labels import UNLABELLED, Photos
 from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, Singles, collate
-from runner.data.photos import UNLABELLED, Photos
 from runner.data.views import ViewAugment, open_image
-from runner.tasks import pair_scores, sheets
-from runner.tasks.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
+from runner.vision.draw import grid
+from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
+from runner.vision.metrics.pairs import auc, distances, verification_scores
 
 PICTURED, COLUMNS = 9, 3  # pairs on a sheet, and in a row of it
 
@@ -127,7 +127,7 @@ class Siamese(Task):
         return records
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
-        return pair_scores.all_scores(records)
+        return verification_scores(records)
 
     def draw(self, batch: Batch) -> dict[str, Image.Image]:
         records = self.predict(batch)
@@ -135,10 +135,10 @@ class Siamese(Task):
         return {"pairs": _sheet([batch["images"][batch["members"][i]] for i in chosen], [records[i] for i in chosen])}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image.Image]:
-        from runner.tasks import charts  # matplotlib is slow to import
+        from runner.vision.draw import charts  # matplotlib is slow to import
 
-        same, different = pair_scores.distances(records)
-        title = f"ROC AUC {pair_scores.auc(same, different):.3f}"
+        same, different = distances(records)
+        title = f"ROC AUC {auc(same, different):.3f}"
         pictures = {"distances": charts.distances(same, different, self.threshold, title)}
         wrong = (record for record in records if record["same"] != record["truth"])
         if worst := sorted(wrong, key=lambda record: -abs(record["distance"] - self.threshold))[:PICTURED]:
@@ -155,7 +155,7 @@ class Siamese(Task):
     def annotate(self, image: Image.Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image.Image:
         """The reference in a corner with the verdict or, with no reference, the embedding as a strip of greys."""
         if "distance" in record:
-            copy = sheets.headed(image, [_verdict(record)])
+            copy = grid.headed(image, [_verdict(record)])
             inset = ImageOps.contain(self._reference[0], (max(min(image.size) // 3, 16),) * 2)
         else:
             copy, embedding = image.copy(), torch.tensor(record["embedding"])
@@ -190,9 +190,7 @@ def _verdict(record: dict[str, Any]) -> str:
 def _sheet(pairs: Sequence[Iterable[Tensor]], records: Sequence[dict[str, Any]]) -> Image.Image:
     panels = []
     for images, record in zip(pairs, records, strict=True):
-        both = ImageOps.expand(sheets.sheet([sheets.tile(image) for image in images], 2), (0, 0, 20, 0), "white")
-        panel = sheets.captioned(
-            both, _verdict(record), sheets.RIGHT if record["same"] == record["truth"] else sheets.WRONG
-        )
-        panels.append(sheets.captioned(panel, f"true: {'same' if record['truth'] else 'different'}"))
-    return sheets.sheet(panels, min(COLUMNS, len(panels)))
+        both = ImageOps.expand(grid.sheet([grid.tile(image) for image in images], 2), (0, 0, 20, 0), "white")
+        panel = grid.captioned(both, _verdict(record), grid.RIGHT if record["same"] == record["truth"] else grid.WRONG)
+        panels.append(grid.captioned(panel, f"true: {'same' if record['truth'] else 'different'}"))
+    return grid.sheet(panels, min(COLUMNS, len(panels)))

@@ -1,0 +1,96 @@
+"""sweep."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from runner.cli import options
+from runner.cli.options import Layers
+from runner.cli.output import note
+from runner.cli.train import launch_options
+from runner.errors import RunFailedError
+from runner.system import signals
+
+if TYPE_CHECKING:
+    from runner.launch.options import Options
+
+
+@options.command()
+@options.layered_config
+@click.option(
+    "-g",
+    "--grid",
+    cls=options.Several,
+    multiple=True,
+    required=True,
+    metavar="SECTION/KEY=A,B,C...",
+    help="The values of one setting. Every combination is a run.",
+)
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Runs at a time, each with its share of the GPUs and cores.  [default: 1; with --slurm, all]",
+)
+@click.option("-n", "--dry-run", is_flag=True, help="Only list the runs, and what would be done with each.")
+@launch_options
+def sweep(
+    root: Path,
+    layers: Layers,
+    grid: tuple[str, ...],
+    jobs: int | None,
+    dry_run: bool,
+    slurm: bool,
+    how: "Options",
+    as_json: bool,
+) -> None:
+    """Train every combination of some values. Finished points are skipped, and interrupted ones resume."""
+    from runner.sweep.grid import parse
+
+    settings, axes = layers.read(), parse(grid)
+    with signals.exiting(), redirect_stdout(sys.stderr):
+        import torch
+
+        from runner.cli.sweep_table import SweepTable
+        from runner.store import lock, slurm_queue
+        from runner.store.mlflow.sync import catch_up_runs
+        from runner.sweep import slots
+        from runner.sweep.plan import Plan
+        from runner.sweep.pool import Pool
+
+        plan = Plan.of(root, settings, axes)
+        table, number = SweepTable(plan), 0
+        checks = not slurm or plan.trials[0].request.recipe.config.slurm.check
+        changed = {trial.directory for trial in plan.changed(how)} if checks else set()
+        pending = [t for t in plan.trials if how.delete or t.directory in changed or t.needs_training(how.until)]
+        if not how.logging.quiet:
+            note(f"Sweep {plan.name}: {len(pending)} to train, of {len(plan.trials)}.")
+        if dry_run:
+            table.jobs = slurm_queue.queued((trial.directory for trial in pending), must_know=False)
+            table.foresee(pending, how.delete)
+        elif slurm:
+            from runner.sweep.slurm import submit
+
+            queued = slurm_queue.queued(trial.directory for trial in pending)
+            free = [t for t in pending if t.directory in queued or not lock.is_held(t.directory.path)]
+            plan.enrol(plan.trials)
+            table.jobs = submit([trial.request for trial in free], how, jobs)
+        else:
+            plan.enrol(plan.trials)
+            pool = Pool(pending, slots.divide(max(min(jobs or 1, len(pending)), 1), torch.cuda.device_count()), how)
+            with table.live(how.logging.quiet) as show:
+                number = pool.run(show)
+            table.errors = pool.errors
+            if not number:
+                catch_up_runs(trial.directory for trial in plan.trials if trial.directory.exists())
+    table.print(as_json)
+    if number:
+        sys.exit(128 + number)
+    if table.errors:
+        raise RunFailedError(
+            f"{len(table.errors)} of {len(plan.trials)} runs failed. The same command tries them again."
+        )

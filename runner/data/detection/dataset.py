@@ -1,0 +1,132 @@
+"""A detector's samples and batches."""
+
+import functools
+import random
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner.data.augment import Augment, augment
+from runner.data.decoding import Decoder, Demand
+from runner.data.detection.source import Source
+from runner.data.images import Pixels
+from runner.data.labels import Labels
+from runner.data.section import DetectionData
+from runner.data.transforms import Fit, Scene, Size, fit_into, placement
+
+
+@dataclass(frozen=True)
+class Original:
+    """An image's labels in its own pixels, which is where it is scored."""
+
+    name: str
+    size: tuple[int, int]  # width, height
+    boxes: NDArray[np.float32]
+    labels: NDArray[np.int64]
+    difficult: NDArray[np.bool_]
+    crowd: NDArray[np.bool_]
+    areas: NDArray[np.float64]
+    image_id: int | str | None  # None outside any data set
+    fit: Fit = "stretch"  # how the image was put into the input
+
+    def restore(self, boxes: Tensor, input_size: tuple[int, int]) -> Tensor:
+        """Take corners from the pixels of an input that was not augmented to the original's, and clip them."""
+        start, inner = placement(self.size, input_size, self.fit)
+        limits = boxes.new_tensor(self.size * 2)
+        boxes = (boxes - boxes.new_tensor(start * 2)) * limits / boxes.new_tensor(inner * 2)
+        return boxes.clamp(min=0).minimum(limits)
+
+
+Sample = tuple[Scene, Original]
+
+
+class Batch(TypedDict):
+    images: Tensor  # uint8 (batch, 3, height, width)
+    boxes: list[Tensor]  # each (boxes, 4), corners in the input's pixels
+    labels: list[Tensor]  # each (boxes,)
+    originals: list[Original]
+
+
+@dataclass(frozen=True, eq=False)
+class DetectionSet(Dataset[Sample]):
+    source: Source
+    labels: Labels
+    data: DetectionData
+    augment: Augment | None = None
+    decoder: Decoder = field(default_factory=Decoder)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Sample:
+        scene, original = self._read(index)
+        if self.augment is None:
+            return fit_into(scene, self.data.size, self.data.fit), original
+        return augment(scene, self.data.size, self.data.fit, self.augment, self._another), original
+
+    def _another(self) -> Scene:
+        return self._read(random.randrange(len(self)))[0]
+
+    def _read(self, index: int) -> Sample:
+        labels, name, rows = self.labels, str(self.labels.names[index]), self.labels.rows(index)
+        pixels = self.decoder.pixels(index, functools.partial(self.source.pixels, name))
+        original = Original(
+            name=name,
+            size=tuple(labels.sizes[index].tolist()),
+            boxes=labels.corners[rows],
+            labels=labels.class_ids[rows],
+            difficult=labels.difficult[rows],
+            crowd=labels.crowd[rows],
+            areas=labels.areas[rows],
+            image_id=labels.image_ids[index].item(),
+            fit=self.data.fit,
+        )
+        return _scene(pixels, original), original
+
+
+def demand(labels: Labels, size: Size, fit: Fit, augment: Augment) -> Demand:
+    """Of inputs up to `size`, plain or augmented. It rounds as `placement` and `augment` do."""
+    zooms = np.array(size) / labels.sizes
+    inner = (labels.sizes * (zooms if fit == "stretch" else zooms.min(1, keepdims=True))).round().clip(min=1)
+    return Demand(labels.names, labels.sizes, (labels.sizes / (inner * max(augment.scale[1], 1)).round()).min(1))
+
+
+def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
+    """A sample of an image that belongs to no data set."""
+    original = Original(
+        name=name,
+        size=(pixels.shape[1], pixels.shape[0]),
+        boxes=np.zeros((0, 4), np.float32),
+        labels=np.zeros(0, np.int64),
+        difficult=np.zeros(0, np.bool_),
+        crowd=np.zeros(0, np.bool_),
+        areas=np.zeros(0),
+        image_id=None,
+        fit=data.fit,
+    )
+    return fit_into(_scene(pixels, original), data.size, data.fit), original
+
+
+def collate(samples: list[Sample]) -> Batch:
+    scenes = [scene for scene, _ in samples]
+    return Batch(
+        images=torch.stack([scene.image for scene in scenes]),
+        boxes=[scene.boxes for scene in scenes],
+        labels=[scene.labels for scene in scenes],
+        originals=[original for _, original in samples],
+    )
+
+
+def _scene(pixels: Pixels, original: Original) -> Scene:
+    """A crowd region is no object to learn."""
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
+    objects = ~original.crowd
+    boxes = torch.tensor(original.boxes[objects])
+    if (size := (pixels.shape[1], pixels.shape[0])) != original.size:
+        boxes *= torch.tensor([size[0] / original.size[0], size[1] / original.size[1]] * 2)
+    return Scene(image, boxes, torch.tensor(original.labels[objects]), original.size)

@@ -1,0 +1,211 @@
+"""What a detection data set holds, and what is wrong with it."""
+
+import colorsys
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from runner import InputError
+from runner.data.detection.anchors import fit_anchors, mean_iou
+from runner.data.detection.source import FileSource, Source, open_source
+from runner.data.formats.splits import photo
+from runner.data.labels import Labels
+from runner.data.section import SPLITS, DetectionData
+from runner.errors import abridge, suggest
+
+DECODED = 2000  # images; a set of up to this many is decoded without being asked
+
+
+@dataclass(frozen=True)
+class Survey:
+    data: DetectionData
+    source: Source
+    classes: list[str]
+    splits: Mapping[str, Labels]  # each numbered by `classes`
+
+    @classmethod
+    def of(cls, data: DetectionData) -> Self:
+        source = open_source(data)
+        splits = {split: labels for split in SPLITS if (labels := source.labels(split)) is not None}
+        found = sorted({name for labels in splits.values() for name in labels.classes})
+        if not found:
+            problems = [problem for labels in splits.values() for problem in labels.problems]
+            why = abridge(problems, 2) or "every label file is empty"
+            raise InputError(f"{data.root} has no objects ({why}). Label its images, or give another data set.")
+        for name in data.classes:
+            if name not in found:
+                raise InputError(f"data/classes names {name}, which is not in {data.root}. {suggest(name, found)}")
+        classes = list(data.classes or found)
+        return cls(data, source, classes, {split: labels.select(classes) for split, labels in splits.items()})
+
+    def report(self, anchors: int, decode: bool | None) -> dict[str, Any]:
+        """The JSON of `runner data`."""
+        if decode is None:
+            decode = sum(map(len, self.splits.values())) <= DECODED
+        copies = list(self._copies())
+        problems = [problem for labels in self.splits.values() for problem in labels.problems]
+        problems += self._undecodable() if decode else []
+        problems += self._class_problems()
+        for group in copies:
+            problems.append("the same image stands in " + " and ".join(f"{c['split']} ({c['image']})" for c in group))
+        return {
+            "format": self.source.format,
+            "classes": self.classes,
+            "splits": {split: self._counts(split) for split in self.splits},
+            "parts": list(self.source.layout.parts) if isinstance(self.source, FileSource) else [],
+            "problems": list(dict.fromkeys(problems)),
+            "notes": [*self.source.notes, *self._notes(decode)],
+            "duplicates": copies,
+            "anchors": self._anchors(anchors),
+        }
+
+    def _counts(self, split: str) -> dict[str, Any]:
+        labels, parts = self.splits[split], []
+        if isinstance(self.source, FileSource):
+            parts = self.source.choice.parts.get(split) or self.source.choice.parts["train"]
+        return {
+            "images": len(labels),
+            "boxes": len(labels.corners),
+            "background": int((np.diff(labels.starts) == 0).sum()),
+            "difficult": int(labels.difficult.sum()),
+            "crowd": int(labels.crowd.sum()),
+            "classes": self._per_class(labels),
+            "parts": parts,
+            "fingerprint": labels.digest(),
+        }
+
+    def _per_class(self, labels: Labels) -> dict[str, int]:
+        return dict(zip(self.classes, np.bincount(labels.class_ids, minlength=len(self.classes)).tolist(), strict=True))
+
+    def _class_problems(self) -> Iterator[str]:
+        for split, consequence in (("train", "cannot be learnt"), ("val", "cannot be scored")):
+            counts = self._per_class(self.splits[split]) if split in self.splits else {}
+            if absent := [name for name, count in counts.items() if not count]:
+                yield f"{split} has no box of {abridge(absent)}, which therefore {consequence}"
+        spellings = defaultdict(list)
+        for name in self.classes:
+            spellings["".join(name.casefold().replace("_", " ").split())].append(name)
+        for names in spellings.values():
+            if len(names) > 1:
+                yield f"the classes {' and '.join(map(repr, names))} differ only in spelling, and are kept apart"
+
+    def _notes(self, decoded: bool) -> Iterator[str]:
+        if "train" not in self.splits:
+            yield f"there is no train split. {self.source.remedy('train')}"
+        elif "val" not in self.splits:
+            yield f"there is no val split. {self.source.remedy('val')}"
+        if isinstance(self.source, FileSource):
+            yield from (f"{split} has no labels: {why}" for split, why in self.source.unlabelled.items())
+        photos = {split: {photo(n) for n in labels.names if ".rf." in n} for split, labels in self.splits.items()}
+        for one, other in itertools.combinations(photos, 2):
+            if shared := sorted(photos[one] & photos[other]):
+                yield f"by their Roboflow names, {one} and {other} have versions of the same {abridge(shared, 3)}"
+        if not decoded:
+            yield "only the images' headers were read; --decode also finds files that are cut short"
+
+    def _undecodable(self) -> list[str]:
+        def fault(name: str) -> str | None:
+            try:
+                self.source.pixels(name)
+            except InputError as error:
+                return f"{name}: cannot be decoded ({error.__cause__}), which would stop a run"
+            return None
+
+        names = dict.fromkeys(name for labels in self.splits.values() for name in labels.names.tolist())
+        with ThreadPoolExecutor(4) as pool:
+            return [found for found in pool.map(fault, names) if found]
+
+    def _copies(self) -> Iterator[list[dict[str, str]]]:
+        """Groups of images with the same bytes that reach into several splits. Only files of equal size are read."""
+        if not isinstance(self.source, FileSource):
+            return
+        by_size, by_content = defaultdict(list), defaultdict(list)
+        for split, labels in self.splits.items():
+            for name, size in zip(labels.names.tolist(), labels.file_bytes.tolist(), strict=True):
+                by_size[size].append({"split": split, "image": name})
+        for group in filter(_spans_splits, by_size.values()):
+            for copy in group:
+                with self.source.path(copy["image"]).open("rb") as file:
+                    by_content[hashlib.file_digest(file, "sha256").digest()].append(copy)
+        yield from filter(_spans_splits, by_content.values())
+
+    def _anchors(self, count: int) -> dict[str, Any] | None:
+        """Fitted to the training boxes as the network sees them."""
+        labels = self.splits["train"] if "train" in self.splits else next(iter(self.splits.values()))
+        scales = np.array(self.data.size) / np.repeat(labels.sizes, np.diff(labels.starts), axis=0)
+        if self.data.fit == "letterbox":
+            scales = scales.min(axis=1, keepdims=True)
+        sides = ((labels.corners[:, 2:] - labels.corners[:, :2]) * scales)[~labels.crowd]
+        if not len(sides):
+            return None
+        anchors = fit_anchors(sides, count)
+        return {"size": self.data.size, "sides": anchors.round(1).tolist(), "mean_iou": mean_iou(sides, anchors)}
+
+
+def _spans_splits(group: list[dict[str, str]]) -> bool:
+    return len({copy["split"] for copy in group}) > 1
+
+
+COLUMNS = 5
+ROWS = {"train": 2, "val": 1, "test": 1}
+TILE = 360  # pixels, the longer side of an image
+CAPTION, GAP, TAG = 20, 6, 14  # pixels
+
+
+def contact_sheet(source: Source, splits: Mapping[str, Labels]) -> Image.Image:
+    rows = []
+    for split, labels in splits.items():
+        tiles = [_tile(source, labels, index, split) for index in _examples(labels, COLUMNS * ROWS[split])]
+        rows += [tiles[start : start + COLUMNS] for start in range(0, len(tiles), COLUMNS)]
+    heights = [max(tile.height for tile in row) + GAP for row in rows]
+    sheet = Image.new("RGB", (max(map(len, rows)) * (TILE + GAP) + GAP, sum(heights) + GAP), "white")
+    for number, row in enumerate(rows):
+        for column, tile in enumerate(row):
+            sheet.paste(tile, (GAP + column * (TILE + GAP), GAP + sum(heights[:number])))
+    return sheet
+
+
+def _examples(labels: Labels, count: int) -> list[int]:
+    """An image for each of the rarest classes, and then images from all over the split."""
+    owners = np.repeat(np.arange(len(labels)), np.diff(labels.starts))
+    _, first_rows, boxes = np.unique(labels.class_ids, return_index=True, return_counts=True)
+    rare = owners[first_rows[np.argsort(boxes, kind="stable")]][: count // 2]
+    spread = np.linspace(0, len(labels) - 1, count).round().astype(int)
+    return sorted(list(dict.fromkeys([*rare.tolist(), *spread.tolist()]))[:count])
+
+
+def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image:
+    name, font = str(labels.names[index]), ImageFont.load_default(12)
+    try:
+        image = Image.fromarray(source.pixels(name))
+    except InputError:  # it is among the problems
+        image = Image.new("RGB", (TILE, TILE), "grey")
+    image = ImageOps.contain(image, (TILE, TILE)) if min(image.size) * TILE >= max(image.size) else image
+    pen, rows = ImageDraw.Draw(image), labels.rows(index)
+    corners = labels.corners[rows] * np.tile(np.array(image.size) / labels.sizes[index], 2)
+    for box, class_id in zip(corners.tolist(), labels.class_ids[rows], strict=True):
+        pen.rectangle(box, outline=_colour(class_id), width=2)
+    marks = np.where(labels.crowd[rows], " (crowd)", np.where(labels.difficult[rows], " (difficult)", ""))
+    for box, class_id, mark in zip(corners.tolist(), labels.class_ids[rows], marks, strict=True):
+        text = " ".join(labels.classes[class_id].split()) + mark
+        width = pen.textlength(text, font) + 4
+        left, top = max(0, min(box[0], image.width - width)), box[1] - TAG if box[1] >= TAG else box[1]
+        pen.rectangle((left, top, left + width, top + TAG), fill=_colour(class_id))
+        pen.text((left + 2, top), text, "black", font)
+    tile = Image.new("RGB", (TILE, image.height + CAPTION), "white")
+    tile.paste(image, (0, CAPTION))
+    file = name.rpartition("/")[2].encode(errors="replace").decode()
+    ImageDraw.Draw(tile).text((0, 3), f"{split}: {file if len(file) <= 44 else file[:41] + '...'}", "black", font)
+    return tile
+
+
+def _colour(class_id: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep neighbours' hues apart, however many classes there are."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.14 + class_id * 0.618034) % 1, 0.65, 1))

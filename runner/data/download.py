@@ -1,0 +1,151 @@
+"""Turn an archive, at a URL or on disk, into a folder of the user's cache, once.
+
+A set lies in `sets/<the archive's SHA-256>` and appears there by one rename, so a folder that exists is whole.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+import requests
+from humanize import naturalsize
+from rich import progress
+from rich.console import Console
+
+from runner import InputError
+from runner.config.secrets import redact
+from runner.data import archives
+from runner.resources import cache_folder
+from runner.system.atomic import write_text
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = (15, 60)  # seconds to connect, and of silence
+CHUNK = 1 << 16  # bytes
+
+
+def unpacked(archive: str | Path, sha256: str | None) -> Path:
+    """The folder of an archive that is given as a URL or as a path."""
+    shown: str = redact(str(archive))  # a run's stored config has the masked URL, and must find the same folder
+    if isinstance(archive, Path):
+        stat = archive.stat()
+        origin = f"{archive.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    elif archive.lower().startswith(("http://", "https://")):
+        origin = shown
+    else:
+        raise InputError(f"data/root {shown}: only http and https are fetched. Download it, and give its path.")
+    key = hashlib.sha256(os.fsencode(origin)).hexdigest()[:32]
+    cache = cache_folder()
+    pointer, work = cache / "fetched" / key, cache / "fetched" / f"{key}.partial"
+
+    def ready() -> Path | None:
+        known = pointer.read_text().strip() if pointer.is_file() else None
+        if isinstance(archive, Path) and known:
+            _verify(shown, known, sha256)
+        digest = known if isinstance(archive, Path) else sha256 or known
+        return cache / "sets" / digest if digest and (cache / "sets" / digest).is_dir() else None
+
+    try:
+        if folder := ready():
+            return folder
+        pointer.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(pointer.with_suffix(".lock"), shown):
+            if folder := ready():
+                return folder
+            shutil.rmtree(work, ignore_errors=True)  # what a killed process left
+            work.mkdir()
+            try:
+                folder = _install(archive, shown, sha256, work, cache / "sets")
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+            write_text(pointer, folder.name)
+            return folder
+    except OSError as error:
+        raise InputError(f"Cannot keep {shown} in {cache}: {error}. Set RUNNER_CACHE to another folder.") from None
+
+
+def _install(archive: str | Path, shown: str, sha256: str | None, work: Path, sets: Path) -> Path:
+    if isinstance(archive, str):
+        _download(archive, shown, work / "archive")
+        archive = work / "archive"
+    _within_limit(shown, archive.stat().st_size)
+    with archive.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    _verify(shown, digest, sha256)
+    folder = sets / digest
+    if not folder.is_dir():
+        with _bar("Unpacking", None) as advance:
+            archives.unpack(archive, work / "set", shown, advance)
+        sets.mkdir(exist_ok=True)
+        try:
+            (work / "set").rename(folder)
+        except OSError:
+            if not folder.is_dir():  # else the same archive has just come from another address
+                raise
+    log.info("%s is unpacked in %s; its data/sha256 is %s", shown, folder, digest)
+    return folder
+
+
+def _download(url: str, shown: str, target: Path) -> None:
+    log.info("Fetching %s", shown)
+    try:
+        with requests.get(url, stream=True, timeout=TIMEOUT, headers={"Accept-Encoding": "identity"}) as response:
+            if not response.ok:
+                raise InputError(f"Cannot fetch {shown}: {response.status_code} {response.reason}. Check the address.")
+            length = response.headers.get("Content-Length", "")
+            total = int(length) if length.isdecimal() else None
+            _within_limit(shown, total or 0)
+            with target.open("wb") as file, _bar("Fetching", total) as advance:
+                for chunk in response.iter_content(CHUNK):
+                    advance(file.write(chunk))
+                    _within_limit(shown, file.tell())
+    except requests.RequestException as error:
+        causes = {
+            requests.exceptions.SSLError: "its certificate is not trusted",
+            requests.exceptions.ChunkedEncodingError: "the download was cut short",
+            requests.Timeout: "the server does not answer",
+            requests.ConnectionError: "the connection failed",
+        }
+        cause = next((text for kind, text in causes.items() if isinstance(error, kind)), redact(str(error)))
+        raise InputError(f"Cannot fetch {shown}: {cause}. Try again, or download it and give its path.") from None
+
+
+def _within_limit(shown: str, size: int) -> None:
+    if size > archives.MAX_BYTES:
+        raise InputError(f"{shown} is over the limit of {naturalsize(archives.MAX_BYTES)}. {archives.BY_HAND}")
+
+
+def _verify(shown: str, digest: str, wanted: str | None) -> None:
+    if wanted not in (None, digest):
+        raise InputError(f"{shown} has the SHA-256 {digest}, not {wanted}. Check the archive and data/sha256.")
+
+
+@contextlib.contextmanager
+def _locked(path: Path, shown: str) -> Iterator[None]:
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        log.info("Waiting for another process that is fetching %s", shown)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    console = Console(stderr=True)
+    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress(
+        title, progress.BarColumn(), *columns, console=console, transient=True, disable=not console.is_terminal
+    )
+    with bar:
+        task = bar.add_task(title, total=total)
+        yield lambda size: bar.advance(task, size)

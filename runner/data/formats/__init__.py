@@ -1,0 +1,1 @@
+"""Readers of label formats, and the rules that divide a data set into splits."""

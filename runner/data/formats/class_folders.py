@@ -1,0 +1,173 @@
+"""A folder of images for each class, with or without `train`, `val` and `test` folders above them."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from runner import InputError
+from runner.data.formats.files import Disk
+from runner.data.formats.splits import WORDS, divide
+from runner.data.formats.validate import report
+from runner.data.images import SUFFIXES
+from runner.data.labels import Photos, digest, size_or_fault
+from runner.data.section import SPLITS, FolderData
+from runner.errors import abridge, suggest
+
+CLUTTER = ("thumbs.db", "desktop.ini")  # Windows leaves these among pictures
+
+Classes = dict[str, list[str]]
+"""For each class, the paths of its images from the root."""
+
+
+class Listing(NamedTuple):
+    splits: dict[str, Classes]  # only those with images
+    notes: list[str]
+
+
+def list_images(data: FolderData) -> Listing:
+    """Opens no image, so that one which is damaged moves no other to another split."""
+    root, disk = data.root, Disk()
+    if not root.is_dir():
+        raise InputError(f"data/root {root} is no folder. Give the one with the class folders: -m data/root=PATH.")
+    notes: list[str] = []
+    homes = _split_folders(disk, root)
+    if homes and (unused := [name for name in disk.folder(root).folders if root / name not in homes.values()]):
+        notes.append(f"no split uses {abridge(unused)}; a split is train, val or test, with class folders inside")
+    splits = {split: _classes(disk, root, home, notes) for split, home in (homes or {"train": root}).items()}
+    if not any(splits.values()):
+        raise InputError(
+            f"data/root {root} has no class folders with images ({' '.join(SUFFIXES)}). "
+            "Put each class's images in a folder of its name, as in ROOT/cat/1.jpg."
+        )
+    if "train" in splits and "val" not in splits:
+        test_share = 0 if "test" in splits else data.test_share
+        parts = _divided(splits["train"], test_share, data.val_share)
+        splits = {split: classes for split, classes in splits.items() if split != "train"} | parts
+        counts = [f"{sum(map(len, parts[split].values()))} as {split}" for split in ("test", "val") if split in parts]
+        if counts:
+            notes.append(
+                f"there is no validation split, so images are held out: {' and '.join(counts)}, "
+                "from every class alike, chosen by file name and the same every time"
+            )
+    return Listing(splits, notes)
+
+
+def find_classes(data: FolderData) -> list[str]:
+    found = list_images(data).splits.get("train")
+    if not found:
+        raise InputError(f"data/root {data.root} has no images to train on. Add a train folder, or hold out fewer.")
+    for name in data.classes:
+        if name not in found:
+            raise InputError(
+                f"data/classes names {name}, of which {data.root} has no training image. {suggest(name, found)}"
+            )
+    classes = list(data.classes or sorted(found))
+    if len(classes) < 2:
+        raise InputError(
+            f"There is only the class {classes[0]} in {'data/classes' if data.classes else data.root}. "
+            "Give two or more; data/root is the folder right above the class folders."
+        )
+    return classes
+
+
+class ClassFolders:
+    """The splits, with images numbered by `classes`. Touches the data only when a split is asked for."""
+
+    def __init__(self, data: FolderData, classes: Sequence[str] | None) -> None:
+        """With no `classes`, each split has those that it holds, as far as `data/classes` allows."""
+        self.data, self._classes = data, classes
+        self._photos: dict[str, Photos | None] = {}
+
+    @functools.cached_property
+    def _splits(self) -> dict[str, Classes]:
+        listing = list_images(self.data)
+        report(self.data.root, tuple(listing.notes))
+        return listing.splits
+
+    def classes(self, split: str) -> Sequence[str]:
+        return self._classes or self.data.classes or sorted(self._splits.get(split, ()))
+
+    def photos(self, split: str) -> Photos | None:
+        if split not in self._photos:
+            self._photos[split] = self._read(split) if split in self._splits else None
+        return self._photos[split]
+
+    def fingerprint(self, split: str) -> str | None:
+        if (photos := self.photos(split)) is None:
+            return None
+        classes = self.classes(split)
+        return digest((classes[label], *photos.identity(i)) for i, label in enumerate(photos.class_ids))
+
+    def _read(self, split: str) -> Photos:
+        root, found = self.data.root, self._splits[split]
+        ids = {name: i for i, name in enumerate(self.classes(split))}
+        unknown = [name for name in found if name not in ids]
+        if len(unknown) == len(found):
+            raise InputError(
+                f"The {split} split of {root} has only {abridge(unknown)}, and the model knows {abridge(ids)}. "
+                "Use data of those classes, or finetune with --ignore 'head.*'."
+            )
+        problems, names, sizes, labels = [], [], [], []
+        if unknown and not self.data.classes:
+            problems.append(f"left {abridge(unknown)} out of {split}, as the model has no such class")
+        for class_name in sorted(found.keys() & ids.keys()):
+            for name in found[class_name]:
+                if isinstance(outcome := size_or_fault(root / name), str):
+                    problems.append(f"{name}: {outcome}")
+                else:
+                    names.append(name)
+                    sizes.append(outcome)
+                    labels.append(ids[class_name])
+        if not names:
+            raise InputError(f"No {split} image of {root} can be used: {abridge(problems, 2)}. Replace them.")
+        report(root, tuple(problems))
+        return Photos.of(root, names, sizes, labels)
+
+
+def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:
+    """A folder with no class folders inside is no split: `train` may be a class, beside `bus`."""
+    homes: dict[str, Path] = {}
+    for name in disk.folder(root).folders:
+        split = next((split for split in SPLITS if re.fullmatch(WORDS[split], name, re.IGNORECASE)), None)
+        if split and any(folder.having(SUFFIXES) for folder in disk.walk(root / name)[1:]):
+            if split in homes:
+                raise InputError(
+                    f"{root} has both {homes[split].name} and {name} for {split}. Merge them, or move one."
+                )
+            homes[split] = root / name
+    return homes
+
+
+def _classes(disk: Disk, root: Path, home: Path, notes: list[str]) -> Classes:
+    classes: Classes = {}
+    if loose := disk.folder(home).having(SUFFIXES):
+        notes.append(f"left out {abridge(_from(root, home / name) for name in loose)}, which no class folder holds")
+    strays: list[str] = []
+    for class_name in disk.folder(home).folders:
+        names: list[str] = []
+        for folder in disk.walk(home / class_name):
+            pictures, prefix = folder.having(SUFFIXES), _from(root, folder.path)
+            names += (f"{prefix}/{name}" for name in pictures)
+            others = {path.name for path in folder.path.glob("[!.]*")} - {*pictures, *folder.folders, "__MACOSX"}
+            strays += (f"{prefix}/{name}" for name in sorted(others) if name.lower() not in CLUTTER)
+        if names:
+            classes[class_name] = sorted(names)
+        else:
+            notes.append(f"{_from(root, home / class_name)} holds no images, so it is no class")
+    if strays:
+        notes.append(f"left out {abridge(strays)}, as images end in one of {' '.join(SUFFIXES)}")
+    return classes
+
+
+def _divided(classes: Classes, test_share: float, val_share: float) -> dict[str, Classes]:
+    splits: dict[str, Classes] = {}
+    for class_name, names in classes.items():
+        for name, split in zip(names, divide(names, test_share, val_share), strict=True):
+            splits.setdefault(split, {}).setdefault(class_name, []).append(name)
+    return splits
+
+
+def _from(root: Path, path: Path) -> str:
+    return path.relative_to(root).as_posix()

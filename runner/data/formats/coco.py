@@ -1,0 +1,277 @@
+"""COCO JSON: one file for each part, beside its images or in `annotations/`."""
+
+import json
+import math
+import mmap
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner import InputError
+from runner.data.formats.files import Disk, File, Folder, locate_images, stem
+from runner.data.formats.splits import Layout, Part, named_parts
+from runner.data.formats.validate import Checker, UnlabelledError
+from runner.data.images import SUFFIXES
+from runner.data.labels import Box, Labels
+from runner.errors import abridge
+
+MAX_BYTES = 4 * 10**9
+GLANCE = 50  # JSON files of a folder that are looked into; where there are more, each describes one image
+FAR_FOLDERS = 50  # that are searched for images which are in none of the usual places
+OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # beside COCO's instances_*
+FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
+_FILLER = re.compile(r"(?<![a-z])(instances|annotations?|coco|result|labels?|(person_)?keypoints|image_info)(?![a-z])")
+
+_USUAL_NAME = re.compile(r".*/(instances_.*|_annotations\.coco)|annotations/(train|val|valid|test)")
+
+
+class Entry(NamedTuple):
+    id: int | str
+    file_name: str
+    size: tuple[float, float] | None
+    boxes: list[Box]
+
+
+class Document(NamedTuple):
+    """One JSON file as it is written."""
+
+    images: list[Entry]
+    category_ids: dict[str, int]
+    problems: list[str]
+
+
+def read_document(path: Path) -> Document:
+    content = _load(path)
+    entries = _entries(_records(content, "images", path), path)
+    annotations = _records(content, "annotations", path) if content.get("annotations") is not None else []
+    if not annotations:
+        raise UnlabelledError(
+            f"{path} lists {len(entries)} image(s) and no annotations, so it can be neither trained on nor scored. "
+            "Give a file with labels; `runner predict` takes unlabelled images."
+        )
+    names = _categories(_records(content, "categories", path), path)
+    uses: Counter[str] = Counter()
+    orphans: defaultdict[str, int] = defaultdict(int)
+    for number, annotation in enumerate(annotations, 1):
+        try:
+            category, image = _key(annotation["category_id"]), _key(annotation["image_id"])
+            if category not in names:
+                raise ValueError(f"the category_id {category}, which is not among the categories")
+            box = _box(annotation, names[category])
+        except (KeyError, ValueError) as error:
+            fault = f"no {error}" if isinstance(error, KeyError) else error
+            which = f"annotation {number} (id {annotation.get('id')})"
+            raise InputError(f"{path}: {which} has {fault}. Correct it, or export the boxes as COCO again.") from None
+        uses[category] += 1
+        if image in entries:
+            entries[image].boxes.append(box)
+        else:
+            orphans[image] += 1
+    problems = [
+        f"left out {n} annotation(s) of image id {i}, which is not among the images" for i, n in orphans.items()
+    ]
+    # Roboflow's unused parent category may share its name with a real one.
+    ids = {names[key]: int(key) for key in sorted(names, key=uses.__getitem__)}
+    if merged := sorted({names[key] for key in uses if ids[names[key]] != int(key)}):
+        problems.append(f"several categories are named {abridge(merged)}; they are read as one class")
+    return Document(list(entries.values()), dict(sorted(ids.items(), key=lambda item: item[1])), problems)
+
+
+@dataclass(frozen=True)
+class CocoPart:
+    top: Path
+    file: Path
+    near: tuple[Path, ...]
+    far: tuple[Path, ...]
+
+    def read(self, disk: Disk) -> Labels:
+        disk.folder(self.file.parent)  # the result depends on it
+        document, checker = read_document(self.file), Checker(self.top, self.file)
+        for problem in document.problems:
+            checker.report(self.file, problem)
+        ids = []
+        for entry, file in zip(document.images, self._images(disk, document, checker), strict=True):
+            if file is None:
+                checker.report(self.file, f"left out {entry.file_name}, as that image was not found")
+            elif checker.add(file, entry.boxes, self.file, entry.size):
+                ids.append(entry.id)
+        return replace(checker.labels(), image_ids=np.array(ids), category_ids=document.category_ids)
+
+    def _images(self, disk: Disk, document: Document, checker: Checker) -> list[File | None]:
+        written = [entry.file_name for entry in document.images]
+        if any(files := locate_images(disk, written, self.near, self.file)) or not written:
+            return files
+        files = locate_images(disk, written, self.far, self.file, ranked=False)
+        if (found := next(filter(None, files), None)) is None:
+            boxes = sum(len(entry.boxes) for entry in document.images)
+            raise UnlabelledError(
+                f"{self.file} has {boxes} boxes in {len(written)} images, but none of these was found, "
+                f"such as {written[0]}. Put them beside it, or in images/."
+            )
+        checker.report(
+            self.file, f"its images are in no usual place, so those in {checker.name(found.folder.path)} are used"
+        )
+        return files
+
+
+def find_coco(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
+    files: list[Path] = []
+    for folder in folders:
+        names = folder.having((".json",))
+        if any(name.startswith("instances_") for name in names):
+            names = [name for name in names if not name.startswith(OTHER_TASKS)]
+        names.sort(key=lambda name: not _FILLER.search(name.lower()))
+        files += sorted(folder.path / name for name in names[:GLANCE] if _looks_like_coco(folder.path / name))
+    return coco_layout(top, files, folders) if files else None
+
+
+def coco_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:
+    pictured = [folder.path for folder in folders if folder.having(SUFFIXES)]
+    parts: list[tuple[Path, Part]] = []
+    for file in files:
+        name = _FILLER.sub("", stem(file.name)).strip("_-. ")
+        homes = [file.parent, *([file.parent.parent] if file.parent != top else [])]
+        own = name or file.parent.name
+        # With a name of its own, a part's folder comes before a folder that all parts might share.
+        below = [f"{own}/images", f"{own}/data", f"images/{own}", own] if name else []
+        near = [home / steps for steps in below for home in homes]
+        near += [file.parent / steps for steps in ("", "images", "data", "JPEGImages")]
+        near += [home / steps for home in homes[1:] for steps in (f"images/{own}", "images", "JPEGImages", "")]
+        far = tuple(path for path in pictured if path not in near)[:FAR_FOLDERS]
+        parts.append((file.parent / name, CocoPart(top, file, tuple(dict.fromkeys(near)), far)))
+    return Layout("coco", top, named_parts(top, parts))
+
+
+def _looks_like_coco(path: Path) -> bool:
+    if _USUAL_NAME.fullmatch(f"{path.parent.name}/{path.stem}".lower()):  # so that a damaged one is not passed over
+        return True
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return bool(re.search(rb'"images"\s*:\s*\[\s*\{', content)) and content.find(b'"file_name"') >= 0
+    except (OSError, ValueError):  # the second: an empty file
+        return False
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**9} GB. Split it, and join the parts.")
+        content = json.loads(path.read_bytes(), object_hook=_without_masks)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as JSON: {error}. Repair it, or export it again as UTF-8.") from None
+    if not isinstance(content, dict) or "images" not in content:
+        raise InputError(f"{path} is not COCO JSON, which has images, annotations and categories. Export it as COCO.")
+    return content
+
+
+def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
+    """Dropped as they are parsed, since they would take most of the memory."""
+    if record.get("bbox"):
+        record.pop("segmentation", None)
+    return record
+
+
+def _records(content: dict[str, Any], key: str, path: Path) -> list[dict[str, Any]]:
+    records = content.get(key)
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise InputError(f'{path} has no list of objects under "{key}". Export it as COCO for object detection.')
+    return records
+
+
+def _entries(images: list[dict[str, Any]], path: Path) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for number, image in enumerate(images, 1):
+        identity, name = image.get("id"), image.get("file_name")
+        if not isinstance(identity, int | float | str) or not isinstance(name, str) or not name:
+            raise InputError(f"{path}: image {number} lacks its id or its file_name. Give it both.")
+        key = _key(identity)
+        if key in entries:
+            raise InputError(f"{path} gives the id {key} to both {entries[key].file_name} and {name}. Change one.")
+        width, height = _number(image.get("width")), _number(image.get("height"))
+        own = key if isinstance(identity, str) or not re.fullmatch(r"-?\d{1,18}", key) else int(key)
+        entries[key] = Entry(own, name, (width, height) if width and height else None, [])
+    return entries
+
+
+def _categories(categories: list[dict[str, Any]], path: Path) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for number, category in enumerate(categories, 1):
+        key, name = _key(category.get("id")), category.get("name")
+        if not re.fullmatch(r"0|-?[1-9]\d{0,17}", key) or not isinstance(name, str | int) or not str(name).strip():
+            raise InputError(f"{path}: category {number} lacks a whole-number id or a name. Give it both.")
+        if names.setdefault(key, str(name).strip()) != str(name).strip():
+            raise InputError(f"{path} gives the category id {key} to both {names[key]} and {name}. Change one.")
+    return names
+
+
+def _box(annotation: dict[str, Any], name: str) -> Box:
+    written = annotation.get("bbox") or _polygon_bounds(annotation.get("segmentation"))
+    values = [n for value in written if (n := _number(value)) is not None] if isinstance(written, list) else []
+    if len(values) != 4 or len(written) != 4:
+        raise ValueError(f"the bbox {str(written)[:80]}, not [x, y, width, height]" if written else "no bbox")
+    crowd = FLAGS.get(_key(annotation.get("iscrowd")).lower())
+    if crowd is None:
+        raise ValueError(f"iscrowd {annotation['iscrowd']!r}, not 0 or 1")
+    x, y, width, height = values
+    return Box(name, (x, y, x + width, y + height), crowd=crowd, area=_number(annotation.get("area")))
+
+
+def _polygon_bounds(polygons: Any) -> list[float]:
+    try:
+        points = np.concatenate([np.array(polygon, float).reshape(-1, 2) for polygon in polygons])
+        return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()]
+    except (TypeError, ValueError):  # none, or a run-length mask
+        return []
+
+
+def _key(identity: Any) -> str:
+    """The same for 7, 7.0 and "7"."""
+    return str(int(identity) if isinstance(identity, float) and identity.is_integer() else identity)
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_coco(labels: Labels) -> dict[str, Any]:
+    """COCO has no `difficult`, so such a box becomes a crowd region, as it does in the COCO scores."""
+    image_ids = labels.image_ids.tolist()
+    corners = labels.corners.astype(np.float64)
+    columns = zip(
+        np.repeat(labels.image_ids, np.diff(labels.starts)).tolist(),
+        labels.class_ids.tolist(),
+        np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1).tolist(),
+        labels.areas.tolist(),
+        (labels.crowd | labels.difficult).tolist(),
+        strict=True,
+    )
+    return {
+        "info": {},  # pycocotools copies this into results, and fails without it
+        "licenses": [],
+        "images": [
+            {"id": image_id, "file_name": name, "width": width, "height": height}
+            for image_id, name, (width, height) in zip(
+                image_ids, labels.names.tolist(), labels.sizes.tolist(), strict=True
+            )
+        ],
+        "annotations": [
+            {
+                "id": number,  # from 1: pycocotools takes a match to 0 for no match
+                "image_id": image_id,
+                "category_id": labels.category_ids[labels.classes[class_id]],
+                "bbox": box,
+                "area": area,
+                "iscrowd": int(crowd),
+            }
+            for number, (image_id, class_id, box, area, crowd) in enumerate(columns, 1)
+        ],
+        "categories": [{"id": number, "name": name} for name, number in labels.category_ids.items()],
+    }

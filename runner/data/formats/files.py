@@ -1,0 +1,185 @@
+"""A data set's files as readers see them: each folder is listed once, and can say whether it has changed."""
+
+import functools
+import hashlib
+import itertools
+import os
+import re
+import unicodedata
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from runner import InputError
+from runner.data.images import SUFFIXES
+
+LABEL_SUFFIXES = (".xml", ".json", ".txt", ".yaml", ".yml", ".data", ".names", ".labels")
+FOREIGN_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".tfrecord", ".parquet", ".mat", ".zip", ".tar", ".gz", ".tgz")
+MAX_FOLDERS = 20_000  # the root might be someone's home
+
+
+class Folder:
+    """The images, label files and folders in one folder, in order of name. One that does not exist is empty."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with os.scandir(path) as found:
+                entries = sorted((e for e in found if not e.name.startswith((".", "__MACOSX"))), key=lambda e: e.name)
+        except PermissionError as error:
+            if path.name != "lost+found":
+                raise InputError(f"Cannot list {path}: {error.strerror}. Allow it, or move it away.") from None
+            entries = []
+        except (OSError, ValueError):  # also a name from a label file that no path can have
+            entries = []
+        self.folders = [entry.name for entry in entries if entry.is_dir()]
+        known = SUFFIXES + LABEL_SUFFIXES + FOREIGN_SUFFIXES
+        self._files = {e.name: e for e in entries if e.name.lower().endswith(known) and e.is_file()}
+        self._stems: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def having(self, suffixes: tuple[str, ...]) -> list[str]:
+        return [name for name in self._files if name.lower().endswith(suffixes)]
+
+    def by_stem(self, suffixes: tuple[str, ...]) -> dict[str, str]:
+        """Of files that differ only in their suffix, the first."""
+        if suffixes not in self._stems:
+            stems = self._stems[suffixes] = {}
+            for name in self.having(suffixes):
+                stems.setdefault(stem(name), name)
+        return self._stems[suffixes]
+
+    def find(self, name: str) -> "File | None":
+        """The file that Windows or macOS would open for `name`, since labels are often made there."""
+        found = name if name in self._files else self._folded.get(_fold(name))
+        return None if found is None else File(self, found)
+
+    def child(self, name: str) -> Path | None:
+        """A folder in this one, whatever its case."""
+        return next((self.path / found for found in self.folders if found.lower() == name), None)
+
+    def size(self, name: str) -> int:
+        return self._files[name].stat().st_size
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """Changes with any file here. The change time catches a copy that kept its size and modification time."""
+        stats = ((name, entry.stat()) for name, entry in self._files.items())
+        facts = [f"{name}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}" for name, stat in stats]
+        return hashlib.sha256("\0".join(facts + self.folders).encode(errors="surrogateescape")).hexdigest()
+
+    @property
+    def changed(self) -> float:
+        """When a file here last changed, in seconds of the epoch."""
+        return max((entry.stat().st_ctime for entry in self._files.values()), default=0.0)
+
+    @functools.cached_property
+    def _folded(self) -> dict[str, str]:
+        return {_fold(name): name for name in self._files}
+
+
+class File(NamedTuple):
+    folder: Folder
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path / self.name
+
+
+class Disk:
+    def __init__(self, watching: bool = False) -> None:
+        """With `watching`, each folder's signature is taken before any of its files can be read."""
+        self.listed: dict[Path, Folder] = {}
+        self.signatures: dict[str, str] = {}
+        self._watching = watching
+
+    def folder(self, path: Path) -> Folder:
+        if (folder := self.listed.get(path)) is None:
+            folder = self.listed[path] = Folder(path)
+            if self._watching:
+                self.signatures[str(path)] = folder.signature
+        return folder
+
+    def walk(self, top: Path) -> list[Folder]:
+        """`top` and every folder below it, shallowest first. Links are followed, unless they lead back up."""
+        found: list[Folder] = []
+        waiting: deque[tuple[Path, tuple[Path, ...]]] = deque([(top, ())])
+        while waiting:
+            path, above = waiting.popleft()
+            real = path.resolve()
+            if any(ancestor.is_relative_to(real) for ancestor in above):
+                continue
+            found.append(self.folder(path))
+            waiting += [(path / name, (*above, real)) for name in found[-1].folders]
+            if len(found) + len(waiting) > MAX_FOLDERS:
+                raise InputError(f"{top} is over the limit of {MAX_FOLDERS:,} folders. Give the data set's own folder.")
+        return found
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).split("\n")]
+
+
+def stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+SAMPLED = 200  # names that decide where the images are
+DEEPEST = 4  # folders at the end of a written path that may still be right
+
+
+def locate_images(
+    disk: Disk, written: Sequence[str], bases: Sequence[Path], origin: Path, ranked: bool = True
+) -> list[File | None]:
+    """The file for each path that `origin` holds, if there is one.
+
+    One rule, a base folder and how much of a path's end to keep, serves all of them. So a missing image is never
+    made up for by its namesake in another split. Of bases that fit equally, the first wins if they are `ranked`.
+    """
+    paths = [_steps(text) for text in written]
+    sample = paths[:: max(1, len(paths) // SAMPLED)]
+    depth = min(DEEPEST, max((len(steps) - 1 for steps in sample), default=0))
+    hits = {}
+    for kept, base in itertools.product((None, *range(depth, -1, -1)), bases):
+        hits[base, kept] = len({file for steps in sample if (file := _find(disk, steps, base, kept))})
+        if ranked and hits[base, kept] == len(sample):
+            break
+    if not any(hits.values()):
+        return [None] * len(paths)
+    base, kept = max(hits, key=hits.__getitem__)
+    if not ranked and (rivals := [other for other in bases if other != base and hits[other, kept] == hits[base, kept]]):
+        raise InputError(f"{origin} fits the images of both {base} and {rivals[0]}. Put it beside its own.")
+    return [_find(disk, steps, base, kept) for steps in paths]
+
+
+def _steps(text: str) -> list[str]:
+    text = re.sub(r"^/data/local-files/\?d=", "", text.replace("\\", "/"))  # Label Studio's local storage
+    steps = [step for step in text.split("/") if step not in ("", ".")]
+    return ["/", *steps] if text.startswith("/") else steps or [""]
+
+
+def _find(disk: Disk, steps: list[str], base: Path, kept: int | None) -> File | None:
+    """`kept` counts folders; None is the path as written."""
+    *folders, name = steps if kept is None else steps[-kept - 1 :]
+    while folders[:1] == [".."]:  # so that the image's name stays a path below the data set's folder
+        base, folders = base.parent, folders[1:]
+    folder = disk.folder(base.joinpath(*folders) if folders else base)
+    return folder.find(name) or folder.find(unquote(name))

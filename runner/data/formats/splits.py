@@ -1,0 +1,173 @@
+"""A data set as it lies on disk: named parts, such as `valid` or `VOC2007/trainval`, of which splits are made."""
+
+import hashlib
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner import InputError
+from runner.data.formats.files import Disk
+from runner.data.labels import Labels
+from runner.data.section import SPLITS
+from runner.errors import abridge, suggest
+
+WHOLE = "all"  # the name of a part that has none of its own
+_SAYS_NOTHING = re.compile(r"annotations?|annots|labels?|xmls?|(jpeg|png)?images?|imgs?", re.IGNORECASE)
+
+
+class Part(Protocol):
+    """A frozen dataclass: its repr and the folders that it asks `disk` for decide all that it reads."""
+
+    def read(self, disk: Disk) -> Labels: ...
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    top: Path  # where the images' names start
+    parts: Mapping[str, Part]
+    classes: tuple[str, ...] = ()  # where one file declares them for the whole set
+    notes: tuple[str, ...] = ()
+
+
+def named_parts(top: Path, parts: Sequence[tuple[Path, Part]]) -> dict[str, Part]:
+    """Each under its path from `top`, less steps such as `images` wherever that keeps the names apart."""
+    paths = [path.relative_to(top) for path, _ in parts]
+    short = ["/".join(step for step in path.parts if not _SAYS_NOTHING.fullmatch(step)) or WHOLE for path in paths]
+    counts = Counter(short)
+    named: dict[str, Part] = {}
+    for name, path, (_, part) in zip(short, paths, parts, strict=True):
+        unique = name if counts[name] == 1 else path.as_posix()
+        named[unique if unique not in named else f"{unique}.{len(named)}"] = part
+    return named
+
+
+HELD_OUT = 0.2
+WORDS = {
+    "trainval": "train[_-]?val(id)?",
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?|eval",
+    "test": "test(ing)?",
+}
+
+
+class Choice(NamedTuple):
+    parts: dict[str, list[str]]  # by split
+    holds_out: bool  # whether `val` is taken from the images of `train`
+    notes: list[str]
+
+
+def choose(layout: Layout, wanted: Mapping[str, Sequence[str]]) -> Choice:
+    """The splits in `wanted`, and the others by their usual names from the parts that are left."""
+    roles = {name: _role(name, loosely=len(layout.parts) > 1) for name in layout.parts}
+    chosen = {split: [_named(layout, roles, name) for name in names] for split, names in wanted.items()}
+    taken = _covered([name for names in chosen.values() for name in names], roles)
+    notes = []
+    for split in SPLITS:
+        if split in chosen:
+            continue
+        for role in (split, "trainval", None) if split == "train" else (split,):
+            if names := [name for name in roles if roles[name] == role and name not in taken]:
+                if role and len({name.rpartition("/")[0] for name in names}) < len(names):
+                    raise InputError(
+                        f"{layout.top} has several parts for {split}: {abridge(names)}. "
+                        f"Choose with -m data/splits={split}={names[0]}, or join them with +."
+                    )
+                if len(names) > 1:
+                    notes.append(f"{split} joins {abridge(names)}; data/splits chooses otherwise")
+                chosen[split] = names
+                taken |= _covered(names, roles)
+                break
+    if not wanted and (unused := [name for name in roles if name not in taken and roles[name] != "trainval"]):
+        notes.append(f"no split uses {abridge(unused)}; data/splits can add that")
+    holds_out = "train" in chosen and "val" not in chosen
+    if holds_out:
+        notes.append(
+            f"there is no validation split, so about {HELD_OUT:.0%} of the training images are held out as val, "
+            "chosen by file name and the same every time"
+        )
+    return Choice(chosen, holds_out, notes)
+
+
+def held_out(labels: Labels) -> NDArray[np.bool_]:
+    """Marks the validation images. Each is judged by its own name, so adding images moves none to the other side."""
+    digests = b"".join(hashlib.sha256(photo(name).encode(errors="replace")).digest()[:4] for name in labels.names)
+    lots = np.frombuffer(digests, ">u4") / 2**32
+    labelled = lots[np.diff(labels.starts) > 0]
+    if len(set(labelled.tolist())) < 2:
+        return np.zeros(len(labels), np.bool_)
+    # In a very small set the line moves, so that each side has objects.
+    line = min(max(HELD_OUT, labelled.min()), np.nextafter(labelled.max(), 0))
+    return np.asarray(lots <= line)
+
+
+def photo(name: str) -> str:
+    """A file's name, or for Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) the name that they share."""
+    return name.rpartition("/")[2].partition(".rf.")[0]
+
+
+def _role(name: str, loosely: bool) -> str | None:
+    """Among several parts `cats_train` is one for training, but a lone `cats_test_v2` is just a project's name."""
+    for step in reversed(name.lower().split("/")):
+        for role, words in WORDS.items():
+            if re.fullmatch(rf"(obj_)?({words})[_-]?(set|data|images|\d+)?", step):
+                return role
+    last = name.lower().rpartition("/")[2]
+    if loosely:
+        return next((role for role, words in WORDS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", last)), None)
+    return None
+
+
+def _named(layout: Layout, roles: Mapping[str, str | None], name: str) -> str:
+    """A part may be named by the end of its path, so that one config suits a folder and an archive around it."""
+    if name in roles:
+        return name
+    above = layout.top.as_posix().lower()
+    found = [part for part in roles if f"{above}/{part.lower()}".endswith(f"/{name.lower()}")]
+    if not found and "/" not in name and name.isalpha() and (role := _role(name, loosely=False)):
+        found = [part for part in roles if roles[part] == role]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"data/splits names {name}, which may be {' or '.join(found[:5])}. Write it out.")
+    raise InputError(f"data/splits names {name}, which is no part of {layout.top}. {suggest(name, roles)}")
+
+
+def _covered(names: Sequence[str], roles: Mapping[str, str | None]) -> set[str]:
+    """The parts, and those beside them that hold the same images: `trainval` is `train` and `val`."""
+    overlapping = {"trainval": ("train", "val"), "train": ("trainval",), "val": ("trainval",)}
+    return set(names) | {
+        other
+        for name in names
+        for other, role in roles.items()
+        if role in overlapping.get(roles[name] or "", ()) and other.rpartition("/")[0] == name.rpartition("/")[0]
+    }
+
+
+def divide(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
+    """The split of each name. `val_share` is of what `test` leaves, and copies of one photo stay together.
+
+    Photos are ranked by a hash and the ranking is cut, so the shares are exact, and a new photo moves at most one
+    other across each cut.
+    """
+    ranked = sorted({photo(name) for name in names}, key=_hash)
+    test = _count(len(ranked), test_share)
+    val = _count(len(ranked) - test, val_share)
+    splits = {name: "test" if i < test else "val" if i < test + val else "train" for i, name in enumerate(ranked)}
+    return [splits[photo(name)] for name in names]
+
+
+def _hash(name: str) -> bytes:
+    return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
+
+
+def _count(total: int, share: float) -> int:
+    """Unless all are asked for, one is left to train on."""
+    return total if share == 1 else min(math.floor(total * share + 0.5), max(total - 1, 0))

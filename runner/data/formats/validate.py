@@ -1,0 +1,137 @@
+"""Hold labels against their images, in the same way for every format: clip, leave out and report."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner import InputError
+from runner.data import images
+from runner.data.formats.files import File, Folder
+from runner.data.labels import Box, Corners, LabelledImage, Labels
+from runner.errors import abridge
+
+log = logging.getLogger(__name__)
+
+
+NOTICEABLE = 10_000  # images, which take some seconds
+SLIGHTLY = 0.05  # of an image's side; clipping more than this, and more than 2 pixels, is reported
+THINNEST = 0.001  # pixels; anything less has no width once it is stored as float32
+
+
+class UnlabelledError(InputError):
+    """A part has images, but nothing says what is in them."""
+
+
+class Checker:
+    """Gathers the images of one part, which is known to the user as `origin`."""
+
+    def __init__(self, top: Path, origin: Path) -> None:
+        self.top, self.origin = top, origin
+        self._images: list[LabelledImage] = []
+        self._problems: list[str] = []
+        self._seen: set[File] = set()
+        self._prefixes: dict[Folder, str] = {}
+
+    def name(self, path: Path) -> str:
+        return (path.relative_to(self.top) if path.is_relative_to(self.top) else path).as_posix()
+
+    def report(self, path: Path, problem: str) -> None:
+        self._problems.append(f"{self.name(path)}: {problem}")
+
+    def has_seen(self, image: File) -> bool:
+        return image in self._seen
+
+    def add(
+        self,
+        image: File,
+        boxes: Sequence[Box],
+        label_file: Path,
+        stated: tuple[float, float] | None = None,
+        in_fractions: bool = False,
+    ) -> bool:
+        """Whether the image was kept. `stated` is its size according to the label file."""
+        if image in self._seen:
+            self.report(label_file, f"left out a repeat of {image.name}")
+            return False
+        self._seen.add(image)
+        if len(self._seen) == NOTICEABLE:
+            log.info("Checking the labels of %s against its images, which is slow only the first time", self.origin)
+        try:
+            header = images.read_header(image.path)
+        except images.UNREADABLE as error:
+            self.report(image.path, f"left out, as it cannot be read ({error})")
+            return False
+        width, height = header.size
+        if in_fractions:
+            boxes = [box._replace(corners=_scaled(box.corners, width, height)) for box in boxes]
+        if stated and stated != header.size:
+            outcome = "its boxes were not rescaled"
+            if _drawn_sideways(boxes, stated, header):
+                boxes = [box._replace(corners=_upright(box.corners, header)) for box in boxes]
+                outcome = "its boxes were turned with it, as its EXIF says"
+            claim = f"states {stated[0]:g}x{stated[1]:g} for an image of {width}x{height}"
+            self.report(label_file, f"{claim} ({image.name}); {outcome}")
+        kept = [inside for box in boxes if (inside := self._clipped(box, header.size, image, label_file, in_fractions))]
+        if image.folder not in self._prefixes:
+            self._prefixes[image.folder] = f"{self.name(image.folder.path)}/".removeprefix("./")
+        name = self._prefixes[image.folder] + image.name
+        self._images.append(LabelledImage(name, image.folder.size(image.name), kept, header.size))
+        return True
+
+    def labels(self) -> Labels:
+        if not self._images:
+            why = abridge(self._problems, 2) or "it names none"
+            raise UnlabelledError(f"No image of {self.origin} can be used: {why}. Each needs its file and its labels.")
+        return Labels.pack(self._images, self._problems)
+
+    def _clipped(
+        self, box: Box, size: tuple[int, int], image: File, label_file: Path, in_fractions: bool
+    ) -> Box | None:
+        (left, top, right, bottom), (width, height) = box.corners, size
+        if not in_fractions and max(box.corners) <= 1 and min(size) > 2:
+            self.report(label_file, f"left out a {box.name} box within the first pixel; write pixels, not fractions")
+            return None
+        if 0 <= left < right - THINNEST < right <= width and 0 <= top < bottom - THINNEST < bottom <= height:
+            return box
+        inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+        what = f"the {box.name} box ({', '.join(f'{value:g}' for value in box.corners)})"
+        if min(inside[2] - inside[0], inside[3] - inside[1]) <= THINNEST:
+            self.report(label_file, f"left out {what}, which has no area in {image.name}")
+            return None
+        if any(abs(a - b) > max(2, SLIGHTLY * side) for a, b, side in zip(box.corners, inside, size * 2, strict=True)):
+            self.report(label_file, f"clipped {what}, which lies far outside {image.name} ({width}x{height})")
+        return box._replace(corners=inside)
+
+
+def _scaled(corners: Corners, width: int, height: int) -> Corners:
+    return corners[0] * width, corners[1] * height, corners[2] * width, corners[3] * height
+
+
+def _drawn_sideways(boxes: Sequence[Box], stated: tuple[float, float], header: images.Header) -> bool:
+    """Whether the labelling tool ignored EXIF: it states the stored size, and its boxes fit that."""
+    return (
+        header.orientation >= 5
+        and stated == header.size[::-1]
+        and all(box.corners[2] <= stated[0] + 1 and box.corners[3] <= stated[1] + 1 for box in boxes)
+    )
+
+
+def _upright(stored: Corners, header: images.Header) -> Corners:
+    (top, left, bottom, right), (width, height) = stored, header.size
+    if header.orientation in (6, 7):
+        left, right = width - right, width - left
+    if header.orientation in (7, 8):
+        top, bottom = height - bottom, height - top
+    return left, top, right, bottom
+
+
+REPORTED = 20  # problems that are warnings; the rest are logged at debug level
+
+
+@functools.cache  # a command may build its task several times
+def report(where: Path | str, problems: tuple[str, ...], rest: str = "are logged at debug level") -> None:
+    for number, problem in enumerate(problems):
+        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
+    if len(problems) > REPORTED:
+        log.warning("%s has %d more problems, which %s", where, len(problems) - REPORTED, rest)

@@ -1,0 +1,145 @@
+"""An image with its boxes, and the changes of geometry that move both alike."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+Size = tuple[int, int]
+"""Width and height, in pixels."""
+Fit = Literal["stretch", "letterbox"]
+Outline = Literal["ellipse", "rectangle"]
+
+PADDING = 114  # a mid grey
+THINNEST = 2  # input pixels; what a crop leaves of a box must be at least this wide and high
+
+
+@dataclass(frozen=True)
+class Scene:
+    image: Tensor  # uint8 (3, height, width)
+    boxes: Tensor  # float32 (boxes, 4), corners in this image's pixels
+    labels: Tensor  # int64 (boxes,)
+    full_size: Size | None = None  # its file's; the rounded sides of a reduced image have another aspect ratio
+
+    @property
+    def size(self) -> Size:
+        return self.image.shape[2], self.image.shape[1]
+
+
+def placement(image: Size, size: Size, fit: Fit) -> tuple[tuple[int, int], Size]:
+    """Where an image that is not augmented lies in an input of `size`: its (left, top) and its size there."""
+    if fit == "stretch":
+        return (0, 0), size
+    zoom = min(size[0] / image[0], size[1] / image[1])
+    width, height = (max(round(side * zoom), 1) for side in image)
+    return ((size[0] - width) // 2, (size[1] - height) // 2), (width, height)
+
+
+def fit_into(scene: Scene, size: Size, fit: Fit) -> Scene:
+    (left, top), inner = placement(scene.full_size or scene.size, size, fit)
+    scene = stretch(scene, inner)
+    if inner == size:
+        return scene
+    return Scene(_window(scene.image, (-left, -top), size), scene.boxes + torch.tensor([left, top] * 2), scene.labels)
+
+
+def stretch(scene: Scene, size: Size) -> Scene:
+    """Resize, whatever the aspect ratio."""
+    width, height = scene.size
+    if (width, height) == size:
+        return scene
+    image = F.interpolate(scene.image[None], size[::-1], mode="bilinear", antialias=True)[0]
+    return Scene(image, scene.boxes * torch.tensor([size[0] / width, size[1] / height] * 2), scene.labels)
+
+
+def crop(scene: Scene, start: tuple[int, int], size: Size, min_visible: float) -> Scene:
+    """The window of `size` at (left, top), padded where it leaves the image."""
+    whole = scene.boxes - torch.tensor(start * 2)
+    boxes = whole.clamp(min=0).minimum(torch.tensor(size * 2))
+    sides, whole_sides = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
+    keep = (sides.prod(1) >= min_visible * whole_sides.prod(1)) & (sides >= whole_sides.clamp(max=THINNEST)).all(1)
+    return Scene(_window(scene.image, start, size), boxes[keep], scene.labels[keep])
+
+
+def flip(scene: Scene, axis: int) -> Scene:
+    """Mirror x (axis 0) or y (axis 1)."""
+    boxes = scene.boxes.clone()
+    boxes[:, [axis, axis + 2]] = scene.size[axis] - scene.boxes[:, [axis + 2, axis]]
+    return Scene(scene.image.flip(2 - axis), boxes, scene.labels)
+
+
+def transpose(scene: Scene) -> Scene:
+    """Swap x and y."""
+    return Scene(scene.image.transpose(1, 2), scene.boxes[:, [1, 0, 3, 2]], scene.labels)
+
+
+def rotate(scene: Scene, degrees: float, outline: Outline) -> Scene:
+    """Turn anticlockwise about the centre, on a canvas that grows to hold the corners.
+
+    A box does not say where its object's edge is, so the new box fits the `outline` that filled the old one.
+    """
+    picture = Image.fromarray(scene.image.permute(1, 2, 0).numpy())
+    turned = picture.rotate(degrees, Image.Resampling.BILINEAR, expand=True, fillcolor=(PADDING,) * 3)
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    turn = torch.tensor([[cos, -sin], [sin, cos]])  # for row vectors, with y pointing down
+    centres = (scene.boxes[:, :2] + scene.boxes[:, 2:] - torch.tensor(scene.size)) / 2 @ turn
+    centres += torch.tensor(turned.size) / 2
+    halves = (scene.boxes[:, 2:] - scene.boxes[:, :2]) / 2
+    halves = (halves.square() @ turn.square()).sqrt() if outline == "ellipse" else halves @ turn.abs()
+    image = torch.from_numpy(np.array(turned)).permute(2, 0, 1)
+    return Scene(image, torch.cat([centres - halves, centres + halves], 1), scene.labels)
+
+
+def join(scenes: Sequence[Scene], axis: int) -> Scene:
+    """Lay scenes side by side (axis 0) or one under another (axis 1)."""
+    boxes, start = [], torch.zeros(4)
+    for scene in scenes:
+        boxes.append(scene.boxes + start)
+        start[axis::2] += scene.size[axis]
+    image = torch.cat([scene.image for scene in scenes], 2 - axis)
+    return Scene(image, torch.cat(boxes), torch.cat([scene.labels for scene in scenes]))
+
+
+def _window(image: Tensor, start: tuple[int, int], size: Size) -> Tensor:
+    (left, top), (width, height) = start, size
+    return F.pad(image, (-left, left + width - image.shape[2], -top, top + height - image.shape[1]), value=PADDING)
+
+
+def recolour(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
+    """Apply three gains, for each of which 1 changes nothing."""
+    gain = brightness * contrast
+    mean = int(image.numpy().sum()) / image.numel()  # an integer sum does not depend on the number of threads
+    pixels = image.float()
+    grey = (pixels[0] + pixels[1] + pixels[2]) * (gain * (1 - saturation) / 3) + brightness * (1 - contrast) * mean
+    return _as_bytes(pixels.mul_(gain * saturation).add_(grey))
+
+
+def shift_hue(image: Tensor, turns: float) -> Tensor:
+    """Rotate colours about the grey axis, which is far quicker than going through HSV. 1/3 takes red to green."""
+    own, previous, following = ((1 + 2 * math.cos(math.tau * (turns - i / 3))) / 3 for i in range(3))
+    pixels = image.contiguous().float()
+    mixed = (pixels * own).add_(pixels.roll(1, 0), alpha=previous).add_(pixels.roll(-1, 0), alpha=following)
+    return _as_bytes(mixed)
+
+
+def blur(image: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur, with its standard deviation in pixels."""
+    reach = math.ceil(3 * sigma)
+    weights = (-0.5 * (torch.arange(-reach, reach + 1) / sigma).square()).softmax(0).tolist()
+    pixels = F.pad(image.contiguous().float(), (reach,) * 4, mode="replicate")
+    for axis in (1, 2):  # sums of shifted views: a convolution would compile a kernel for each size
+        views = [pixels.narrow(axis, start, image.shape[axis]) for start in range(len(weights))]
+        pixels = torch.zeros_like(views[0])
+        for view, weight in zip(views, weights, strict=True):
+            pixels.add_(view, alpha=weight)
+    return _as_bytes(pixels)
+
+
+def _as_bytes(pixels: Tensor) -> Tensor:
+    return pixels.round_().clamp_(0, 255).to(torch.uint8)

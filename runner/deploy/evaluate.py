@@ -1,0 +1,51 @@
+"""`runner eval`: score a trained task on a split, and record that on its run."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from runner.engine.evaluation import Evaluator
+from runner.engine.serialization import as_json
+from runner.engine.trained import Trained
+from runner.errors import abridge
+from runner.store import evaluations, lock
+from runner.store.directory import RunDirectory, save_pictures
+from runner.store.mlflow import mirror
+from runner.store.mlflow.target import choose_sync_target
+from runner.system import atomic
+
+log = logging.getLogger(__name__)
+
+
+def assess(trained: Trained, split_name: str, predictions: Path | None) -> dict[str, Any]:
+    config, step = trained.recipe.config, trained.state["step"]
+    split = trained.open(split_name, "evaluation_dataset")
+    evaluator = Evaluator(trained.task, split, config, trained.placed())
+    evaluation = evaluator.evaluate()
+    assert evaluation
+    result = {"split": split_name, "step": step, "metrics": as_json(evaluation.scores)}
+    if predictions:
+        atomic.write_text(predictions, json.dumps(as_json(trained.task.results(evaluation.records, split_name))))
+    if trained.run and trained.altered:
+        log.info("This evaluation is not recorded on the run, because it changes %s.", abridge(sorted(trained.altered)))
+    elif trained.run:
+        try:
+            # An evaluation that training still owes is training's to put in the journal.
+            owed = split_name == "val" and trained.state.get("owes_evaluation")
+            evaluations.record(trained.run, result, in_journal=not owed)
+            if config.log.images and split_name != "val":
+                pictures = trained.task.draw_scores(evaluation.records)
+                save_pictures(trained.run, step, {f"{split_name}_{name}": image for name, image in pictures.items()})
+            _copy_to_mlflow(trained.run)
+        except OSError as error:
+            log.warning("This evaluation is not recorded on the run: %s.", error.strerror)
+    return result
+
+
+def _copy_to_mlflow(run: RunDirectory) -> None:
+    """Only for a run that is there already, and that has no mirror of its own at work."""
+    record = run.read()
+    target = choose_sync_target(run, record)
+    if run.delivery().get("target", "") == target.public_uri and not lock.is_held(run.path):
+        mirror.catch_up(run, record, target)

@@ -1,0 +1,128 @@
+"""Write a trained task as safetensors, and as an ONNX graph that onnxruntime is seen to run alike."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from runner import logs
+from runner.engine.loading.datasets import open_split
+from runner.engine.serialization import as_json
+from runner.engine.task import Graph
+from runner.engine.trained import Trained
+from runner.errors import InputError, RunnerError
+from runner.system import atomic
+
+log = logging.getLogger(__name__)
+
+OPSET = 18
+TOLERANCE = 1e-3
+CHECKED_SAMPLES = 4
+
+
+def to_safetensors(trained: Trained, path: Path) -> dict[str, Any]:
+    weights = trained.task.state_dict()
+    # The format allows neither shared memory nor strides.
+    tensors = {name: value.contiguous().clone() for name, value in weights.items() if isinstance(value, Tensor)}
+    with atomic.replacing(path) as file:
+        file.write(safetensors.torch.save(tensors, _metadata(trained) | {"format": "pt"}))
+    return {"format": "safetensors", "path": path, "tensors": len(tensors)}
+
+
+def to_onnx(trained: Trained, path: Path) -> dict[str, Any]:
+    """Nothing is written unless onnxruntime agrees with torch."""
+    try:
+        import onnx
+        import onnxruntime
+    except ImportError:
+        raise InputError(
+            "ONNX needs the `onnx` extra. Install it, or only its packages: pip install onnx onnxruntime"
+        ) from None
+    if (graph := trained.task.graph()) is None:
+        raise InputError(f"{type(trained.task).__name__} has no `graph` method, so only --format safetensors works.")
+    model = onnx.load_from_string(_trace(graph))
+    onnx.helper.set_model_props(model, _metadata(trained))
+    content = model.SerializeToString()
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    errors = []
+    for probe in _probes(trained, graph):
+        with torch.no_grad():
+            expected = graph.module(*probe)
+        actual = session.run(None, {name: value.numpy() for name, value in zip(graph.example, probe, strict=True)})
+        errors.append(
+            graph.errors([expected] if isinstance(expected, Tensor) else expected, list(map(torch.tensor, actual)))
+        )
+    found = torch.cat(errors)
+    worst = float(found.max()) if len(found) else None
+    if worst is None:
+        log.warning("onnxruntime runs the graph, but it is unchecked: neither it nor torch gave any output to compare.")
+    elif not worst <= TOLERANCE:
+        raise RunnerError(
+            f"onnxruntime differs from torch by {worst:.3g}, over the limit of {TOLERANCE}. {path} was not written."
+        )
+    with atomic.replacing(path) as file:
+        file.write(content)
+    return {
+        "format": "onnx",
+        "path": path,
+        "inputs_checked": len(errors),
+        "values_compared": len(found),
+        "largest_error": worst,
+    }
+
+
+def _trace(graph: Graph) -> bytes:
+    buffer = io.BytesIO()
+    # The tracing exporter, because torchvision's detectors and NMS are written for it.
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            graph.module.eval(),
+            tuple(graph.example.values()),
+            buffer,  # type: ignore[arg-type]
+            input_names=list(graph.example),
+            output_names=list(graph.outputs),
+            dynamic_axes={name: {0: axis} for name, axis in graph.varying.items()},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    return buffer.getvalue()
+
+
+def _probes(trained: Trained, graph: Graph) -> Iterator[Sequence[Tensor]]:
+    """The traced input and, where the data is at hand, others: a trace can freeze what should depend on the input."""
+    yield list(graph.example.values())
+    if graph.from_batch is None:
+        return
+    try:
+        with logs.muted(logging.WARNING):
+            split = open_split(trained.task, "val", trained.recipe.config.train.seed)
+    except (InputError, OSError):
+        log.warning("The validation data is not at hand, so the graph is checked on a generated input only.")
+        return
+    if split:
+        for index in range(min(split.size, CHECKED_SAMPLES)):
+            yield graph.from_batch(trained.task.collate([split.dataset[index]], None))
+
+
+def _metadata(trained: Trained) -> dict[str, str]:
+    state = trained.state
+    config = trained.recipe.config
+    sections = {name: keys for name, keys in config.values.items() if name == "task" or name in config.own}
+    described = {"config": sections, "info": state["info"], "scores": state.get("scores") or {}}
+    if "classes" in state["info"]:
+        described["classes"] = state["info"]["classes"]
+    return {"run": state["id"], "step": str(state["step"])} | {
+        key: json.dumps(as_json(v)) for key, v in described.items()
+    }

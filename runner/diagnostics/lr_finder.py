@@ -1,0 +1,95 @@
+"""`runner lr-find`: raise the learning rate step by step on a spare copy of the task, and see where the loss turns."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.charts import new_figure, render
+from runner.engine.devices import kernels, place
+from runner.engine.distributed.group import ALONE
+from runner.engine.job import Materials
+from runner.engine.loading.loader import Fetcher, loading
+from runner.engine.loading.sampler import training_orders
+from runner.engine.losses import final_weights
+from runner.engine.resolve import Recipe, missing_paths_explained
+from runner.engine.step import NonFiniteError, Stepper
+from runner.engine.timeline import Timeline
+from runner.errors import InputError, RunFailedError
+from runner.system import atomic
+
+SMOOTHING = 0.9
+DIVERGED = 4.0  # times the lowest smoothed loss
+SETTLING = 5  # first steps, in which the smoothed loss is still one batch's luck
+MARGIN = 10  # where the loss is lowest, the rate is already about to diverge
+
+
+@dataclass(frozen=True)
+class Sweep:
+    rates: list[float]
+    losses: list[float]
+    smoothed: list[float]
+    diverged: bool
+
+    @property
+    def suggestion(self) -> float | None:
+        """None if the loss never fell."""
+        lowest = min(range(SETTLING, len(self.rates)), key=self.smoothed.__getitem__, default=SETTLING)
+        return float(f"{max(self.rates[lowest] / MARGIN, self.rates[0]):.2g}") if lowest > SETTLING else None
+
+
+def sweep(recipe: Recipe, least: float, most: float, steps: int) -> Sweep:
+    """On one device, with the run's global batch, first weights and sample order. Named groups keep their ratios."""
+    config = recipe.config
+    if config.finetune.source:
+        raise InputError("lr-find starts from a task's own first weights, not a finetune's. Remove [finetune].")
+    if not (least < most and config.optim.lr):
+        raise InputError("lr-find needs --min-lr below --max-lr, and an optim/lr above 0.")
+    placement = place(config.system, config.train.precision)
+    pieces = config.train.accumulate * placement.processes
+    train = config.train.model_copy(update={"steps": steps, "epochs": None, "accumulate": pieces})
+    recipe = dataclasses.replace(recipe, config=dataclasses.replace(config, train=train, loss=final_weights(config)))
+    with missing_paths_explained(config):
+        materials = Materials.of(recipe, recipe.describe())
+    materials.load_pretrained()
+    task, timeline = materials.task, Timeline.of(train, materials.train.size)
+    stepper = Stepper(task, recipe, timeline, placement, ALONE)
+    rates = [least * math.pow(most / least, step / (steps - 1)) for step in range(steps)]
+    stepper.rate_factor = lambda step: rates[step] / config.optim.lr
+
+    losses: list[float] = []
+    smoothed: list[float] = []
+    fetcher, orders = Fetcher(materials.train, task.collate, train.seed), training_orders(timeline, 0, ALONE, task)
+    with kernels(config.system.deterministic), loading(fetcher, orders, placement.workers, False) as stream:
+        mean = 0.0
+        for step, batch in enumerate(stream):
+            task.progress = timeline.progress(step)
+            try:
+                losses.append(stepper.step(batch, step)["loss"])
+            except NonFiniteError as error:
+                if step == 0:
+                    raise RunFailedError(f"In the first step {error}, so no rate can help. Check the data.") from None
+                break
+            mean = SMOOTHING * mean + (1 - SMOOTHING) * losses[-1]
+            smoothed.append(mean / (1 - SMOOTHING ** (step + 1)))
+            lowest = min(smoothed[SETTLING:], default=math.inf)
+            # Measured from the lowest point, since a loss may be negative or fall to nearly 0.
+            if smoothed[-1] - lowest > max((DIVERGED - 1) * abs(lowest), abs(smoothed[0] - lowest)):
+                break
+    return Sweep(rates[: len(losses)], losses, smoothed, diverged=len(losses) < steps)
+
+
+def plot(found: Sweep, path: Path) -> None:
+    figure = new_figure(7, 4.5)
+    axes = figure.subplots()
+    axes.plot(found.rates, found.losses, color="0.8", label="each batch")
+    axes.plot(found.rates, found.smoothed, color="C0", label="smoothed")
+    if found.suggestion:
+        axes.axvline(found.suggestion, color="C3", linestyle="--", label=f"suggested: {found.suggestion:g}")
+    low, first = min(found.losses), max(found.smoothed[:SETTLING])
+    span = (first - low) or 1.0
+    axes.set(xscale="log", xlabel="learning rate", ylabel="loss", ylim=(low - 0.05 * span, first + 0.6 * span))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with atomic.replacing(path) as file:
+        render(figure).save(file, "PNG")

@@ -1,0 +1,132 @@
+"""Run a dumped step again, and find where it first stops being finite."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from runner.config.settings import Settings
+from runner.engine import seeding
+from runner.engine.devices import to_device
+from runner.engine.loading.datasets import open_split
+from runner.engine.loading.loader import Fetcher
+from runner.engine.loading.sampler import Order
+from runner.engine.losses import as_terms, weighted_sum
+from runner.engine.optim.freezing import train_mode
+from runner.engine.trained import Trained, rebuild
+from runner.errors import InputError
+from runner.store.directory import RunDirectory
+
+TASK_ITSELF = "(the task's own forward)"
+
+
+@dataclass
+class Finding:
+    step: int
+    error: str
+    """What the run failed with."""
+    lr: float
+    samples: list[int] = field(default_factory=list)
+    terms: dict[str, float] = field(default_factory=dict)
+    kind: str | None = None
+    """`output` or `gradient`; None if everything was finite this time."""
+    module: str | None = None
+    operation: str | None = None
+    bad_batch: bool = False
+    """The batch itself holds a NaN or an infinity."""
+
+
+def replay(run: RunDirectory, settings: Settings) -> Finding:
+    """An error that the step raises again is passed on, with its traceback."""
+    if not run.dump_file.exists():
+        raise InputError(f"Run {run.path.name} has no dump to replay. Only a step that fails leaves one.")
+    trained = rebuild(run.dump_file, run, settings)
+    task, state, config = trained.task, trained.state, trained.recipe.config
+    placement = trained.placed()
+    device = placement.device(0)
+    train_mode(task, config.train.freeze)
+    finding, tracer, rank = Finding(state["step"] + 1, state["error"], state["lr"]), Tracer(task), None
+    for piece in state["pieces"]:
+        batch = piece["batch"] if piece["exact"] else _load_again(trained, piece["indices"])
+        if piece["rank"] != rank:
+            rank = piece["rank"]
+            task.load_state_dict(state["model"])
+            seeding.seed_all(config.train.seed, "step", state["step"], rank, device=device)
+        finding.samples, finding.bad_batch = piece["indices"], not _is_finite(piece["batch"])
+        tracer.reset()
+        with placement.autocast():
+            terms = as_terms(task(to_device(batch, device)))
+            loss = weighted_sum(terms, state["loss_weights"])
+        finding.terms = {name: term.item() for name, term in terms.items()}
+        if not loss.isfinite():
+            finding.kind, finding.module = "output", tracer.first_output or TASK_ITSELF
+            break
+        loss.backward()
+        if tracer.first_gradient:
+            finding.kind, (finding.module, finding.operation) = "gradient", tracer.first_gradient
+            break
+    return finding
+
+
+class Tracer:
+    """Watches each module's output, and each operation of the backward pass on behalf of the module that made it."""
+
+    def __init__(self, task: nn.Module) -> None:
+        self.reset()
+        for name, module in task.named_modules():
+            module.register_forward_pre_hook(functools.partial(self._enter, name or TASK_ITSELF))
+            module.register_forward_hook(self._leave)
+
+    def reset(self) -> None:
+        self.first_output: str | None = None
+        self.first_gradient: tuple[str, str] | None = None
+        self._inside: list[str] = []
+        self._claimed: set[Any] = set()
+
+    def _enter(self, name: str, module: nn.Module, arguments: Any) -> None:
+        if self._inside:
+            self._claim(arguments)  # what computed them belongs to the caller
+        self._inside.append(name)
+
+    def _leave(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        if self.first_output is None and not _is_finite(output):
+            self.first_output = self._inside[-1]
+        self._claim(output)
+        self._inside.pop()
+
+    def _claim(self, values: Any) -> None:
+        waiting: list[Any] = [tensor.grad_fn for tensor in _tensors(values)]
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node not in self._claimed:
+                self._claimed.add(node)
+                node.register_hook(functools.partial(self._check_gradient, self._inside[-1], node.name()))
+                waiting += [following for following, _ in node.next_functions]
+
+    def _check_gradient(self, module: str, operation: str, produced: Any, received: Any) -> None:
+        if self.first_gradient is None and not _is_finite(produced):
+            self.first_gradient = module, operation
+
+
+def _load_again(trained: Trained, indices: list[int]) -> Any:
+    seed, progress = trained.recipe.config.train.seed, trained.task.progress
+    split = open_split(trained.task, "train", seed)
+    assert split
+    with torch.random.fork_rng([]):  # an earlier piece of this step has advanced the generator, and so it stays
+        return (
+            Fetcher(split, trained.task.collate, seed)
+            .fetch(Order(progress.step, progress.epoch, [(indices, 1)]))[0]
+            .batch
+        )
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+
+
+def _is_finite(values: Any) -> bool:
+    return all(tensor.to_dense().isfinite().all() for tensor in _tensors(values))

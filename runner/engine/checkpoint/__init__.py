@@ -1,0 +1,1 @@
+"""Save, load and recover the state of a run."""

@@ -1,0 +1,101 @@
+"""Checkpoint files: dicts that `torch.load(weights_only=True)` opens."""
+
+import copy
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from runner.engine.task import Task
+from runner.errors import InputError
+from runner.store.record import FORMAT, Best, Record, check_format
+from runner.system import atomic
+
+State = dict[str, Any]
+
+
+class DamagedError(InputError):
+    """A checkpoint that is cut short, corrupt or absent."""
+
+
+def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    with atomic.replacing(path) as file:
+        watched = _Watched(file)
+        try:
+            torch.save({"format": FORMAT, **state}, watched)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            raise watched.error or error from None
+
+
+def load_checkpoint(path: Path, verify: bool = True) -> State:
+    """torch.load would not notice a changed byte inside a tensor, so the archive's checksums are tested first."""
+    try:
+        if verify:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise ValueError("a checksum is wrong")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        number = int(state["format"])
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        reason = "it does not exist" if isinstance(error, FileNotFoundError) else str(error).partition("\n")[0][:100]
+        raise DamagedError(f"{path} cannot be opened ({reason}).") from None
+    check_format(number, path)
+    return dict(state)
+
+
+def live_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
+    """Enough to rebuild the task and predict, with no data set and no run directory. The tensors are the task's own."""
+    described = {"id": record.id, "config": record.config, "bases": record.bases, "info": info}
+    return {"model": task.state_dict(), "step": step, "progress": vars(task.progress), **described}
+
+
+def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
+    """The same on the CPU, so that it opens anywhere."""
+    state = live_state(record, info, task, step)
+    for name, value in state["model"].items():  # the dict is kept, for the layers' version numbers that it carries
+        if isinstance(value, torch.Tensor):
+            state["model"][name] = value.cpu() if value.is_sparse else value.cpu().contiguous()
+    return state
+
+
+def scored_weights(state: State) -> dict[str, Any]:
+    """The average of the weights, in a run that keeps one."""
+    model: dict[str, Any] = copy.copy(state["model"])
+    model.update(state.get("averaged", {}))
+    return model
+
+
+def save_best(path: Path, state: State, best: Best) -> None:
+    """best.pt: the weights of a checkpoint without its optimizer, and their scores."""
+    kept = {key: state[key] for key in ("step", "progress", "id", "config", "bases", "info")}
+    classes = {"classes": state["info"]["classes"]} if "classes" in state["info"] else {}
+    save_checkpoint(
+        path, {**kept, "model": scored_weights(state), **classes, "scores": best.scores, "best": vars(best)}
+    )
+
+
+class _Watched:
+    """torch turns a failed write into an error about file positions; this keeps the real one, such as a full disk."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.flush = file.flush
+        self.error: OSError | None = None
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def non_finite(model: Mapping[str, Any]) -> set[str]:
+    tensors = {name: value for name, value in model.items() if isinstance(value, torch.Tensor) and not value.is_sparse}
+    # A sum is far quicker, and is finite only if every term is.
+    suspects = [name for name, tensor in tensors.items() if tensor.is_floating_point() and not tensor.sum().isfinite()]
+    return {name for name in suspects if not tensors[name].isfinite().all()}

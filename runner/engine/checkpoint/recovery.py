@@ -1,0 +1,86 @@
+"""Find where a run goes on from, and complete what a kill cut short after its last checkpoint."""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+
+from runner.engine.checkpoint.checkpointer import evaluation_metrics
+from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, save_best
+from runner.errors import InputError
+from runner.store.directory import RunDirectory
+from runner.store.metrics import Journal
+from runner.store.record import Best, Record
+
+log = logging.getLogger(__name__)
+
+
+def recover(directory: RunDirectory, record: Record) -> Path | None:
+    """Bring best.pt, the journal and the record in line with the newest whole checkpoint, and return its path."""
+    path, state = _newest_whole(directory, record)
+    if path is None:
+        return None
+    if (
+        record.checkpoint
+        and record.step > state["step"]
+        and not any(path.parent.glob(f"{Path(record.checkpoint).stem}.*"))
+    ):
+        log.warning("The checkpoint %s is gone, so the run falls back to %s.", record.checkpoint, path.name)
+    record.step, record.checkpoint = state["step"], path.name
+    record.best = _recover_best(directory, state)
+    if state.get("scores") is not None:
+        with closing(Journal(directory.journal_file, state["journal"])) as journal:
+            journal.append(state["step"], evaluation_metrics(state["scores"], _best_of(state)))
+    return path
+
+
+def has_its_best(directory: RunDirectory, record: Record) -> bool:
+    try:
+        return record.best is None or bool(load_checkpoint(directory.best_file))
+    except DamagedError:
+        return False
+
+
+def _newest_whole(directory: RunDirectory, record: Record) -> tuple[Path | None, State]:
+    damaged: dict[Path, DamagedError] = {}
+    for path in reversed(directory.checkpoints().values()):
+        try:
+            state = load_checkpoint(path)
+        except DamagedError as error:
+            damaged[path] = error
+            continue
+        for bad, reason in damaged.items():
+            log.warning("%s It is damaged, so the run falls back to %s.", reason, path.name)
+            bad.replace(bad.with_suffix(".damaged"))
+        return path, state
+    if damaged or record.checkpoint:
+        cause = next(iter(damaged.values()), "They are all gone.")
+        raise InputError(
+            f"Run {record.id} reached step {record.step}, but none of its checkpoints opens. {cause} "
+            f"Restore one into {directory.path / 'checkpoints'}, or start over with --delete."
+        )
+    return None, {}
+
+
+def _recover_best(directory: RunDirectory, newest: State) -> Best | None:
+    expected, stored = _best_of(newest), None
+    try:
+        stored = _best_of(load_checkpoint(directory.best_file))
+    except DamagedError as error:
+        if expected and (expected.step != newest["step"] or directory.best_file.exists()):
+            log.warning("%s Looking for its weights among the checkpoints.", error)
+    if expected is None or (stored and (stored.data != expected.data or not expected.beats(stored))):
+        return stored
+    try:
+        same_step = expected.step == newest["step"]
+        state = newest if same_step else load_checkpoint(directory.checkpoint_file(expected.step))
+    except DamagedError:
+        log.warning("The best weights, of step %d, are lost.", expected.step)
+        if stored is None:
+            directory.best_file.unlink(missing_ok=True)
+        return stored
+    save_best(directory.best_file, state, expected)
+    return expected
+
+
+def _best_of(state: State) -> Best | None:
+    return Best(**state["best"]) if state.get("best") else None

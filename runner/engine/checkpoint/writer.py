@@ -1,0 +1,88 @@
+"""Write checkpoints while training goes on, from a copy of the state that the next step cannot change."""
+
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.engine.checkpoint.format import State
+
+LEAST_BYTES = 8_000_000  # a smaller checkpoint is on the disk in a few hundredths of a second, and is written at once
+
+Pairs = dict[tuple[Any, ...], tuple[Tensor, Tensor]]
+"""Each tensor of a state, and the one that it is copied to."""
+
+
+class Writer:
+    """One write at a time, so that files appear in the order in which a kill can be recovered from."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[Any] | None = None
+        self._copies: dict[tuple[Any, ...], Tensor] = {}  # kept, because new memory is slower to get than to fill
+
+    def reserve(self, state: State) -> None:
+        """Get the memory for the copies now, in the background, so that the first checkpoint does not wait for it."""
+        pairs: Pairs = {}
+        self._twin(state, (), pairs)
+        if _is_large(pairs) and not self._writing:  # only memory that has been written to is really there
+            pages = [target.view(-1)[:: 4096 // target.itemsize] for _, target in pairs.values()]
+            self._writing = self._thread.submit(lambda: torch._foreach_zero_(pages))
+
+    def write(self, state: State, save: Callable[[State], None]) -> None:
+        """Call `save` with a copy of the state on the CPU."""
+        self.wait()
+        pairs: Pairs = {}
+        snapshot = self._twin(state, (), pairs)
+        with torch.no_grad():
+            for source, target in pairs.values():
+                target.copy_(source, non_blocking=source.is_cuda)
+        if any(source.is_cuda for source, _ in pairs.values()):
+            torch.cuda.synchronize()
+        if _is_large(pairs):
+            self._writing = self._thread.submit(save, snapshot)
+        else:
+            save(snapshot)
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writing:
+            error = self._writing.exception()
+            self._writing = None
+            if error:
+                raise error
+
+    def close(self) -> None:
+        """No write may outlast the run's lock. A write's error comes before that of any later step."""
+        self._thread.shutdown()
+        self.wait()
+
+    def _twin(self, value: Any, place: tuple[Any, ...], pairs: Pairs) -> Any:
+        if isinstance(value, dict):
+            twin = copy.copy(value)  # a state dict carries its layers' version numbers as an attribute
+            twin.update({key: self._twin(item, (*place, key), pairs) for key, item in value.items()})
+            return twin
+        if type(value) in (list, tuple):
+            return type(value)(self._twin(item, (*place, number), pairs) for number, item in enumerate(value))
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        if value.layout != torch.strided or value.is_quantized:
+            return value.detach().to("cpu", copy=True)
+        same = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype  # tied weights are stored once
+        if same not in pairs:
+            kept = self._copies.get(place)
+            if kept is None or (kept.shape, kept.dtype) != (value.shape, value.dtype):
+                kept = self._copies[place] = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
+            pairs[same] = value, kept
+        return pairs[same][1]
+
+
+def _is_large(pairs: Pairs) -> bool:
+    return sum(target.nbytes for _, target in pairs.values()) >= LEAST_BYTES

@@ -1,0 +1,1 @@
+"""Import, snapshot and hash the user's code."""

@@ -1,0 +1,1 @@
+"""Start the ranks of a run, and let them talk to each other."""

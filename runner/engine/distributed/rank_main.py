@@ -1,0 +1,55 @@
+"""The process of one rank that the runner started itself."""
+
+import logging
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from runner.system import atomic, failures, signals
+from runner.system.processes import die_with
+
+
+def main() -> None:
+    parent, folder, threads = sys.argv[1:]
+    die_with(int(parent))
+    scratch = Path(folder)
+    alive = scratch / f"pid.{os.getpid()}"
+    alive.touch()
+    os.dup2(2, 1)  # stdout is for the command's result
+    sys.path[:] = [*(scratch / "path").read_text().split("\n"), *sys.path]
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    defaults = {
+        "OMP_NUM_THREADS": threads,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
+    os.environ.update(defaults | dict(os.environ))
+    with signals.catching(relay=scratch / "signal") as stop:
+        went_well = _work(scratch, stop)
+        if went_well:
+            alive.unlink()
+        sys.stdout.flush()
+        # An orderly exit would wait for the other ranks after a failure, and otherwise races with gloo's threads.
+        os._exit(0 if went_well else 1)
+
+
+def _work(scratch: Path, stop: signals.StopRequest) -> bool:
+    from runner.engine.distributed.group import Group  # only now, because torch reads the environment as it loads
+
+    work, group = pickle.loads((scratch / "work").read_bytes()), None
+    try:
+        work.logging.apply()
+        group = Group.join()
+        if not group.leads:
+            logging.disable(logging.INFO)
+        number = work.perform(group, stop)
+        if number and group.leads:
+            atomic.write_text(scratch / "signal", str(number))
+        group.largest(0)  # no rank leaves while another may still be reading from it
+    except BaseException as error:
+        if not (group and group.lost_a_peer(error)):
+            failures.report(work.reports, int(os.environ["RANK"]), error)
+        return False
+    return True

@@ -1,0 +1,137 @@
+"""Start one process for each rank through torch's elastic launcher, and watch over them."""
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+from torch._C._distributed_c10d import TCPStore
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from runner.engine.devices import Placement
+from runner.engine.distributed.group import Group
+from runner.errors import RunFailedError
+from runner.logs import Logging
+from runner.system import atomic, failures
+from runner.system.processes import python_command
+from runner.system.signals import StopRequest
+
+GRACE_SECONDS = 4.0
+"""How long the other ranks have to end by themselves after one has failed."""
+
+
+class Work(Protocol):
+    """What each rank is handed, pickled."""
+
+    @property
+    def logging(self) -> Logging: ...
+
+    @property
+    def reports(self) -> Path:
+        """The folder in which a rank that fails leaves its error."""
+
+    def perform(self, group: Group, stop: StopRequest) -> int:
+        """Returns the number of the signal that stopped it, or 0."""
+
+
+class RankDiedError(RunFailedError):
+    """A rank ended without a word."""
+
+
+def run_on_ranks(work: Work, placement: Placement, stop: StopRequest) -> int:
+    """Returns the number of the signal that stopped the work, or 0."""
+    with tempfile.TemporaryDirectory(prefix="runner-") as name, socket.create_server(("127.0.0.1", 0)) as listener:
+        scratch, port = Path(name), listener.getsockname()[1]
+        (scratch / "work").write_bytes(pickle.dumps(work))  # read only by our own children, from a private folder
+        (scratch / "path").write_text("\n".join(sys.path))
+        # The launcher's own store would listen on every interface; finding this one on its port, it shares it.
+        store = TCPStore(
+            "127.0.0.1",
+            port,
+            1,
+            True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=os.dup(listener.fileno()),
+        )
+        # On the main thread the launcher would take over the signals, and kill ranks that are still saving.
+        with ThreadPoolExecutor(1) as thread:
+            launched = thread.submit(_launch, placement, scratch, port)
+            try:
+                killed = _watch(launched, scratch, stop)
+            finally:
+                while not launched.done():
+                    _kill(scratch)
+                    wait([launched], 0.05)
+        del store
+        try:
+            launched.result()
+        except ChildFailedError as error:
+            raise failures.first_reported(work.reports) or RankDiedError(_death(error, killed)) from None
+        return stop.number or (int((scratch / "signal").read_text()) if (scratch / "signal").exists() else 0)
+
+
+def _launch(placement: Placement, scratch: Path, port: int) -> None:
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=placement.processes,
+        logs_specs=DefaultLogsSpecs(log_dir=str(scratch / "logs")),
+        run_id=scratch.name,
+        rdzv_backend="static",
+        rdzv_endpoint=f"127.0.0.1:{port}",
+        rdzv_configs={"rank": 0},
+        local_addr="127.0.0.1",
+        max_restarts=0,
+    )
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher")):
+            logging.getLogger(name).disabled = True  # its account of a failure would bury the rank's own
+    python, *arguments = python_command("runner.engine.distributed.rank_main")
+    threads = placement.threads if placement.kind == "cpu" else 1
+    elastic_launch(config, python)(*arguments, str(os.getpid()), str(scratch), str(threads))
+
+
+def _watch(launched: Future[Any], scratch: Path, stop: StopRequest) -> set[int]:
+    """Pass a signal on, and end the ranks that hang once another has failed. Returns the pids that were killed."""
+    deadline = None
+    while not wait([launched], 0.05).done:
+        if stop.number and not (scratch / "signal").exists():
+            atomic.write_text(scratch / "signal", str(stop.number))
+        if deadline is None and not all(map(psutil.pid_exists, _pids(scratch))):
+            deadline = time.monotonic() + GRACE_SECONDS
+        if deadline and time.monotonic() > deadline:
+            return _kill(scratch)
+    return set()
+
+
+def _pids(scratch: Path) -> list[int]:
+    """Of the ranks that have started and have not ended well."""
+    return [int(path.suffix[1:]) for path in scratch.glob("pid.*")]
+
+
+def _kill(scratch: Path) -> set[int]:
+    alive = {child.pid for child in psutil.Process().children()} & set(_pids(scratch))
+    for pid in alive:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    return alive
+
+
+def _death(error: ChildFailedError, killed: set[int]) -> str:
+    """The ranks that only lost a peer exit with 1, so a rank that ended any other way is the cause."""
+    rank, failure = min(error.failures.items(), key=lambda item: (item[1].pid in killed, item[1].exitcode == 1))
+    how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
+    hint = " The machine may have run out of memory." if failure.exitcode == -signal.SIGKILL else ""
+    return f"Rank {rank} (pid {failure.pid}) {how}.{hint} Repeat the command to resume."

@@ -1,0 +1,1 @@
+"""Turn a task's data sets into each rank's micro-batches."""

@@ -1,0 +1,1 @@
+"""Report progress and statistics, and call the user's callbacks."""

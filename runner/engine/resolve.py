@@ -1,0 +1,195 @@
+"""From settings to a checked config, with the classes that it names."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic.fields import FieldInfo
+from torch.nn import UninitializedParameter
+from torch.optim import Optimizer
+
+from runner.config import signatures, standard
+from runner.config.intervals import Interval
+from runner.config.merged import Config
+from runner.config.paths import paths_within
+from runner.config.settings import Settings
+from runner.config.validation import Schema, effective, validate, written_text
+from runner.engine import seeding
+from runner.engine.callback import Callback
+from runner.engine.code import importer
+from runner.engine.optim import optimizers
+from runner.engine.optim.freezing import in_eval_mode
+from runner.engine.serialization import portable
+from runner.engine.task import Task, defines, mode_of
+from runner.errors import InputError, suggest
+
+BUILT_IN = {
+    "centernet": "runner.tasks.centernet:CenterNet",
+    "yolo2": "runner.tasks.yolo2:Yolo2",
+    "torchvision": "runner.tasks.torchvision_detector:TorchvisionDetector",
+    "classify": "runner.tasks.classify:Classify",
+    "siamese": "runner.tasks.siamese:Siamese",
+    "keypoints": "runner.tasks.keypoints:Keypoints",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    task_class: type[Task]
+    optimizer_classes: Mapping[str, type[Optimizer]]
+    """By section."""
+    callback_classes: Mapping[str, type[Callback]]
+    """By label."""
+    callback_modules: frozenset[str]
+    """Those that only the callbacks brought in. They are no part of the run's code."""
+
+    def describe(self) -> dict[str, Any]:
+        if not defines(self.task_class, "describe"):
+            return {}
+        wanted = inspect.signature(self.task_class.describe).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
+        arguments = {key: value for key, value in self._arguments(True).items() if takes_all or key in wanted}
+        seeding.seed_all(self.config.train.seed, "describe")
+        return dict(portable(self.task_class.describe(**arguments), f"{self.task_class.__name__}.describe"))
+
+    def build(self, info: dict[str, Any], needs_data: bool = True) -> Task:
+        """The task with its first weights, which depend on the seed alone."""
+        arguments = self._arguments(needs_data)
+        for name, _, default in signatures.parameters(self.task_class):
+            if name == "info" and (info or default is signatures.EMPTY):
+                arguments[name] = portable(info, "info")  # a copy, which the task may change
+            elif name in arguments and not isinstance(default, FieldInfo) and _same(arguments[name], default):
+                del arguments[name]  # a subclass that passes **kwargs on may be setting this one itself
+        seeding.seed_all(self.config.train.seed, "build")
+        task = self.task_class(**arguments)
+        task._built_in_eval_mode = tuple(in_eval_mode(task))
+        if lazy := [name for name, weight in task.named_parameters() if isinstance(weight, UninitializedParameter)]:
+            raise InputError(
+                f"{lazy[0]} is lazy and has no shape yet. Give its layer a size, or run it once in __init__."
+            )
+        return task
+
+    def build_callbacks(self) -> dict[str, tuple[Callback, Interval]]:
+        """By label, each with the interval of its `after_step`."""
+        built = {}
+        for label, cls in self.callback_classes.items():
+            arguments = dict(self.config.located(f"callbacks.{label}"))
+            every, callback = arguments.pop("every"), cls(**arguments)
+            try:
+                built[label] = callback, Interval.parse(callback.every) if every is None else every
+            except ValueError as error:
+                raise InputError(f"callbacks/{label}: {cls.__name__}.every is {callback.every!r}: {error}.") from None
+            portable(callback.state_dict(), f"The state of callbacks/{label}")
+        return built
+
+    def _arguments(self, strict: bool) -> dict[str, Any]:
+        plain = {key: value for key, value in self.config.located("task", strict) if key not in ("name", "version")}
+        return plain | {name: self.config.located(name, strict) for name in self.config.own}
+
+
+def configure(settings: Settings) -> Recipe:
+    settings = dict(settings)
+    name = _normalise(settings, "task/name")
+    if name is None:
+        hint = next((f" ({settings[key].origin} has {key})" for key in settings if key.endswith("/name")), "")
+        raise InputError(
+            f"No task is named{hint}. Give a config with -c (`runner init` writes one), or set task/name to "
+            f"{', '.join(BUILT_IN)} or file.py:Class."
+        )
+    task = _task_class(name, settings)
+    by_section, loaded = _optimizer_classes(settings), set(sys.modules)
+    callbacks = _callback_classes(settings)
+    callback_modules = frozenset(sys.modules.keys() - loaded)
+    named: dict[str, Any] = {
+        section: signatures.optimizer_section(
+            cls, standard.OptimSection if section == "optim" else standard.GroupSection
+        )
+        for section, cls in by_section.items()
+    }
+    named |= {f"callbacks.{label}": signatures.callback_section(cls) for label, cls in callbacks.items()}
+    named |= {"callbacks": signatures.labels_section(callbacks)} if callbacks else {}
+    task_section, own = signatures.task_sections(task)
+    schema = Schema(
+        task_section, named.pop("optim"), own, named, task.metric, functools.partial(mode_of, task), task.loss_weights
+    )
+    return Recipe(validate(settings, schema), task, by_section, callbacks, callback_modules)
+
+
+def _optimizer_classes(settings: Settings) -> dict[str, type[Optimizer]]:
+    main = optimizers.find(_normalise(settings, "optim/name") or "adamw", "optim/name", settings)
+    classes = {"optim": main}
+    for section in sorted({key.partition("/")[0] for key in effective(settings) if key.startswith("optim.")}):
+        name = _normalise(settings, f"{section}/name")
+        classes[section] = optimizers.find(name, f"{section}/name", settings) if name else main
+    return classes
+
+
+def _callback_classes(settings: Settings) -> dict[str, type[Callback]]:
+    classes = {}
+    for key in [key for key in effective(settings) if key.startswith("callbacks/")]:
+        label, reference = key.partition("/")[2], written_text(settings, key) or ""
+        if ":" not in reference or not re.fullmatch(r"[a-z][\w-]*", label):
+            raise InputError(f"{key} = {reference} ({settings[key].origin}): write callbacks/LABEL = file.py:Class.")
+        found = importer.import_class(reference, settings[key].base, key)
+        if not issubclass(found, Callback):
+            raise InputError(f"{key} = {reference} is not a callback. Derive the class from runner.Callback.")
+        classes[label] = found
+    # The options of a callback that a later layer removed go with it.
+    for key in [key for key in settings if key.startswith("callbacks.")]:
+        owner = settings.get(key.partition("/")[0].replace(".", "/", 1))
+        if owner and owner.removes:
+            del settings[key]
+    return classes
+
+
+@contextmanager
+def missing_paths_explained(config: Config) -> Iterator[None]:
+    """When a task trips over a path of the config that leads nowhere, name the key instead of the task's line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        for name in ("task", *config.own):
+            for key, value in config.located(name):
+                missing = [path for path in paths_within(value) if not path.exists()]
+                if missing and (isinstance(error, OSError) or missing[0].name in str(error)):
+                    raise InputError(
+                        f"{name}/{key}: {missing[0]} does not exist ({type(error).__name__}: {error}). "
+                        f"Give the right path with -m {name}/{key}=PATH."
+                    ) from error
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and error.filename:
+            raise InputError(f"The task cannot find {error.filename}. Check the paths in the config.") from error
+        raise
+
+
+def _normalise(settings: Settings, key: str) -> str | None:
+    if name := written_text(settings, key):
+        name = importer.normalise(name)
+        settings[key] = dataclasses.replace(settings[key], value=name)
+    return name or None
+
+
+def _task_class(name: str, settings: Settings) -> type[Task]:
+    if ":" not in name and name not in BUILT_IN:
+        raise InputError(
+            f"task/name = {name} ({settings['task/name'].origin}) is no built-in task. {suggest(name, BUILT_IN)} "
+            "A task of your own is written file.py:Class or package.module:Class."
+        )
+    found = importer.import_class(BUILT_IN.get(name, name), settings["task/name"].base, "task/name")
+    if not issubclass(found, Task):
+        raise InputError(f"task/name = {name} is not a task. Derive the class from runner.Task.")
+    if found.mode not in ("max", "min"):
+        raise InputError(f"{found.__name__}.mode is {found.mode!r}. Make it 'max' or 'min'.")
+    return found
+
+
+def _same(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and bool(value == default)

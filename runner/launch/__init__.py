@@ -1,0 +1,1 @@
+"""Check, lock and start a run, a finetune or a fork."""

@@ -1,0 +1,121 @@
+"""Turn `runner finetune`'s arguments into a request: choose the source, and lay the settings over its config."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.config.keys import outside_the_id
+from runner.config.layers import default_files, read_layers
+from runner.config.settings import Setting, Settings, from_stored, overlay
+from runner.config.validation import written_text
+from runner.engine.checkpoint.transfer import WeightsFile
+from runner.engine.code.importer import normalise
+from runner.engine.resolve import Recipe, configure
+from runner.engine.trained import names_foreign_code, run_holding, weights_path
+from runner.errors import InputError
+from runner.launch.request import Request, Source
+from runner.store import lock
+from runner.store.directory import RunDirectory
+from runner.store.index import queries
+from runner.store.index.filters import Filter
+
+SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+_OF_ONE_DATA_SET = ("data/classes", "data/splits", "data/format", "data/sha256")
+
+
+def finetuning(root: Path, reference: str | None, settings: Settings, has_files: bool) -> Request:
+    """`reference` is a run, a file, or None for the best finished run that is no finetune."""
+    path, run = _locate(root, reference) if reference else (None, None)
+    parent = run.read().id if run else str(path) if path else None
+    # A file can be replaced under its name, so for a file only its digest says which child is meant.
+    if path is None and (child := _unfinished_child(root, parent, settings)):
+        return child
+    if path is None:
+        run = run or _best_run(root)
+        path = weights_path(run, None)
+    if run and lock.is_held(run.path):
+        raise InputError(f"Run {run.path.name} is still training, so its weights may change. Wait for it, or stop it.")
+    file = WeightsFile.read(path)
+    inherited: dict[str, Any] = {"config": {}, "bases": {}}
+    if run:
+        record = run.read()
+        parent, inherited = record.id, {"config": record.config, "bases": record.bases}
+    elif file.own:
+        inherited = {key: file.own[key] for key in inherited}
+        unnamed = [key for key in names_foreign_code(inherited["config"]) if not written_text(settings, key)]
+        if unnamed:
+            section, _, key = unnamed[0].partition("/")
+            name = inherited["config"][section][key]
+            raise InputError(f"{path} names the code {name}. To run that code, say so with -m {unnamed[0]}={name}")
+    elif not has_files:
+        settings = overlay(read_layers(default_files()), settings)
+    recipe = _layered(inherited, settings, file.digest())
+    return Request(recipe, RunDirectory(root / recipe.config.id), Source(file, str(parent), inherited, not reference))
+
+
+def _locate(root: Path, reference: str) -> tuple[Path | None, RunDirectory | None]:
+    path = Path(reference).expanduser()
+    if path.is_file() or (path.suffix.lower() in SUFFIXES and not path.is_dir()):
+        return path.resolve(), run_holding(path)
+    return None, queries.find(root, reference)
+
+
+def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Recipe:
+    stored = from_stored(inherited["config"], "the source", inherited["bases"], inherited=True)
+    root = written_text(settings, "data/root")
+    new_data = root is not None and str(Path(root)) != str(Path(written_text(stored, "data/root") or ""))
+    dropped = ["train/freeze", *(_OF_ONE_DATA_SET if new_data else ()), *superseded(stored, settings)]
+    patience = written_text(stored, "eval/patience") is not None
+    kept = {
+        key: setting
+        for key, setting in stored.items()
+        if not (key in dropped or key.startswith(("finetune/", "fork/")) or outside_the_id(key, patience))
+    }
+    return configure(overlay(kept, settings, {"finetune/source": Setting(digest, "the source")}))
+
+
+def superseded(stored: Settings, settings: Settings) -> list[str]:
+    """The inherited settings that belong to an optimizer, a schedule, a metric or a task that is being replaced."""
+    dropped = []
+    for section in ("optim", "schedule"):  # the old one's arguments mean something else, or nothing, to a new one
+        name = f"{section}/name"
+        if (written_text(settings, name) or "").lower() not in ("", written_text(stored, name)):
+            dropped += [k for k in stored if k.startswith(f"{section}/") and k not in ("optim/lr", "schedule/warmup")]
+    if written_text(settings, "eval/metric") not in (None, written_text(stored, "eval/metric")):
+        dropped.append("eval/mode")
+    if normalise(written_text(settings, "task/name") or "") not in ("", written_text(stored, "task/name")):
+        dropped += ["eval/metric", "eval/mode"]
+    return dropped
+
+
+def _unfinished_child(root: Path, parent: str | None, settings: Settings) -> Request | None:
+    """A finetune that these settings began earlier, whatever has become the best run since."""
+    for run in queries.list_runs(root, Filter(finetuned=True)):
+        if run.status == "finished" or "fork" in run.config or parent not in (None, run.parent):
+            continue
+        directory = RunDirectory(run.dir)
+        source = directory.read().source or {}
+        if parent is None and not source.get("chosen"):
+            continue
+        with suppress(InputError):  # the settings need not suit another run's task
+            recipe = _layered(source["inherited"], settings, run.config["finetune"]["source"])
+            if recipe.config.id == run.id:
+                return Request(recipe, directory)
+    return None
+
+
+def _best_run(root: Path) -> RunDirectory:
+    rankings = queries.rank(root, where=Filter(status="finished", finetuned=False))
+    if not rankings:
+        raise InputError(f"{root} has no finished, scored run to finetune. Train one, or name a source with --from.")
+    if len(rankings) > 1:
+        tops = [(ranking.metric, ranking.runs[0]) for ranking in rankings]
+        lines = [
+            f"  {run.id}  {run.config['task']['name']}  {metric} {(run.best or {})['value']:.4g}"
+            for metric, run in tops
+        ]
+        raise InputError(
+            "The finished runs were scored on different data or by different metrics, so none is the best. "
+            "Choose one with --from:\n" + "\n".join(lines)
+        )
+    return RunDirectory(rankings[0].runs[0].dir)

@@ -1,0 +1,115 @@
+"""What a fork takes from its parent's checkpoint, translated to the fork's own config."""
+
+import logging
+import math
+from typing import Any
+
+from torch import Tensor
+
+from runner.config.settings import from_stored
+from runner.engine.checkpoint.format import State
+from runner.engine.job import Materials
+from runner.engine.optim.freezing import freeze
+from runner.engine.optim.optimizers import Optimizers
+from runner.engine.optim.schedules import rate_factor
+from runner.engine.resolve import configure
+from runner.engine.task import Task
+from runner.engine.timeline import Timeline
+from runner.errors import InputError, abridge
+
+log = logging.getLogger(__name__)
+
+RATE_JUMP = 0.01  # a smaller change, as a share of the rate, is not worth a warning
+_NEED_STATE = ("amsgrad", "centered", "momentum")  # options whose state an optimizer makes only at its first step
+
+
+def first_step(source: dict[str, Any], parent_step: int, timeline: Timeline) -> int:
+    """The step whose batch holds the first sample that the parent had not come to."""
+    before, samples = source["inherited"]["config"]["train"], source["samples"]
+    train = timeline.train.model_copy(update={key: before[key] for key in ("batch_size", "drop_last")})
+    epochs, steps = divmod(parent_step, Timeline.of(train, samples).steps_per_epoch)
+    epoch, position = divmod(epochs * samples + steps * train.batch_size, timeline.samples)
+    return int(epoch * timeline.steps_per_epoch + position // timeline.train.batch_size)
+
+
+def take_over(state: State, source: dict[str, Any], materials: Materials, timeline: Timeline, step: int) -> State:
+    """Load the weights into the task, and return the rest of the fork's first checkpoint."""
+    recipe, task, config = materials.recipe, materials.task, materials.recipe.config
+    if step >= timeline.total_steps:
+        longer = (
+            f"-m train/steps={2 * step}"
+            if config.train.steps
+            else f"--epochs {2 * math.ceil(step / timeline.steps_per_epoch)}"
+        )
+        raise InputError(
+            f"Counted in its own batches, the fork would begin at step {step} of {timeline.total_steps}. "
+            f"Make it longer, as with {longer}, or choose an earlier checkpoint with --at."
+        )
+    _require_fit(state, materials)
+    task.load_state_dict(state["model"])
+
+    inherited = source["inherited"]
+    config_then = {name: keys for name, keys in inherited["config"].items() if not name.startswith("callbacks")}
+    parent = configure(from_stored(config_then, "the parent", inherited["bases"]))
+    optimizers = Optimizers(recipe.optimizer_classes, config, task)
+    if "optimizer" in state:
+        twin = parent.build(state["info"], needs_data=False)  # an optimizer's state names no weight, only its place
+        freeze(twin, parent.config.train.freeze)
+        theirs = Optimizers(parent.optimizer_classes, parent.config, twin)
+        if fresh := _adopt(optimizers, task, theirs, twin, state):
+            log.warning("The optimizer starts afresh for %s: the parent's has no such state.", abridge(fresh, 3))
+    old_timeline = Timeline.of(parent.config.train, source["samples"])
+    before = parent.config.optim.lr * rate_factor(parent.config.schedule, old_timeline, state["step"])
+    now = config.optim.lr * rate_factor(config.schedule, timeline, step)
+    if not math.isclose(before, now, rel_tol=RATE_JUMP):
+        log.warning("The learning rate jumps from %.3g to %.3g.", before, now)
+
+    kept = ["callbacks", "skipped"]
+    swa_began = config.train.swa and config.train.swa.in_steps(timeline.steps_per_epoch, timeline.total_steps) < step
+    if (config.train.ema and parent.config.train.ema) or (swa_began and parent.config.train.swa):
+        kept += ["averaged", "averaged_count"]
+    return optimizers.state_dict() | {"scaler": state.get("scaler", {})} | {k: state[k] for k in kept if k in state}
+
+
+def _adopt(own: Optimizers, task: Task, parent: Optimizers, parent_task: Task, state: State) -> list[str]:
+    """Take over each weight's state, by its name, and keep the own settings. Returns the weights that got none."""
+    settings = {id(optimizer): [dict(group) for group in optimizer.param_groups] for optimizer in parent}
+    parent.load_state_dict(state)
+    names = {weight: name for one in (task, parent_task) for name, weight in one.named_parameters()}
+    theirs = {
+        names[weight]: (optimizer, group, first, optimizer.state.get(weight))
+        for optimizer in parent
+        for group, first in zip(optimizer.param_groups, settings[id(optimizer)], strict=True)
+        for weight in group["params"]
+    }
+    fresh = []
+    for optimizer in own:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                old, old_group, first, kept = theirs.get(names[weight], (None, {}, {}, None))
+                if type(old) is not type(optimizer) or any(group.get(k) and not first.get(k) for k in _NEED_STATE):
+                    fresh.append(names[weight])
+                    continue
+                if kept:
+                    optimizer.state[weight] = kept
+                # Some optimizers keep running figures among their settings.
+                group.update(
+                    {k: v for k, v in old_group.items() if k not in ("params", "lr") and _moved(v, first.get(k))}
+                )
+    return fresh
+
+
+def _moved(value: Any, first: Any) -> bool:
+    return isinstance(value, Tensor) or bool(value != first)
+
+
+def _require_fit(state: State, materials: Materials) -> None:
+    def shapes(model: dict[str, Any]) -> dict[str, Any]:
+        return {name: value.shape if isinstance(value, Tensor) else None for name, value in model.items()}
+
+    theirs, ours = shapes(state["model"]), shapes(materials.task.state_dict())
+    remedy = "A fork goes on with the same model; `runner finetune --ignore` changes it."
+    if misfits := [name for name in theirs | ours if theirs.get(name, ()) != ours.get(name, ())]:
+        raise InputError(f"These weights are not as in the parent: {abridge(misfits, 3)}. {remedy}")
+    if "classes" in state["info"] and materials.recipe.describe().get("classes") != state["info"]["classes"]:
+        raise InputError(f"The data has other classes than the parent's. {remedy}")

@@ -1,0 +1,193 @@
+"""From a request to a trained run: check, lock, recover, train, record how it ended."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import torch
+import yaml
+
+from runner import logs
+from runner.engine.checkpoint import recovery
+from runner.engine.checkpoint.format import save_checkpoint, weights_state
+from runner.engine.code import changes, snapshot
+from runner.engine.devices import threads_within
+from runner.engine.distributed.group import ALONE, Group
+from runner.engine.job import Job
+from runner.engine.loop import Training, train_job
+from runner.engine.timeline import Timeline
+from runner.errors import InputError
+from runner.launch import messages, preflight
+from runner.launch.options import Options
+from runner.launch.preflight import Cleared
+from runner.launch.request import Outcome, Request
+from runner.launch.torchrun import Torchrun
+from runner.store import lock, provenance
+from runner.store.directory import RunDirectory
+from runner.store.index import database
+from runner.store.mlflow import mirror
+from runner.store.mlflow.target import Target, choose_target
+from runner.store.record import NewerFormatError, Record
+from runner.store.run import Run
+from runner.system import atomic, failures, signals
+
+log = logging.getLogger(__name__)
+
+
+def launch(make_request: Callable[[], Request], options: Options) -> Outcome:
+    """Under torchrun every rank calls this, and only rank 0 makes the request, locks and writes."""
+    if not Group.is_waiting():
+        return _lead(make_request, options, None)
+    return Torchrun(Group.join()).take_part(lambda team: _lead(make_request, options, team))
+
+
+def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun | None) -> Outcome:
+    modules, processes = set(sys.modules), team.group.size if team else None
+    request = make_request()
+    directory = request.directory
+    lock.refuse_if_held(directory.path)
+    target = choose_target(directory.root, request.recipe.config.tracking.mlflow)
+    stored = read_record(directory, options)
+    cleared = preflight.clear(request, options, stored, processes, modules)
+    if options.profile and cleared.record.status == "finished":
+        log.warning("A finished run has no steps left to profile. Add --root with another folder.")
+    if (
+        cleared.record.status == "finished"
+        and not cleared.accepted
+        and recovery.has_its_best(directory, cleared.record)
+    ):
+        return _already_finished(directory, cleared.record, target)
+    create(directory)
+    with ExitStack() as afterwards, lock.holding(directory.path):
+        afterwards.callback(database.update, directory.root)  # letting go of the lock is the directory's last change
+        if (current := read_record(directory, options)) != stored:  # another launch got in between
+            cleared = preflight.clear(request, options, current, processes, modules)
+        if cleared.record.status == "finished":
+            if not recovery.has_its_best(directory, cleared.record):
+                recovery.recover(directory, cleared.record)
+            if cleared.record != current:
+                directory.write(cleared.record)
+            return _already_finished(directory, cleared.record, target)
+        cleared.record.tracking, cleared.record.untracked = target.public_uri if target else None, target is None
+        try:
+            number = _attempt(request, options, cleared, target, team)
+        except atomic.WriteError as error:
+            raise failures.explain(error) from None
+    return Outcome(Run.read(directory), number)
+
+
+def create(directory: RunDirectory) -> None:
+    try:
+        directory.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {directory.path}: {error.strerror}. Choose another --root.") from None
+
+
+def write_config(directory: RunDirectory, record: Record) -> None:
+    atomic.write_text(directory.config_file, yaml.safe_dump(record.config, sort_keys=False, allow_unicode=True))
+
+
+def read_record(directory: RunDirectory, options: Options) -> Record | None:
+    try:
+        return directory.read() if directory.exists() else None
+    except InputError as error:
+        if options.delete and not isinstance(error, NewerFormatError):
+            return None
+        raise
+
+
+def _already_finished(directory: RunDirectory, record: Record, target: Target | None) -> Outcome:
+    log.info("Run %s is already finished, so there is nothing to do. --delete starts it over.", record.id)
+    mirror.catch_up(directory, record, target)  # it may have been killed while MLflow caught up
+    database.update(directory.root)
+    return Outcome(Run.read(directory))
+
+
+def _attempt(request: Request, options: Options, cleared: Cleared, target: Target | None, team: Torchrun | None) -> int:
+    """One launch's work under the lock. Returns the number of the signal that paused it, or 0."""
+    directory = request.directory
+    with ExitStack() as afterwards, signals.catching() as stop, threads_within(cleared.placement.threads):
+        if cleared.starts_over:
+            cleared.record.retired = directory.delete()
+        with logs.also_to(directory.log_file, cleared.logged):
+            job = _begin(request, options, cleared)
+            afterwards.enter_context(mirror.following(directory, target))
+            try:
+                messages.start(directory, cleared)
+                number = _train(job, cleared, team, stop)
+            except BaseException as error:
+                _record_failure(directory, error)
+                raise
+            if (record := directory.read()).status == "running":  # the ranks were signalled as they started
+                record.status = "paused"
+                directory.write(record)
+            messages.end(record)
+    return 0 if record.status == "finished" else number
+
+
+def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
+    directory, record, config = request.directory, cleared.record, request.recipe.config
+    checkpoint = recovery.recover(directory, record)
+    failures.forget(directory.path)
+    origin = snapshot.origin(changes.project_folder(request.recipe))
+    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, cleared.code)
+    attempt["hardware"] |= {"device": cleared.placement.kind, "gpus": cleared.placement.gpus()}
+    step = max(record.step, record.first_step)
+    attempt |= {"step": step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}
+    record.attempts.append(attempt)
+    record.status, record.error = "running", None
+    save_checkpoint(directory.info_file, {"info": cleared.info})
+    write_config(directory, record)
+    directory.write(record)
+    directory.tidy()
+    if cleared.inherited is not None:  # from here on the run needs its source no more
+        checkpoint, task = directory.checkpoint_file(step), cleared.materials.task
+        task.progress = Timeline.of(config.train, cleared.materials.train.size).progress(step)
+        save_checkpoint(checkpoint, weights_state(record, cleared.info, task, step) | cleared.inherited)
+        record.step, record.checkpoint = step, checkpoint.name
+        directory.write(record)
+    settings = {key: setting for key, setting in config.settings.items() if key != "tracking/mlflow"}
+    return Job(
+        settings,
+        directory,
+        record,
+        cleared.info,
+        checkpoint,
+        cleared.placement,
+        options.until,
+        options.logging,
+        options.profile,
+    )
+
+
+def _train(job: Job, cleared: Cleared, team: Torchrun | None, stop: signals.StopRequest) -> int:
+    if team:
+        return team.train(job, cleared.materials, stop)
+    if job.placement.processes == 1:
+        return train_job(job, ALONE, stop, cleared.materials)
+    from runner.engine.distributed.spawn import (
+        RankDiedError,
+        run_on_ranks,  # the elastic launcher is slow to import
+    )
+
+    try:
+        return run_on_ranks(Training(job), job.placement, stop)
+    except RankDiedError:
+        # A rank may be signalled before it can install its handlers, or die when all is saved.
+        if stop.number or job.directory.read().status != "running":
+            return stop.number
+        raise
+
+
+def _record_failure(directory: RunDirectory, error: BaseException) -> None:
+    interrupted = isinstance(error, KeyboardInterrupt)
+    error = failures.explain(error)
+    if not interrupted:
+        log.error("%s", failures.describe(error), extra=logs.FILE_ONLY)
+    with suppress(OSError):  # with the disk full it stays "running", which reads as crashed
+        record = directory.read()
+        if record.status != "finished":
+            record.status, record.error = ("paused", None) if interrupted else ("failed", failures.summarise(error))
+            directory.write(record)
+    failures.forget(directory.path)

@@ -1,0 +1,65 @@
+"""The first state of a run that starts from another's: a finetune or a fork."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from runner.engine.checkpoint.format import State
+from runner.engine.checkpoint.transfer import WeightsFile, transfer
+from runner.engine.job import Materials
+from runner.engine.timeline import Timeline
+from runner.errors import InputError, abridge
+from runner.launch import fork_state
+from runner.launch.request import Request
+from runner.store.record import Record
+
+log = logging.getLogger(__name__)
+
+
+def note_parent(request: Request, record: Record, stored: Record | None, is_fresh: bool) -> None:
+    if (source := request.source) and (is_fresh or not record.source):
+        record.parent = source.parent
+        record.source = {"path": str(source.file.path), "inherited": source.inherited, "chosen": source.chosen}
+        record.source |= source.details
+    elif not request.source and stored and stored.source:
+        record.parent, record.source = stored.parent, stored.source
+
+
+def open_source(request: Request, stored: Record | None) -> WeightsFile | None:
+    """The file that a run with no weights of its own starts from, if it starts from one."""
+    config = request.recipe.config
+    digest, command = (
+        (config.fork.source, "fork") if config.fork.source else (config.finetune.source, "finetune --from")
+    )
+    if request.source or not digest:
+        return request.source.file if request.source else None
+    if not (stored and stored.source):
+        raise InputError(
+            f"This config is a {command.split()[0]}'s, and names its source only by a digest. Use `runner {command}`."
+        )
+    file = WeightsFile.read(Path(stored.source["path"]))
+    if file.digest() != digest:
+        raise InputError(f"{file.path} no longer holds the weights that this run began from. Use `runner {command}`.")
+    return file
+
+
+def start_from(
+    file: WeightsFile, record: Record, materials: Materials, timeline: Timeline, info: dict[str, Any]
+) -> State:
+    """Load the source's weights into the task. Returns what else the run's first checkpoint holds."""
+    assert record.source
+    if record.is_fork:
+        assert file.own
+        then = record.source.get("code", {})
+        if edited := [name for name, digest in record.code.items() if then.get(name, digest) != digest]:
+            log.warning(
+                "The code in %s is not the parent's. --code-of %s would import that.", abridge(edited), record.parent
+            )
+        return fork_state.take_over(file.own, record.source, materials, timeline, record.first_step)
+    record.source = record.source | transfer(file, materials.task, materials.recipe.config.finetune)
+    before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")
+    if isinstance(before, list) and isinstance(now, list) and before != now and not record.source["ignored"]:
+        log.warning(
+            "The source has other classes, yet its head was loaded, row by row. Did you mean --ignore 'head.*'?"
+        )
+    return {}

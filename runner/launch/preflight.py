@@ -1,0 +1,178 @@
+"""Everything that can be checked before a run's directory is touched."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from runner import logs
+from runner.config.merged import Config
+from runner.config.ramps import Ramp
+from runner.engine.checkpoint.checkpointer import require_metric
+from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint
+from runner.engine.code import changes, snapshot
+from runner.engine.devices import Placement, place, to_device
+from runner.engine.distributed.group import ALONE, Group
+from runner.engine.evaluation import Evaluator
+from runner.engine.job import Materials
+from runner.engine.loading.loader import Fetcher
+from runner.engine.loading.sampler import training_orders
+from runner.engine.losses import as_terms, check_names
+from runner.engine.monitoring.statistics import watched_weights
+from runner.engine.optim.freezing import freeze
+from runner.engine.optim.optimizers import Optimizers
+from runner.engine.resolve import missing_paths_explained
+from runner.engine.timeline import Timeline
+from runner.errors import InputError
+from runner.launch import fork_state
+from runner.launch.options import Options
+from runner.launch.parent import note_parent, open_source, start_from
+from runner.launch.request import Request
+from runner.store.directory import RunDirectory
+from runner.store.metrics import read_metrics
+from runner.store.provenance import CodeFile
+from runner.store.record import Record
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """A run that is fit to start, resume or be called finished."""
+
+    materials: Materials
+    info: dict[str, Any]
+    placement: Placement
+    record: Record
+    """As it should be written. For a run that exists, the stored one brought up to date."""
+    accepted: list[str]
+    """Changes of data or code that the user let through."""
+    inherited: State | None
+    """Where the task holds a source's weights, which no checkpoint has yet: the rest of the first checkpoint."""
+    starts_over: bool
+    """What the directory holds is to be deleted first."""
+    logged: list[logging.LogRecord]
+    """What the task said about its data."""
+    code: list[CodeFile]
+    """Of a user's task."""
+
+
+def clear(
+    request: Request,
+    options: Options,
+    stored: Record | None,
+    processes: int | None,
+    modules: set[str],
+    elsewhere: bool = False,
+) -> Cleared:
+    """`processes` is the size of a group that exists already; `modules` names those loaded before the task's.
+
+    A run that is to train `elsewhere` is checked on the CPU.
+    """
+    recipe, directory, config = request.recipe, request.directory, request.recipe.config
+    keeps = not (options.delete or directory.half_deleted)
+    old = stored if keeps else None
+    has_weights = keeps and bool(directory.checkpoints() or (old and old.checkpoint))
+    finished = old is not None and old.status == "finished"
+    precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
+    placement = Placement("cpu", 1, 0, "fp32") if elsewhere else place(config.system, precision, processes)
+    if placement.processes > 1 and not processes and recipe.task_class.__module__ == "__main__":
+        raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
+
+    source = None if has_weights else open_source(request, stored)
+    with missing_paths_explained(config), logs.remembered() as lines:
+        forked = source.own if source and config.fork.source else None
+        info = _stored_info(directory) if has_weights else forked["info"] if forked else recipe.describe()
+        materials = Materials.of(recipe, info)
+        data = changes.fingerprints(materials)
+    files = changes.task_files(recipe, modules)
+    snapshot.require_recorded(files[:1])
+    code = changes.digests(files)
+    changed = changes.compare(old, data, code) if old and old.fingerprints else []
+    if changed and not has_weights and not any(read_metrics(directory.journal_file)):
+        keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
+    if changed and not options.accept_changes:
+        raise InputError(
+            f"Since run {config.id} began, {' and '.join(changed)}. Add --accept-changes to go on with the run all the "
+            "same, -m task/version=NEW to start another, or --delete to start it over."
+        )
+
+    record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.identity)
+    record.fingerprints, record.code = data, (record.code if has_weights else {}) | code
+    if changed:
+        record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
+    if finished:
+        return Cleared(materials, info, placement, record, changed, None, False, lines, files)
+
+    take_settings(record, config)
+    if not elsewhere:
+        record.precision = placement.precision
+    timeline = Timeline.of(config.train, materials.train.size)
+    record.total_steps = timeline.total_steps
+    _check_points(config, timeline)
+    freeze(materials.task, config.train.freeze)
+    watched_weights(config, materials.task)
+    recipe.build_callbacks()
+    if not has_weights:
+        Optimizers(recipe.optimizer_classes, config, materials.task)
+        _rehearse(materials, info, placement)
+    note_parent(request, record, stored, is_fresh=not has_weights)
+    if config.fork.step is not None and record.source and not (has_weights and record.first_step):
+        record.first_step = fork_state.first_step(record.source, config.fork.step, timeline)
+    if not (source or has_weights):
+        materials.load_pretrained()
+    with logs.remembered() as more:
+        inherited = start_from(source, record, materials, timeline, info) if source else None
+    return Cleared(materials, info, placement, record, changed, inherited, not keeps, lines + more, files)
+
+
+def take_settings(record: Record, config: Config) -> None:
+    """Those outside the id may differ from the last launch's. A label outlasts the flag that gave it."""
+    labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
+    record.config, record.bases = config.values | {"run": config.values["run"] | labels}, config.bases
+
+
+def _check_points(config: Config, timeline: Timeline) -> None:
+    lengths = timeline.steps_per_epoch, timeline.total_steps
+    if config.train.swa and config.train.swa.in_steps(*lengths) > timeline.total_steps:
+        raise InputError(f"train/swa = {config.train.swa} is after the run's end, at step {timeline.total_steps}.")
+    for term, ramp in config.loss.items():
+        if isinstance(ramp, Ramp) and ramp.begins.in_steps(*lengths) > ramp.ends.in_steps(*lengths):
+            raise InputError(f"loss/{term} = {ramp} ends before it begins, in a run of {timeline.total_steps} steps.")
+
+
+def _stored_info(directory: RunDirectory) -> dict[str, Any]:
+    for path in (directory.info_file, directory.best_file, *reversed(directory.checkpoints().values())):
+        with suppress(DamagedError):
+            return dict(load_checkpoint(path)["info"])
+    raise InputError(f"None of the checkpoints of {directory.path} opens. Restore one, or start over with --delete.")
+
+
+def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) -> None:
+    """Only running a task shows its loss terms and scores, so a spare copy is run if the config names any."""
+    recipe, config = materials.recipe, materials.recipe.config
+    check_terms = config.loss and not recipe.task_class.loss_weights
+    check_metric = config.eval.metric not in (recipe.task_class.metric, "loss")
+    if not (check_terms or check_metric):
+        return
+    device = placement.device(0)
+    task = recipe.build(info).to(device)
+    if check_terms:
+        timeline = Timeline.of(config.train, materials.train.size)
+        order = next(training_orders(timeline, 0, Group(size=placement.processes), task))
+        piece = Fetcher(materials.train, task.collate, config.train.seed).fetch(order)[0]
+        with placement.autocast():
+            check_names(config.loss, as_terms(task(to_device(piece.batch, device))))
+    if check_metric and materials.val:
+        evaluator = Evaluator(task, materials.val, config, placement, ALONE)
+        scores = {}
+        with suppress(Exception):  # a score may need the whole split
+            scores = evaluator.score(evaluator.batch_size)
+        if config.eval.metric not in scores:
+            require_metric(config.eval.metric, evaluator.score(config.eval.limit))
+    if placement.kind == "cuda":
+        task.cpu()
+        torch.cuda.empty_cache()

@@ -1,0 +1,44 @@
+"""Set a run up for another machine to train: all of a launch that comes before the first step, and needs no GPU."""
+
+import dataclasses
+import sys
+
+from runner.launch import preflight
+from runner.launch.launcher import create, read_record, write_config
+from runner.launch.options import Options
+from runner.launch.parent import note_parent
+from runner.launch.request import Request
+from runner.store import lock
+from runner.store.record import Record
+
+
+def check(request: Request, options: Options, modules: set[str] | None = None) -> Record:
+    """The record as it should be written. Nothing is touched. With `slurm/check` off, the data is not read."""
+    config, stored = request.recipe.config, read_record(request.directory, options)
+    if config.slurm.check:
+        return preflight.clear(request, options, stored, None, modules or set(sys.modules), elsewhere=True).record
+    old = None if options.delete else stored
+    record = dataclasses.replace(old) if old else Record(config.id, config.values, config.identity)
+    if record.status != "finished":
+        preflight.take_settings(record, config)
+        note_parent(request, record, stored, is_fresh=not record.checkpoint)
+    return record
+
+
+def prepare(request: Request, options: Options, record: Record) -> Record:
+    """Write the checked record, paused, so that `resume` is all that a job has to do, however often it is requeued."""
+    directory = request.directory
+    create(directory)
+    with lock.holding(directory.path):
+        stored = read_record(directory, options)
+        if stored and not options.delete and stored.updated != record.updated:  # as when trained since the check
+            record = check(request, options)
+        if (stored and stored.uuid != record.uuid) or directory.half_deleted or options.delete:
+            record.retired = directory.delete()
+        if record.status != "finished":
+            record.status, record.error = "paused", None
+            write_config(directory, record)
+        if record != stored:
+            directory.write(record)
+            directory.tidy()
+    return record

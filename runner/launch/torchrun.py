@@ -1,0 +1,62 @@
+"""Take part in a group that torchrun started, possibly over several machines."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from runner.engine.distributed.group import Group
+from runner.engine.job import Job, Materials
+from runner.engine.loop import train_job
+from runner.errors import RunFailedError, RunnerError
+from runner.launch.request import Outcome
+from runner.system import failures, signals
+
+
+class Torchrun:
+    """Rank 0 sends the others a job, if there is one to do, and then the outcome; or else its refusal."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._job_sent = False
+
+    def take_part(self, lead: Callable[["Torchrun"], Outcome]) -> Outcome:
+        if not self.group.leads:
+            return self._follow()
+        try:
+            outcome = lead(self)
+        except RunnerError as error:
+            if not self._job_sent:
+                self.group.share(error)
+            raise
+        return self.group.share(outcome)
+
+    def train(self, job: Job, materials: Materials, stop: signals.StopRequest) -> int:
+        """Rank 0's part in the training."""
+        self._job_sent = True
+        try:
+            return train_job(self.group.share(job), self.group, stop, materials)
+        except Exception as error:
+            if not self.group.lost_a_peer(error):
+                raise
+            died = RunFailedError("Another rank died. Repeat the command on every node to resume.")
+            raise failures.first_reported(job.directory.path) or died from None
+
+    def _follow(self) -> Outcome:
+        logging.disable(logging.INFO)
+        message: Job | Outcome | RunnerError | None = None
+        with signals.catching() as stop:
+            try:
+                message = self.group.share(message)
+                if isinstance(message, Job):
+                    train_job(message, self.group, stop)
+                    message = self.group.share(None)
+            except Exception as error:
+                if self.group.lost_a_peer(error):
+                    raise RunFailedError(f"Rank {self.group.rank} stops, because another rank has failed.") from None
+                if isinstance(message, Job):
+                    failures.report(message.directory.path, self.group.rank, error)
+                raise
+        if isinstance(message, RunnerError):
+            raise message
+        assert isinstance(message, Outcome)
+        return dataclasses.replace(message, leads=False)

@@ -1,0 +1,155 @@
+"""Free space: whole runs, or the checkpoints that a run can do without."""
+
+import logging
+import os
+import re
+import shutil
+import uuid
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import InputError, LockedError, abridge
+from runner.store import lock, slurm_queue
+from runner.store.directory import RunDirectory
+from runner.store.index import database, queries
+from runner.store.index.filters import Filter
+from runner.store.mlflow import mirror
+from runner.store.mlflow.target import choose_sync_target
+from runner.store.record import Record
+from runner.system import atomic
+
+log = logging.getLogger(__name__)
+
+TRASH = ".trash"
+
+
+@dataclass(frozen=True)
+class Removal:
+    directory: RunDirectory
+    record: Record
+    files: tuple[Path, ...] | None
+    """None for the whole run."""
+    size: int
+    """In bytes."""
+
+
+def plan_removal(root: Path, directories: Sequence[RunDirectory]) -> list[Removal]:
+    """All of these runs, or a refusal."""
+    jobs = slurm_queue.queued(directories)
+    needed = _needed({root, *(directory.root for directory in directories)}, leaving=directories)
+    for directory in directories:
+        lock.refuse_if_held(directory.path)
+        if job := jobs.get(directory):
+            raise job.refusal(directory)
+        if children := [child for users in needed[directory.read().id].values() for child in users]:
+            raise InputError(
+                f"Run {directory.path.name} holds the weights that the unfinished {abridge(children)} started from. "
+                "Finish that first, or remove it too."
+            )
+    return [_whole(directory) for directory in dict.fromkeys(directories)]
+
+
+def plan_gc(root: Path, where: Filter, keep: int, failed: bool) -> list[Removal]:
+    """Of the runs that fit and are at rest: each but the newest `keep` checkpoints, and with `failed` all of those."""
+    runs = {RunDirectory(run.dir): run for run in queries.list_runs(root, where) if run.status != "running"}
+    jobs = slurm_queue.queued(runs)
+    resting = [directory for directory in runs if directory not in jobs and not lock.is_held(directory.path)]
+    leaving = {directory for directory in resting if failed and runs[directory].status == "failed"}
+    needed = _needed({root}, leaving)
+    while staying := {directory for directory in leaving if needed[runs[directory].id]}:
+        leaving -= staying  # and as these stay, so does what they need
+        needed = _needed({root}, leaving)
+    found = [
+        _whole(directory) if directory in leaving else _old_files(directory, keep, needed[runs[directory].id])
+        for directory in resting
+    ]
+    return [removal for removal in found if removal.files != ()]
+
+
+def carry_out(root: Path, removals: Iterable[Removal]) -> list[Removal]:
+    """Returns those that were made. A run that has been launched since the plan is left alone."""
+    done, retired = [], defaultdict(list)
+    for removal in removals:
+        directory, record = removal.directory, removal.record
+        target = choose_sync_target(directory, record) if directory.delivery() else None
+        try:
+            with lock.holding(directory.path):
+                if directory.read() != record:
+                    raise LockedError(f"Run {record.id} has been launched since.")
+                _remove(removal)
+        except LockedError:
+            log.warning("Run %s has just been launched, so it is left alone.", record.id)
+            continue
+        done.append(removal)
+        if target and removal.files is None and (target.database is None or target.database.exists()):
+            retired[target].append(record.uuid)
+    for place in {root, *(removal.directory.root for removal in done)}:
+        shutil.rmtree(place / TRASH, ignore_errors=True)
+    for target, uuids in retired.items():
+        if trouble := mirror.retire(target, uuids):
+            log.warning("MLflow at %s still lists the removed runs (%s). Delete them in its UI.", target, trouble)
+    if done:
+        database.update(root)
+    return done
+
+
+def _remove(removal: Removal) -> None:
+    for path in removal.files or ():
+        path.unlink(missing_ok=True)
+    if removal.files is None:  # renamed first, so that a kill leaves the run whole or gone
+        trash = removal.directory.root / TRASH
+        trash.mkdir(exist_ok=True)
+        for path in _folders(removal.directory):
+            path.rename(trash / uuid.uuid4().hex)
+
+
+def _folders(directory: RunDirectory) -> list[Path]:
+    """The run's own, and its artifacts in the root's MLflow store, which hold a second best.pt."""
+    copy = str(directory.delivery().get("run_id"))
+    copies = directory.root.glob(f"mlflow/artifacts/*/{copy}") if re.fullmatch("[0-9a-f]{32}", copy) else ()
+    return [directory.path, *copies]
+
+
+def _whole(directory: RunDirectory) -> Removal:
+    files = (Path(top, name) for path in _folders(directory) for top, _, names in os.walk(path) for name in names)
+    return Removal(directory, directory.read(), None, _size(files))
+
+
+def _old_files(directory: RunDirectory, keep: int, needed: Iterable[str]) -> Removal:
+    record, saved = directory.read(), list(directory.checkpoints().values())
+    kept = {*needed, *(path.name for path in saved[-keep:])}
+    if len(saved) > keep:  # an older checkpoint is what a damaged file is recovered from
+        kept.add(next((path.name for path in reversed(saved) if _is_whole(path)), saved[0].name))
+        if record.best and not _is_whole(directory.best_file):
+            kept.add(directory.checkpoint_file(record.best.step).name)
+    leftovers = [*directory.path.glob("checkpoints/*.damaged"), *directory.path.rglob(f".*{atomic.PARTIAL}")]
+    files = tuple(path for path in [*saved, *leftovers] if path.name not in kept)
+    return Removal(directory, record, files, _size(files))
+
+
+def _needed(roots: Iterable[Path], leaving: Iterable[RunDirectory]) -> dict[str, dict[str, list[str]]]:
+    """By parent and by the name of its file, the unfinished children that started from it and are to stay."""
+    needed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    gone = set(leaving)
+    for run in (run for root in roots for run in queries.list_runs(root)):
+        if run.parent and run.status != "finished" and (child := RunDirectory(run.dir)) not in gone:
+            needed[run.parent][Path((child.read().source or {}).get("path", "")).name].append(run.id)
+    return needed
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.testzip() is None
+    return False
+
+
+def _size(files: Iterable[Path]) -> int:
+    total = 0
+    for path in files:
+        with suppress(OSError):
+            total += path.lstat().st_size
+    return total

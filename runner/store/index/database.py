@@ -1,0 +1,209 @@
+"""The SQLite index: a copy of the run directories that is brought up to date whenever it is opened."""
+
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from runner.config.settings import flatten
+from runner.config.values import as_text, digest
+from runner.errors import InputError, RunnerError
+from runner.resources import SHIPPED
+from runner.store import slurm_queue
+from runner.store.directory import RunDirectory
+from runner.store.index import tables
+from runner.store.record import Record
+
+log = logging.getLogger(__name__)
+
+BUSY_SECONDS = 3.0
+_LEFT_OUT = ("attempts", "accepted", "code", "source")  # long, and of no use in a listing
+
+
+class UnusableIndexError(RunnerError):
+    """The index is locked, read-only, damaged or from a later release."""
+
+    def __init__(self, path: Path, reason: str, damaged: bool = False) -> None:
+        super().__init__(f"The index {path} cannot be used: {reason}.")
+        self.damaged = damaged
+
+
+@contextmanager
+def opened(root: Path) -> Iterator[sa.Connection]:
+    """An up-to-date index: the root's own, or one in memory where that cannot be used, as in a cluster job."""
+    engine = None
+    if not slurm_queue.in_job() and ((root / "index.db").exists() or _stamps(root)):
+        try:
+            engine = _usable(root, BUSY_SECONDS)
+        except UnusableIndexError as error:
+            log.warning("%s Reading the run directories instead; `runner reindex` rebuilds it.", error)
+    engine = engine or _refreshed(root, ":memory:", 0)
+    try:
+        with engine.connect() as connection:
+            yield connection
+    finally:
+        engine.dispose()
+
+
+def update(root: Path) -> None:
+    """Bring the index up to date if that is possible. A run never fails for the index's sake."""
+    if slurm_queue.in_job():
+        return
+    try:
+        _usable(root, BUSY_SECONDS).dispose()
+    except (UnusableIndexError, OSError) as error:
+        log.warning("%s The run is safe in its directory; `runner reindex` rebuilds the index.", error)
+
+
+def rebuild(root: Path) -> int:
+    """Replace the index with a new one, and return the number of runs in it."""
+    if not root.is_dir():
+        raise InputError(f"There is no root at {root}. Name yours with --root.")
+    fresh = root / f".index.{os.getpid()}.db"
+    try:
+        engine = _refreshed(root, str(fresh), 0)
+        with engine.connect() as connection:
+            count = connection.scalar(sa.select(sa.func.count()).select_from(tables.runs))
+        engine.dispose()
+        for suffix in ("-journal", "-wal", "-shm"):  # SQLite would apply the old file's journal to the new one
+            (root / f"index.db{suffix}").unlink(missing_ok=True)
+        fresh.replace(root / "index.db")
+    finally:
+        fresh.unlink(missing_ok=True)
+    return int(count or 0)
+
+
+def _usable(root: Path, busy_seconds: float) -> sa.Engine:
+    try:
+        return _refreshed(root, str(root / "index.db"), busy_seconds)
+    except UnusableIndexError as error:
+        if not error.damaged:
+            raise
+        log.warning("%s Rebuilding it from the run directories.", error)
+    rebuild(root)
+    return _refreshed(root, str(root / "index.db"), busy_seconds)
+
+
+def _refreshed(root: Path, database: str, busy_seconds: float) -> sa.Engine:
+    # Transactions are begun by hand: only BEGIN IMMEDIATE makes writers wait for each other instead of failing.
+    engine = sa.create_engine(
+        "sqlite://",
+        creator=lambda: sqlite3.connect(database, timeout=busy_seconds, isolation_level=None),
+        poolclass=sa.StaticPool,
+    )
+    try:
+        with engine.connect() as connection:
+            stamps = _stamps(root)
+            if _revision(connection) != tables.REVISION or _indexed(connection) != stamps:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                _migrate(connection, Path(database))
+                _copy_changes(connection, root, stamps)
+                connection.commit()
+    except sa.exc.DBAPIError as error:
+        engine.dispose()
+        code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+        damaged = code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+        raise UnusableIndexError(Path(database), str(error.orig), damaged) from None
+    return engine
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    if not connection.scalar(sa.text("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'")):
+        return None
+    return str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+
+
+def _migrate(connection: sa.Connection, path: Path) -> None:
+    revision = _revision(connection)
+    if revision == tables.REVISION:
+        return
+    from alembic import command  # slow to import, and seldom needed
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(SHIPPED / "migrations").replace("%", "%%"))
+    try:
+        command.upgrade(config, "head")
+    except CommandError:
+        raise UnusableIndexError(path, f"its revision {revision} is from a later release of runner") from None
+
+
+def _stamps(root: Path) -> dict[str, str]:
+    stamps: dict[str, str] = {}
+    for entry in os.scandir(root) if root.is_dir() else ():
+        try:
+            # Labels and mlflow.json are replaced by renaming, which changes the directory's own time.
+            file, folder = os.stat(f"{entry.path}/run.json"), entry.stat()  # noqa: PTH116 (a Path triples the time)
+        except OSError:
+            continue
+        stamps[entry.name] = f"{file.st_ino}:{file.st_mtime_ns}:{file.st_size}:{folder.st_mtime_ns}"
+    return stamps
+
+
+def _indexed(connection: sa.Connection) -> dict[str, str]:
+    return dict(connection.execute(sa.select(tables.runs.c.directory, tables.runs.c.stamp)).all())
+
+
+def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str]) -> None:
+    indexed = _indexed(connection)
+    if outdated := [{"gone": name} for name, stamp in indexed.items() if stamps.get(name) != stamp]:
+        for table in tables.metadata.tables.values():
+            connection.execute(table.delete().where(table.c.directory == sa.bindparam("gone")), outdated)
+    for name, stamp in stamps.items():
+        if indexed.get(name) == stamp:
+            continue
+        directory = RunDirectory(root / name)
+        try:
+            _insert(connection, directory, directory.labelled(), stamp)
+        except InputError as error:
+            log.warning("Leaving out a run: %s", error)
+
+
+def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, stamp: str) -> None:
+    name, best = directory.path.name, record.best
+    row = {
+        "directory": name,
+        "stamp": stamp,
+        "id": record.id,
+        "name": record.config["run"]["name"],
+        "status": record.status,
+        "step": record.step,
+        "task": record.config["task"]["name"],
+        "experiment": record.config["run"]["experiment"],
+        "parent": record.parent,
+        **{key: getattr(best, key, None) for key in ("metric", "mode", "value", "data")},
+        "created": record.created,
+        "mlflow_run_id": directory.delivery().get("run_id"),
+        "finetuned": record.is_finetuned,
+        "family": digest({key: value for key, value in flatten(record.identity).items() if key != "train/seed"})[:16],
+        "tags": record.config["run"]["tags"],
+    }
+    connection.execute(tables.runs.insert(), row)
+    brief = {key: value for key, value in vars(record).items() if key not in _LEFT_OUT} | {"best": best and vars(best)}
+    connection.execute(tables.records.insert(), {"directory": name, "record": brief})
+    settings = [
+        (name, key.lower(), _storable(as_text(value)), float(value) if type(value) in (int, float) else None)
+        for key, value in flatten(record.config).items()
+    ]
+    connection.exec_driver_sql("INSERT OR IGNORE INTO settings VALUES (?, ?, ?, ?)", settings)  # for its speed
+    if best and best.scores:
+        figures = [
+            {
+                "directory": name,
+                "metric": metric,
+                "mode": "min" if metric in best.lower_is_better else "max",
+                "value": value,
+            }
+            for metric, value in best.scores.items()
+        ]
+        connection.execute(tables.scores.insert(), figures)
+
+
+def _storable(text: str) -> str:
+    """A file name that is not UTF-8 reaches Python as characters that SQLite refuses."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,152 @@
+"""Which runs a query is about. Whatever people write here reaches SQLite as a bound value, never as SQL."""
+
+import math
+import operator
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from runner.errors import InputError, suggest
+from runner.store.index.tables import runs, scores, settings
+from runner.store.record import Best
+
+MAX_CONDITIONS = 200
+_ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FORM = re.compile(r"\s*([^<>=!~]*[^<>=!~\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>=])(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """On a setting, on a score of the best weights, or on `step`. A run that lacks it fits no condition on it."""
+
+    key: str
+    relation: str
+    text: str
+
+    @classmethod
+    def parse(cls, written: str) -> "Condition":
+        if not (match := _FORM.fullmatch(written)):
+            raise InputError(
+                f"Cannot read --where {written!r}. Write a setting or a score, one of = != < <= > >= ~, and a value, "
+                "all in quotes: --where 'optim/lr<0.01'."
+            )
+        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", match[3].strip())
+        condition = cls(match[1], "=" if match[2] == "==" else match[2], text)
+        if condition.relation in _ORDERINGS and condition.number is None:
+            raise InputError(
+                f"--where {written!r}: {match[2]} needs a number, not {text!r}. Give each condition its own --where."
+            )
+        return condition
+
+    @property
+    def number(self) -> float | None:
+        with suppress(ValueError):
+            return None if math.isnan(number := float(self.text)) else number
+        return None
+
+    @property
+    def score(self) -> str:
+        return self.key.removeprefix("val/").removeprefix("best/")
+
+    def clause(self) -> Any:
+        if self.key == "step":
+            return self._holds(runs.c.step, runs.c.step)
+        own = scores.alias()
+        fitting = sa.select(own.c.directory).where(own.c.metric == self.score, self._holds(own.c.value, own.c.value))
+        as_score = runs.c.directory.in_(fitting)
+        as_setting = _has_setting(self.key, self._holds(settings.c.text, settings.c.number))
+        return sa.or_(as_setting, as_score) if "/" in self.key else as_score
+
+    def require_known(self, connection: sa.Connection) -> None:
+        """A misspelt key should not look like an empty answer."""
+        names = list(connection.scalars(sa.select(scores.c.metric).distinct()))
+        keys = list(connection.scalars(sa.select(settings.c.key).distinct()))
+        if keys and not (self.key == "step" or self.score in names or self.key.lower() in keys):
+            ending = [key for key in keys if key.endswith(f"/{self.key.lower()}")]
+            hint = f"Did you mean {min(ending)}?" if ending else suggest(self.key, [*keys, *names, "step"])
+            raise InputError(f"--where: no run has the setting or score {self.key}. {hint}")
+
+    def _holds(self, text: Any, number: Any) -> Any:
+        if self.relation in _ORDERINGS:
+            return _ORDERINGS[self.relation](number, self.number)
+        text = sa.func.lower(text, type_=sa.Text)
+        if self.relation == "~":
+            return sa.func.instr(text, sa.func.lower(self.text)) > 0
+        items = re.split(r"[\s,x]+" if self.text[:1].isdigit() else r"[\s,]+", self.text)
+        as_list = ", ".join(items * 2 if len(items) == 1 else items)  # a size of 128 is stored as "128, 128"
+        equal = text.in_([sa.func.lower(self.text), sa.func.lower(as_list)])
+        if self.number is not None:
+            equal = sa.or_(number.is_not_distinct_from(self.number), equal)
+        return equal if self.relation == "=" else sa.not_(equal)
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A run must fit all of it. What is None or empty does not narrow it."""
+
+    status: str | tuple[str, ...] | None = None
+    """Any of these."""
+    experiment: str | None = None
+    task: str | None = None
+    finetuned: bool | None = None
+    like: Best | None = None
+    """Only runs whose scores can be compared with this one."""
+    sweep: str | None = None
+    parent: str | None = None
+    tags: tuple[str, ...] = ()
+    """`key` also finds `key=value`."""
+    conditions: tuple[Condition, ...] = ()
+    newer_than: float | None = None
+    """Seconds since the run began."""
+    older_than: float | None = None
+
+    @property
+    def statuses(self) -> tuple[str, ...]:
+        return (self.status,) if isinstance(self.status, str) else self.status or ()
+
+    def clauses(self) -> list[Any]:
+        if len(self.tags) + len(self.conditions) > MAX_CONDITIONS:
+            raise InputError(f"There are more than {MAX_CONDITIONS} tags and conditions. Leave some out.")
+        wanted = [
+            (runs.c.experiment, self.experiment),
+            (runs.c.finetuned, self.finetuned),
+            (runs.c.parent, self.parent),
+        ]
+        clauses = [column == value for column, value in wanted if value is not None]
+        if self.sweep is not None:
+            clauses.append(_has_setting("run/sweep", settings.c.text == self.sweep))
+        if self.statuses:
+            clauses.append(runs.c.status.in_(["running" if name == "crashed" else name for name in self.statuses]))
+        if self.task is not None:  # a class's name alone will do
+            clauses.append(sa.or_(runs.c.task == self.task, runs.c.task.endswith(f":{self.task}", autoescape=True)))
+        if self.like:
+            clauses += [runs.c.data == self.like.data, runs.c.metric == self.like.metric]
+        if self.newer_than is not None:
+            clauses.append(runs.c.created >= time.time() - self.newer_than)
+        if self.older_than is not None:
+            clauses.append(runs.c.created < time.time() - self.older_than)
+        return [*clauses, *map(_has_tag, self.tags), *(condition.clause() for condition in self.conditions)]
+
+
+EVERY = Filter()
+
+
+def _has_setting(key: str, holds: Any) -> Any:
+    return sa.exists().where(settings.c.directory == runs.c.directory, settings.c.key == key.lower(), holds)
+
+
+def _has_tag(wanted: str) -> Any:
+    tag = sa.func.json_each(runs.c.tags).table_valued("value")
+    return (
+        sa.exists().select_from(tag).where(sa.or_(tag.c.value == wanted, sa.func.instr(tag.c.value, f"{wanted}=") == 1))
+    )

@@ -1,0 +1,171 @@
+"""Questions about the runs of a root, answered from the index."""
+
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from runner.errors import InputError, abridge, suggest
+from runner.store import lock
+from runner.store.directory import RunDirectory
+from runner.store.index import database
+from runner.store.index.filters import EVERY, Filter
+from runner.store.index.tables import records, runs, scores
+from runner.store.record import Record
+from runner.store.run import Run
+
+_WITH_RECORDS = runs.join(records, records.c.directory == runs.c.directory)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Runs that were scored on the same validation data by the same metric, best first."""
+
+    metric: str
+    runs: list[Run]
+    count: int
+    """Of the whole set."""
+    next_best: Run | None
+    """The first that is not listed."""
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """Comparable runs that differ only in their seed."""
+
+    metric: str
+    mode: str
+    runs: list[Run]
+    """Best first."""
+    values: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values)
+
+    @property
+    def spread(self) -> float | None:
+        """The sample's standard deviation."""
+        return statistics.stdev(self.values) if len(self.values) > 1 else None
+
+
+def list_runs(root: Path, where: Filter = EVERY, limit: int | None = None) -> list[Run]:
+    """Newest first."""
+    query = sa.select(runs.c.directory).where(*where.clauses()).order_by(runs.c.created.desc())
+    with database.opened(root) as connection:
+        return _load(connection, root, _fitting(connection, root, query, where)[:limit])
+
+
+def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = EVERY) -> list[Ranking]:
+    """The best of each set of comparable runs, by each run's own metric unless one is named. Newest set first."""
+    rankings = []
+    with database.opened(root) as connection:
+        for rows in _comparable(connection, root, metric, where):
+            found = _load(connection, root, rows[: top + 1])
+            rankings.append(Ranking(rows[0].metric, found[:top], len(rows), next(iter(found[top:]), None)))
+    return rankings
+
+
+def rank_across_seeds(root: Path, metric: str | None, top: int, where: Filter = EVERY) -> list[list[Seeds]]:
+    """For each set of comparable runs, the configs with the best mean."""
+    rankings = []
+    with database.opened(root) as connection:
+        for rows in _comparable(connection, root, metric, where):
+            name, mode, families = rows[0].metric, rows[0].mode, defaultdict(list)
+            for row in rows:
+                families[row.family].append(row)
+            ordered = sorted(
+                families.values(), key=lambda some: statistics.fmean(r.value for r in some), reverse=mode == "max"
+            )
+            rankings.append(
+                [Seeds(name, mode, _load(connection, root, some), [r.value for r in some]) for some in ordered[:top]]
+            )
+    return rankings
+
+
+def find(root: Path, reference: str) -> RunDirectory:
+    """The run with this id, directory, name or start of an id."""
+    for path in (root / reference, Path(reference).expanduser()):
+        if reference and RunDirectory(path).exists():
+            return RunDirectory(path.resolve())
+    with database.opened(root) as connection:
+        known = connection.execute(sa.select(runs.c.directory, runs.c.id, runs.c.name)).all()
+    matches = [row for row in known if row.name == reference]
+    matches = matches or [row for row in known if reference and row.id.startswith(reference.lower())]
+    if len(matches) == 1:
+        return RunDirectory(root / matches[0].directory)
+    if matches:
+        ids = abridge((row.directory for row in matches), 10)
+        raise InputError(f"{reference!r} fits {len(matches)} runs: {ids}. Give one of these ids.")
+    if not known:
+        raise InputError(f"There is no run {reference!r}: {root} holds no runs. Name another root with --root.")
+    hint = suggest(reference, {label for row in known for label in (row.id, row.name) if label})
+    raise InputError(f"There is no run {reference!r} in {root}. {hint}")
+
+
+def named(root: Path, name: str) -> list[str]:
+    with database.opened(root) as connection:
+        return list(connection.scalars(sa.select(runs.c.id).where(runs.c.name == name)))
+
+
+def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
+    """By run id, the hashed settings of the task's latest 500 runs."""
+    query = sa.select(runs.c.id, records.c.record["identity"]).select_from(_WITH_RECORDS).where(runs.c.task == task)
+    with database.opened(root) as connection:
+        return dict(connection.execute(query.order_by(runs.c.created.desc()).limit(500)).all())
+
+
+def starting_with(root: Path, start: str) -> list[tuple[str, str]]:
+    """The ids and names that a word can be completed to, each with a few words about its run."""
+    query = sa.select(runs.c.id, runs.c.name, runs.c.task, runs.c.status).order_by(runs.c.created.desc())
+    with database.opened(root) as connection:
+        rows = connection.execute(query).all()
+    labelled = ((label, row) for row in rows for label in (row.id, row.name))
+    return [(label, f"{row.task}, {row.status}") for label, row in labelled if label and label.startswith(start)]
+
+
+def _comparable(connection: sa.Connection, root: Path, metric: str | None, where: Filter) -> list[list[Any]]:
+    """The rows of each set, best first."""
+    metric = metric and metric.removeprefix("val/")
+    query = (
+        sa.select(runs.c.directory, runs.c.data, runs.c.family, scores.c.metric, scores.c.mode, scores.c.value)
+        .join(scores, scores.c.directory == runs.c.directory)
+        .where(scores.c.metric == (metric or runs.c.metric), *where.clauses())
+        .order_by(runs.c.created.desc())
+    )
+    sets: dict[tuple[str, str, str], deque[Any]] = defaultdict(deque)
+    for row in _fitting(connection, root, query, where):
+        _, data, _, name, mode, _ = row
+        sets[data, name, mode].appendleft(row)
+    if metric and not sets:
+        known = connection.scalars(sa.select(scores.c.metric).distinct()).all()
+        if known and metric not in known:
+            raise InputError(f"No run has the score {metric}. {suggest(metric, known)}")
+    # The sort is stable, so of equal scores the oldest run stays ahead.
+    return [sorted(rows, key=lambda row: row[-1], reverse=mode == "max") for (_, _, mode), rows in sets.items()]
+
+
+def _fitting(connection: sa.Connection, root: Path, query: Any, where: Filter) -> list[Any]:
+    rows = list(connection.execute(query))
+    for condition in () if rows else where.conditions:
+        condition.require_known(connection)
+    if ("running" in where.statuses) != ("crashed" in where.statuses):  # only the lock tells these apart
+        begun = connection.scalars(sa.select(runs.c.directory).where(runs.c.status == "running"))
+        others = {name for name in begun if lock.is_held(root / name) == ("crashed" in where.statuses)}
+        return [row for row in rows if row.directory not in others]
+    return rows
+
+
+def _load(connection: sa.Connection, root: Path, rows: Iterable[Any]) -> list[Run]:
+    names, found = [row.directory for row in rows], {}
+    for start in range(0, len(names), 500):
+        query = sa.select(runs.c.directory, records.c.record, runs.c.mlflow_run_id).select_from(_WITH_RECORDS)
+        for name, record, mlflow_run_id in connection.execute(
+            query.where(runs.c.directory.in_(names[start : start + 500]))
+        ):
+            found[name] = Run.of(RunDirectory(root / name), Record.from_dict(record), mlflow_run_id)
+    return [found[name] for name in names if name in found]  # another process may have seen one go

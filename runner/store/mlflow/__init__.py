@@ -1,0 +1,1 @@
+"""The copy of each run in MLflow."""

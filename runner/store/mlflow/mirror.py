@@ -1,0 +1,143 @@
+"""Start the process that copies runs to MLflow, and wait for it only as long as it gets somewhere."""
+
+import json
+import logging
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from runner.store.directory import RunDirectory
+from runner.store.mlflow.target import QUIET_MLFLOW, Target, is_behind
+from runner.store.record import Record
+from runner.system.processes import python_command
+
+log = logging.getLogger(__name__)
+
+STALL_SECONDS = 7.0
+"""A run that has ended gives up on a mirror that has neither progressed nor computed for this long."""
+SYNC_STALL_SECONDS = 60.0
+
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+
+
+class Mirror:
+    def __init__(
+        self, target: Target, directories: Sequence[RunDirectory], follow: bool, retire: Sequence[str] = ()
+    ) -> None:
+        self.target = target
+        self.delivered: set[str] = set()
+        self.trouble: str | None = None
+        self._follow = follow
+        self._reports = 0
+        self._process = subprocess.Popen(
+            python_command("runner.store.mlflow.mirror_main"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=QUIET_MLFLOW | _IMPATIENT | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
+            process_group=0,  # spared Ctrl-C; in a session of its own, Linux would ignore its niceness
+            text=True,
+        )
+        # The URI may hold a password, so it is kept out of the command line.
+        orders = {
+            "parent": os.getpid(),
+            "root": str(target.root),
+            "uri": target.uri,
+            "follow": follow,
+            "retire": retire,
+        }
+        self._send(json.dumps(orders | {"runs": [str(directory.path) for directory in directories]}))
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def finish(self, stall_seconds: float) -> None:
+        self._follow = False
+        self._send("finish")
+        progress, since = (0, 0.0), time.monotonic()
+        try:
+            with suppress(psutil.Error):
+                watched = psutil.Process(self._process.pid)
+                while self._process.poll() is None:
+                    # Importing MLflow and creating a store report nothing, but they do use the processor.
+                    now = self._reports, sum(watched.cpu_times()[:2])
+                    if now[0] > progress[0] or now[1] > progress[1] + 0.2:
+                        progress, since = now, time.monotonic()
+                    if time.monotonic() - since > stall_seconds:
+                        self.trouble = f"no answer for {stall_seconds:.0f} s"
+                        break
+                    time.sleep(0.02)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._listener.join(1)
+        with suppress(OSError):
+            self._process.communicate()
+
+    def _send(self, line: str) -> None:
+        assert self._process.stdin
+        with suppress(OSError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            report = json.loads(line) if line.startswith("{") and line.endswith("}\n") else {}
+            if "done" in report:
+                self.delivered.add(report["done"])
+            if "trouble" not in report:
+                self._reports += 1
+                continue
+            if self._follow and self.trouble is None:
+                log.warning("MLflow at %s is not answering (%s). Training goes on.", self.target, report["trouble"])
+            self.trouble = report["trouble"]
+
+
+@contextmanager
+def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
+    """Copy the run while the block runs. Afterwards, wait for a working MLflow but not for a dead one."""
+    if target is None or not target.is_within_reach:
+        yield
+        return
+    mirror = Mirror(target, [directory], follow=True)
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        mirror.stop()
+        raise
+    finally:
+        mirror.finish(STALL_SECONDS)
+        if not mirror.delivered:
+            log.warning(
+                "MLflow at %s does not have all of this run (%s). Nothing is lost: run `runner sync` when it is back.",
+                target,
+                mirror.trouble or "the copy was interrupted",
+            )
+
+
+def deliver(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
+    """Bring the copies of these runs up to date, creating the store if there is none."""
+    mirror = Mirror(target, directories, follow=False)
+    mirror.finish(stall_seconds)
+    return mirror
+
+
+def retire(target: Target, uuids: Sequence[str]) -> str | None:
+    """Mark the copies of removed runs as deleted. Returns what went wrong, if anything did."""
+    mirror = Mirror(target, [], follow=False, retire=uuids)
+    mirror.finish(STALL_SECONDS)
+    return None if mirror.delivered >= set(uuids) else mirror.trouble or "it was interrupted"
+
+
+def catch_up(directory: RunDirectory, record: Record, target: Target | None) -> None:
+    """Copy what is new of a run that is not training, with as little patience as a run's end has."""
+    if target and is_behind(directory, record, target):
+        with following(directory, target):
+            pass

@@ -1,0 +1,101 @@
+"""The process that copies runs to MLflow. It reads its orders from stdin and reports on stdout, a JSON line each."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.config.secrets import redact
+from runner.store.directory import RunDirectory
+from runner.store.mlflow.target import Target
+from runner.system.processes import die_with
+
+PUSH_SECONDS = 3.0
+RETRY_SECONDS = 20.0
+NICENESS = 10  # where training fills every core, this leaves the copy a tenth of one
+
+_reports = sys.stdout
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals a job's every process
+        signal.signal(number, signal.SIG_IGN)
+    orders = json.loads(sys.stdin.readline())
+    die_with(orders["parent"])
+    sys.stdout = sys.stderr  # MLflow prints links
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    target = Target(Path(orders["root"]), orders["uri"])
+    directories = [RunDirectory(Path(path)) for path in orders["runs"]]
+    if orders["follow"]:
+        os.nice(NICENESS)
+        _follow(target, directories[0])
+    _deliver(target, directories, orders["retire"])
+    os._exit(0)  # tearing down what MLflow imported would keep the run waiting for another second
+
+
+def _follow(target: Target, directory: RunDirectory) -> None:
+    """Copy the run as it trains, until the launcher sends another line. Returns if the last copy is still owed."""
+    from runner.store.mlflow.upload import Copy, Store
+
+    def await_the_end() -> None:
+        sys.stdin.readline()
+        ended.set()
+
+    ended = threading.Event()
+    threading.Thread(target=await_the_end, daemon=True).start()
+    while not ended.is_set():
+        try:
+            copy = Copy(Store(target, _beat), directory, _beat)
+            while True:
+                last = ended.is_set()
+                copy.push(everything=last)
+                if last:
+                    _report(done=str(directory.path))
+                    os._exit(0)
+                ended.wait(PUSH_SECONDS)
+        except Exception as error:
+            _report(trouble=_reason(error))
+            ended.wait(RETRY_SECONDS)
+
+
+def _deliver(target: Target, directories: list[RunDirectory], removed: list[str]) -> None:
+    from runner.store.mlflow.upload import Copy, Store
+
+    try:
+        store = Store(target, _beat)
+        store.client.get_experiment_by_name("Default")  # a dead server should be waited for once, not once a run
+        for uuid in removed:
+            store.retire(uuid)
+            _report(done=uuid)
+    except Exception as error:
+        _report(trouble=_reason(error))
+        return
+    for directory in directories:
+        try:
+            Copy(store, directory, _beat).push(everything=True)
+            _report(done=str(directory.path))
+        except Exception as error:
+            _report(trouble=_reason(error))
+
+
+def _reason(error: BaseException) -> str:
+    """The innermost cause, which says "Connection refused" where MLflow's own message is a paragraph."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(redact((str(error).strip() or type(error).__name__).splitlines()[0]))[:300]
+
+
+def _beat() -> None:
+    _report()
+
+
+def _report(**fields: Any) -> None:
+    with suppress(OSError):
+        print(json.dumps(fields), file=_reports, flush=True)

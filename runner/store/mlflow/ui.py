@@ -1,0 +1,107 @@
+"""Serve a root's MLflow store on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from runner.errors import InputError, RunnerError
+from runner.store import slurm_queue
+from runner.store.directory import RunDirectory
+from runner.store.index import queries
+from runner.store.mlflow import mirror
+from runner.store.mlflow.sync import runs_behind
+from runner.store.mlflow.target import QUIET_MLFLOW, SQLITE, Target
+from runner.system.processes import die_with
+
+HOST = "127.0.0.1"
+FIRST_PORT = 5000
+START_SECONDS = 180
+FOLLOW_SECONDS = 20
+CLOCK_SKEW_SECONDS = 600  # between the hosts of a cluster, or lost to a slow copy
+
+
+def runs_table(server: str, root: Path, target: Target) -> str:
+    """The address of the table of the newest run's experiment. MLflow's own front page is about something else."""
+    deliveries = (RunDirectory(run.dir).delivery() for run in queries.list_runs(root))
+    ids = (found["experiment_id"] for found in deliveries if found and found["target"] == target.public_uri)
+    return f"{server.rstrip('/')}/#/experiments/{next(ids, 0)}/runs?workflowType=machine_learning"
+
+
+@contextmanager
+def serving(root: Path, target: Target, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """Yields the server's address and process once it answers."""
+    port = _free_port(port)
+    _catch_up(root, target)
+    folder, uri = Path.cwd(), target.uri
+    if target.database:
+        folder, uri = target.database.parent, SQLITE + target.database.name
+    # By default MLflow starts 16 processes, most of them for background jobs that tracking has no use for.
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": str(uri)}
+    command = ["-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
+    parent = os.getpid()
+    with tempfile.TemporaryFile() as output:
+        server = subprocess.Popen(
+            [sys.executable, "-P", *command],
+            cwd=folder,
+            env=QUIET_MLFLOW | dict(os.environ) | settings,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: die_with(parent),
+        )
+        try:
+            address = f"http://{HOST}:{port}"
+            if not _answers_soon(address, server):
+                output.seek(0)
+                last_words = " ".join(output.read().decode(errors="replace").splitlines()[-3:])
+                raise RunnerError(f"MLflow's server did not start: {last_words}")
+            yield address, server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+
+
+def keep_up(root: Path, target: Target, server: subprocess.Popen[bytes]) -> int:
+    """Until the server ends, copy the runs that have no copier of their own: those of cluster jobs."""
+    while True:
+        since = time.time() - CLOCK_SKEW_SECONDS
+        with suppress(subprocess.TimeoutExpired):
+            return server.wait(FOLLOW_SECONDS)
+        lively = [
+            RunDirectory(run.dir) for run in queries.list_runs(root) if run.status == "running" or run.updated > since
+        ]
+        in_jobs = [directory for directory in lively if slurm_queue.has_been_a_job(directory)]
+        if behind := runs_behind(in_jobs, target):
+            mirror.deliver(target, behind, mirror.SYNC_STALL_SECONDS)
+
+
+def _catch_up(root: Path, target: Target) -> None:
+    """Copy what the store lacks of its runs. Opening it also creates it, or mends it after a move."""
+    directories = [RunDirectory(run.dir) for run in queries.list_runs(root)]
+    mirror.deliver(target, runs_behind(directories, target), mirror.SYNC_STALL_SECONDS)
+
+
+def _free_port(asked: int | None) -> int:
+    for port in [asked] if asked is not None else [*range(FIRST_PORT, FIRST_PORT + 20), 0]:
+        with suppress(OSError), socket.create_server((HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise InputError(f"Port {asked} is in use. Choose another with --port, or leave the choice to the runner.")
+
+
+def _answers_soon(address: str, server: subprocess.Popen[bytes]) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), direct.open(f"{address}/health", timeout=2):
+            return True
+        time.sleep(0.2)
+    return False

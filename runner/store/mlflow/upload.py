@@ -1,0 +1,322 @@
+"""Copy a run directory into MLflow. This is the only module that imports mlflow, and only the mirror process loads it.
+
+Every write can be repeated: a point that is sent again has the same timestamp, which MLflow takes for the same point.
+"""
+
+import hashlib
+import os
+import re
+import sqlite3
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+from PIL import Image
+
+from runner.config.values import as_text, digest
+from runner.store import slurm_queue
+from runner.store.directory import RunDirectory
+from runner.store.metrics import read_metrics
+from runner.store.mlflow.fields import key_for, name_of, params_of, tags_of
+from runner.store.mlflow.target import SQLITE, Target, sync_stamp
+from runner.store.record import Record
+from runner.system import atomic
+
+Beat = Callable[[], None]
+"""Called after each piece of progress, so that a slow store can be told from a dead one."""
+
+BATCH = 900  # MLflow takes 1,000 items in a call, of which 100 may be params or tags
+REFRESH_SECONDS = 30  # how often a file that keeps changing, such as best.pt, is sent while the run trains
+STATUSES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
+
+
+class Store:
+    """One MLflow server or database."""
+
+    def __init__(self, target: Target, beat: Beat) -> None:
+        self.target = target
+        self.artifacts: Path | None = None
+        uri = target.uri
+        if database := target.database:
+            database.parent.mkdir(parents=True, exist_ok=True)
+            os.chdir(database.parent)  # MLflow misreads a % or ? in a database's path, so it is given none
+            uri = SQLITE + database.name
+            self.artifacts = database.with_name("artifacts" if target.uri is None else "mlartifacts")
+            _create(database, self.artifacts, beat)
+            if target.uri is None:
+                _follow_move(database, self.artifacts)
+        self.client = MlflowClient(uri)
+        self._sweeps: dict[tuple[str, str], str] = {}
+
+    def experiment(self, name: str) -> str:
+        """Its id; it is created or restored if need be."""
+        if (found := self.client.get_experiment_by_name(name)) is None:
+            folder = hashlib.sha256(name.encode()).hexdigest()[:8]
+            location = (self.artifacts / folder).as_uri() if self.artifacts else None
+            try:
+                # The tag makes MLflow's UI open the experiment as one of training runs.
+                tags = {"mlflow.experimentKind": "custom_model_development"}
+                return str(self.client.create_experiment(name, location, tags))
+            except MlflowException:
+                if (found := self.client.get_experiment_by_name(name)) is None:  # else another run was quicker
+                    raise
+        if found.lifecycle_stage == "deleted":
+            self.client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+    def tagged(self, uuid: str, view: int) -> list[Run]:
+        """The MLflow runs of one run, oldest first."""
+        experiments = [found.experiment_id for found in self.client.search_experiments(ViewType.ALL)]
+        runs = self.client.search_runs(experiments, f"tags.`runner.uuid` = '{re.sub(r'[^0-9a-f]', '', uuid)}'", view)
+        return sorted(runs, key=lambda run: (run.info.lifecycle_stage != "active", run.info.run_id))
+
+    def retire(self, uuid: str) -> None:
+        for run in self.tagged(uuid, ViewType.ACTIVE_ONLY):
+            self.client.delete_run(run.info.run_id)
+
+    def sweep(self, experiment: str, name: str) -> str:
+        """The id of the run under which a sweep's are nested. Of two that were created at once, the older stays."""
+        key = digest(name)[:16]
+        query = [experiment], f"tags.`runner.group` = '{key}'"
+        if (experiment, name) not in self._sweeps:
+            with self._alone():
+                mine = None
+                if not (found := self.client.search_runs(*query)):
+                    mine = self.client.create_run(experiment, tags={"runner.group": key}, run_name=name[:250])
+                    self.client.set_terminated(mine.info.run_id)
+                    found = self.client.search_runs(*query)
+                oldest = min((run.info.start_time, run.info.run_id) for run in found)[1]
+                if mine and mine.info.run_id != oldest:
+                    self.client.delete_run(mine.info.run_id)
+            self._sweeps[experiment, name] = oldest
+        return self._sweeps[experiment, name]
+
+    def _alone(self) -> AbstractContextManager[Any]:
+        """Copiers on this machine take turns. A cluster job may write nothing outside its run."""
+        return nullcontext() if slurm_queue.in_job() else FileLock(self.target.root / ".sweeps.lock", timeout=60)
+
+
+class Copy:
+    """One run's copy in one store."""
+
+    def __init__(self, store: Store, directory: RunDirectory, beat: Beat) -> None:
+        self.store, self.client, self.directory, self.beat = store, store.client, directory, beat
+        record = directory.labelled()
+        with self._turn():
+            state = directory.delivery()
+            run = self._find_or_create(store, record, state.get("run_id"))
+            self.run_id: str = run.info.run_id
+            known = state if state.get("run_id") == self.run_id else {}
+            self.state: dict[str, Any] = {
+                "target": store.target.public_uri,
+                "experiment_id": run.info.experiment_id,
+                "run_id": self.run_id,
+                "files": known.get("files", {}),
+                "tags": known.get("tags", ["runner.error"]),
+            }
+            self._save()
+        # The store itself says what it has, so a store that was emptied or restored from a backup is filled again.
+        self.offset = int(run.data.tags.get("runner.journal", 0))
+        self.tags = dict(run.data.tags)
+        self.status = run.info.status
+        self.sent_at: dict[str, float] = {}
+        params = [Param(key_for(key), as_text(value)[:6000]) for key, value in params_of(record).items()]
+        for chunk in _chunks([param for param in params if param.key not in run.data.params], 100):
+            self.client.log_batch(self.run_id, params=chunk)
+        for uuid in record.retired:
+            store.retire(uuid)
+
+    def push(self, everything: bool) -> None:
+        """Send what is new. Unless `everything`, files that changed again a moment after they were sent wait."""
+        record = self.directory.labelled()
+        status, stamp = self.directory.status(record), sync_stamp(self.directory, record)
+        if self.state.get("stamp") == stamp:
+            return
+        if status == "running":
+            self._set_status(status, record)
+        self._send_metrics()
+        self._send_labels(record, status)
+        with self._turn():
+            try:
+                self._send_files(everything)
+            finally:  # the artifacts may be in a store of their own, which can fail alone
+                self._set_status(status, record)
+            if everything:
+                self.state["stamp"] = stamp
+            self._save()
+
+    def _find_or_create(self, store: Store, record: Record, known_id: str | None) -> Run:
+        run = None
+        if known_id:
+            try:
+                run = self.client.get_run(known_id)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        if run is None or run.data.tags.get("runner.uuid") != record.uuid:
+            # A mirror may have been killed between creating the run and writing down its id.
+            run = next(iter(store.tagged(record.uuid, ViewType.ALL)), None)
+        if run is None:
+            experiment = store.experiment(record.config["run"]["experiment"])
+            tags = {"runner.uuid": record.uuid, "runner.id": record.id}
+            return self.client.create_run(experiment, int(record.created * 1000), tags, name_of(record))
+        if self.client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
+            self.client.restore_experiment(run.info.experiment_id)
+            run = self.client.get_run(run.info.run_id)
+        if run.info.lifecycle_stage == "deleted":
+            self.client.restore_run(run.info.run_id)
+        return run
+
+    def _send_metrics(self) -> None:
+        points: list[Metric] = []
+        end = self.offset
+        for entry in read_metrics(self.directory.journal_file, self.offset):
+            moment = round(entry.time * 1000)
+            points += [Metric(key_for(key), value, moment, entry.step) for key, value in entry.metrics.items()]
+            end = entry.end
+            if len(points) >= BATCH:
+                self._send_points(points, end)
+                points = []
+        if points:
+            self._send_points(points, end)
+
+    def _send_points(self, points: list[Metric], end: int) -> None:
+        for chunk in _chunks(points, 1000):
+            self.client.log_batch(self.run_id, metrics=chunk)
+        self.client.set_tag(self.run_id, "runner.journal", end)
+        self.offset = end
+        self.beat()
+
+    def _send_labels(self, record: Record, status: str) -> None:
+        """Tags that people added in MLflow stay; those that the runner sent and no longer has are removed."""
+        tags = tags_of(record, status, self.directory)
+        if sweep := record.config["run"].get("sweep"):
+            tags["mlflow.parentRunId"] = self.store.sweep(self.state["experiment_id"], sweep)
+        for key in [key for key in self.state["tags"] if key in self.tags and key not in tags]:
+            self.client.delete_tag(self.run_id, key)
+            del self.tags[key]
+        self.state["tags"] = sorted(tags)
+        self._send_tags(tags)
+
+    def _send_tags(self, tags: dict[str, str]) -> None:
+        for chunk in _chunks([RunTag(key, value) for key, value in tags.items() if self.tags.get(key) != value], 100):
+            self.client.log_batch(self.run_id, tags=chunk)
+        self.tags |= tags
+
+    @cached_property
+    def remote(self) -> dict[str, int]:
+        """The size of each artifact that the store has."""
+        return dict(self._listing(None))
+
+    def _send_files(self, everything: bool) -> None:
+        directory = self.directory
+        pictures = directory.pictures()
+        # MLflow names a picture itself, and writes the thumbnail last.
+        shown = {file.partition("+timestamp+")[0] for file in self.remote if file.endswith(".webp")}
+        for name, step, path in pictures:
+            if (stem := f"images/{name}+step+{step}") not in shown and (picture := _viewable(path)):
+                self.client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)
+                self.remote[f"{stem}+timestamp+.webp"] = 0
+                self.beat()
+        if pictures:
+            self._send_tags(self.tags | {"mlflow.loggedImages": "True"})
+        own = (directory.config_file, directory.record_file, directory.log_file, directory.best_file)
+        files = {path.name: path for path in own}
+        others = set(directory.artifacts.rglob("[!.]*")) - {path for _, _, path in pictures}
+        files |= {str(path.relative_to(directory.artifacts)): path for path in sorted(others)}
+        # MLflow's own viewer opens at step 0, so each picture's latest state is also a plain artifact.
+        files |= {f"pictures/{name}.png": path for name, _, path in pictures}
+        for name, path in files.items():
+            if path.is_file() and (everything or time.monotonic() - self.sent_at.get(name, -1e9) > REFRESH_SECONDS):
+                self._send_file(name, path)
+
+    def _send_file(self, name: str, path: Path) -> None:
+        stat = path.stat()
+        version = [stat.st_size, stat.st_mtime_ns]
+        if self.state["files"].get(name) != version or self.remote.get(name) != stat.st_size:
+            folder, _, file_name = name.rpartition("/")
+            with tempfile.TemporaryDirectory() as scratch:  # MLflow names an artifact after its file
+                Path(scratch, file_name).symlink_to(path)
+                self.client.log_artifact(self.run_id, str(Path(scratch, file_name)), folder or None)
+            self.state["files"][name], self.remote[name] = version, stat.st_size
+            self.sent_at[name] = time.monotonic()
+            self.beat()
+
+    def _set_status(self, status: str, record: Record) -> None:
+        if STATUSES[status] != self.status:
+            if status == "running":
+                self.client.update_run(self.run_id, status="RUNNING")
+            else:
+                self.client.set_terminated(self.run_id, STATUSES[status], int(record.updated * 1000))
+            self.status = STATUSES[status]
+
+    def _listing(self, folder: str | None) -> Iterator[tuple[str, int]]:
+        for file in self.client.list_artifacts(self.run_id, folder):
+            yield from self._listing(file.path) if file.is_dir else [(file.path, file.file_size or 0)]
+
+    def _turn(self) -> FileLock:
+        """`runner sync` and a training run's own mirror take turns at what is not safe to do twice at once."""
+        return FileLock(self.directory.path / ".mlflow.lock", timeout=60)
+
+    def _save(self) -> None:
+        if self.state != self.directory.delivery():
+            atomic.write_json(self.directory.delivery_file, self.state)
+
+
+def _viewable(path: Path) -> Image.Image | None:
+    """MLflow's thumbnailer fails on a picture that is a thin strip. A damaged one is left out."""
+    try:
+        with Image.open(path) as file:
+            picture = file.convert("RGB")
+    except (OSError, Image.DecompressionBombError):
+        return None
+    least = max(picture.size) // 100 + 1
+    return picture.crop((0, 0, max(picture.width, least), max(picture.height, least)))
+
+
+def _chunks(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _create(database: Path, artifacts: Path, beat: Beat) -> None:
+    """MLflow's own way to create a store survives neither a second creator nor a kill, so it is done aside."""
+    lock = FileLock(database.with_name(f".{database.name}.lock"))
+    while not database.exists():
+        try:
+            with lock.acquire(timeout=1):
+                if not database.exists():
+                    _create_aside(database, artifacts)
+        except Timeout:
+            beat()
+
+
+def _create_aside(database: Path, artifacts: Path) -> None:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    aside = f".{database.name}{atomic.PARTIAL}"
+    for leftover in (aside, f"{aside}-journal"):
+        database.with_name(leftover).unlink(missing_ok=True)
+    SqlAlchemyStore(SQLITE + aside, artifacts.as_uri()).engine.dispose()
+    database.with_name(aside).replace(database)
+
+
+def _follow_move(database: Path, artifacts: Path) -> None:
+    """MLflow stores where artifacts are as absolute paths, and has no call to change them after a root has moved."""
+    here = artifacts.as_uri()
+    with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
+        (default,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
+        if (before := default.rpartition("/")[0]) != here:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :here || substr({column}, length(:before) + 1) "
+                    f"WHERE substr({column}, 1, length(:before)) = :before",
+                    {"here": here, "before": before},
+                )

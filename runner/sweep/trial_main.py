@@ -1,0 +1,33 @@
+"""The process that trains one point of a sweep. Its parent pickles the orders to its stdin."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from runner.errors import RunnerError
+from runner.system import failures, signals
+from runner.system.processes import die_with
+
+
+def main() -> None:
+    report = Path(sys.argv[1])
+    parent, sys.argv, root, settings, options, slot = pickle.load(
+        sys.stdin.buffer
+    )  # the run records the sweep's command
+    die_with(parent)
+    slot.occupy()
+    options.logging.apply()
+    try:
+        with signals.exiting():
+            from runner.launch.launcher import launch
+            from runner.launch.request import training
+
+            number = launch(lambda: training(root, settings), options).signal
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        print(failures.describe(error), file=sys.stderr)
+        report.write_text(failures.summarise(error), errors="backslashreplace")
+        sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
+    sys.exit(128 + number if number else os.EX_OK)

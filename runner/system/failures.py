@@ -1,0 +1,63 @@
+"""Carry the error of a failed rank to the process that reports it."""
+
+import json
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from runner.config.secrets import redact
+from runner.errors import InputError, RunFailedError, RunnerError
+from runner.system import atomic
+
+
+def explain(error: BaseException) -> BaseException:
+    """A disk that is full or gone is an expected failure, with no use for a traceback."""
+    if isinstance(error, atomic.WriteError):
+        return RunFailedError(
+            f"Cannot write {error.filename}: {error.strerror}. What was saved before is whole; "
+            "make room, and repeat the command to resume."
+        )
+    return error
+
+
+def describe(error: BaseException) -> str:
+    """As the user should see it."""
+    if isinstance(error, RunnerError):
+        return str(redact(" ".join([str(error), *getattr(error, "__notes__", ())])))
+    return str(redact("".join(traceback.format_exception(error)).rstrip()))
+
+
+def summarise(error: BaseException) -> str:
+    """In one line, for run.json."""
+    lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+    if isinstance(error, RunnerError):
+        return str(redact(next((line for line in reversed(lines) if "Error" in line.split()[0]), lines[0])))[:500]
+    return str(redact(f"{type(error).__name__}: {lines[0]}"))[:500]
+
+
+def report(folder: Path, rank: int, error: BaseException) -> None:
+    error = explain(error)
+    text = describe(error) if isinstance(error, RunnerError) else f"Rank {rank} failed:\n{describe(error)}"
+    found = {"time": time.time(), "text": text, "bad_input": isinstance(error, InputError)}
+    try:
+        atomic.write_json(folder / f".failure-{rank}.json", found)
+    except OSError:  # the disk may be what failed
+        print(text, file=sys.stderr)
+
+
+def first_reported(folder: Path) -> RunnerError | None:
+    reports = []
+    for path in folder.glob(".failure-*.json"):
+        with suppress(OSError, ValueError):
+            reports.append(json.loads(path.read_bytes()))
+    if not reports:
+        return None
+    first = min(reports, key=lambda found: found["time"])
+    return (InputError if first["bad_input"] else RunFailedError)(first["text"])
+
+
+def forget(folder: Path) -> None:
+    for path in folder.glob(".failure-*.json"):
+        path.unlink(missing_ok=True)

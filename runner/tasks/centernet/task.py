@@ -1,0 +1,125 @@
+"""CenterNet: objects as the peaks of a heatmap (Zhou, Wang and Krähenbühl, "Objects as Points", 2019)."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, field_validator, model_validator
+from torch import Tensor, nn
+
+from runner import Section, added
+from runner.data.augment import Augment
+from runner.data.detection.dataset import Batch
+from runner.data.section import DetectionData
+from runner.tasks.centernet.maps import Maps, decode, losses, read_maps
+from runner.tasks.detector import Detections, Detector
+from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
+from runner.vision.necks import Neck
+
+PRIOR_SCORE = 0.02  # of every cell at the start, so that the background does not swamp the first steps
+PRIOR_SIDE = 32  # pixels, of every box at the start
+MIRRORED_AXES = {"off": (), "horizontal": ((0,),), "both": ((0,), (1,), (0, 1))}  # 0 is x, and 1 is y
+
+
+class CenterNetModel(Section):
+    """The network, and how boxes are read from it."""
+
+    backbone: str = SMALL
+    """`small` (built in, quick on a CPU), or a timm model that gives feature maps, such as `resnet18.a1_in1k`."""
+    pretrained: bool = False
+    """Start a timm backbone from its published weights, which are downloaded when a run begins."""
+    width: Annotated[int, Field(ge=4, le=256)] = 32
+    """Channels of the `small` backbone's first stage. Its other stages have 2, 3 and 4 times as many."""
+    depth: Annotated[int, Field(ge=1, le=16)] = 2
+    """Residual blocks in each stage of the `small` backbone; the first stage has one fewer."""
+    neck_width: Annotated[int, Field(ge=4, le=1024)] = 64
+    """Channels of the feature pyramid that merges the backbone's maps."""
+    stride: int = 4
+    """Input pixels to a heatmap cell: 4, 8 or 16. Larger is quicker, and merges objects that lie close together."""
+    max_detections: Annotated[int, Field(ge=1, le=10_000)] = 100
+    """The most boxes reported for an image."""
+    threshold: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    """Only boxes that score above this are reported. Keep it low for mAP."""
+    mirror: Literal["off", "horizontal", "both"] = added("off")
+    """Detect on the mean of an image's maps and its mirror images'. `horizontal` takes 2 passes, and `both` 4."""
+
+    @field_validator("stride")
+    @classmethod
+    def _offered_stride(cls, stride: int) -> int:
+        if stride not in (4, 8, 16):
+            raise ValueError("choose 4, 8 or 16")
+        return stride
+
+    @model_validator(mode="after")
+    def _weights_exist(self) -> Self:
+        if self.pretrained and self.backbone == SMALL:
+            raise ValueError("the small backbone has no pretrained weights; name a timm model as model/backbone")
+        return self
+
+
+class Head(nn.Conv2d):
+    """Gives every cell a logit for each class, the offset to an object's centre, and the log of its sides."""
+
+    def __init__(self, width: int, classes: int, stride: int) -> None:
+        super().__init__(width, classes + 4, 1)
+        nn.init.normal_(self.weight, std=0.01)
+        logit, log_side = math.log(PRIOR_SCORE / (1 - PRIOR_SCORE)), math.log(PRIOR_SIDE / stride)
+        self.bias = nn.Parameter(torch.tensor([logit] * classes + [0, 0, log_side, log_side]))
+
+
+class CenterNet(Detector):
+    """A detector with no anchors and no non-maximum suppression."""
+
+    loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0, "size": 5.0, "offset": 0.5}
+    channels_last = True
+
+    def __init__(self, data: DetectionData, model: CenterNetModel, augment: Augment, info: dict[str, Any]) -> None:
+        super().__init__(data, augment, info)
+        self.settings = model
+        self.backbone: Backbone = (
+            SmallBackbone(model.width, model.depth, model.stride)
+            if model.backbone == SMALL
+            else TimmBackbone(model.backbone, data.size, model.stride)
+        )
+        self.neck = Neck(self.backbone.channels, model.neck_width)
+        self.head = Head(model.neck_width, len(self.classes), model.stride)
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
+            self.backbone.load_pretrained()
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        maps = read_maps(*self._outputs(batch["images"]))
+        return losses(maps, batch["boxes"], batch["labels"], self.settings.stride)
+
+    @torch.no_grad()
+    def detect(self, images: Tensor) -> list[Detections]:
+        return decode(self.maps(images), self.settings.stride, self.settings.max_detections, self.settings.threshold)
+
+    @torch.no_grad()
+    def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.classes, self.maps(images).logits.sigmoid().unbind(1), strict=True))
+
+    def maps(self, images: Tensor) -> Maps:
+        """What boxes are read from: the mean over the views that `model/mirror` asks for."""
+        views = [self._outputs(images), *(self._mirrored(images, axes) for axes in MIRRORED_AXES[self.settings.mirror])]
+        return read_maps(*(torch.stack(parts).mean(0) for parts in zip(*views, strict=True)))
+
+    def _mirrored(self, images: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, ...]:
+        """The outputs for mirrored images, mirrored back."""
+        dimensions = [3 - axis for axis in axes]
+        logits, offsets, log_sides = (part.flip(dimensions) for part in self._outputs(images.flip(dimensions)))
+        x_and_y = list(offsets.unbind(1))
+        for axis in axes:
+            overhang = logits.shape[3 - axis] - images.shape[3 - axis] / self.settings.stride  # of the last cell
+            x_and_y[axis] = -x_and_y[axis] - overhang
+        return logits, torch.stack(x_and_y, 1), log_sides
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, ...]:
+        grid = tuple((side + self.settings.stride - 1) // self.settings.stride for side in images.shape[2:])
+        features = self.neck(self.backbone(images), grid)
+        # In half precision neighbouring cells would tie, and both would count as peaks.
+        with torch.autocast(images.device.type, enabled=False):
+            outputs = self.head(features.to(self.head.weight.dtype))
+        return tuple(outputs.split([len(self.classes), 2, 2], dim=1))

@@ -1,0 +1,145 @@
+"""Build torchvision's detectors. Importing this module takes seconds, so only a task's constructor does."""
+
+import functools
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models import detection, get_model
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.retinanet import RetinaNetHead
+from torchvision.models.detection.ssdlite import SSDLiteHead
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, roi_align
+
+from runner import InputError
+from runner.vision.backbones import Backbone
+
+FINEST = 8  # the stride of a pyramid's first level
+POOLED = 7  # cells on each side of a Faster R-CNN region
+ASPECTS = 0.5, 1.0, 2.0
+
+
+def published(name: str, classes: int) -> Any:
+    """The architecture as torchvision defines it, with random weights."""
+    net = get_model(name, weights=None, weights_backbone=None, num_classes=classes)
+    return _adapted(net, Normalised(net.transform.image_mean, net.transform.image_std))
+
+
+def published_weights(name: str) -> dict[str, Tensor]:
+    try:
+        # By way of the model, which brings the names in older files up to date.
+        return dict(get_model(name, weights="DEFAULT").state_dict())
+    except Exception as error:  # the network, the disk and a damaged file each have errors of their own
+        raise InputError(
+            f"Cannot get the pretrained weights of {name} ({error}). "
+            "Check the network or the cache under TORCH_HOME, or set model/pretrained=false."
+        ) from error
+
+
+def assembled(family: str, backbone: Backbone, width: int, classes: int, size: tuple[int, int]) -> Any:
+    """One of the families on a feature pyramid of `width` channels over any backbone."""
+    pyramid = Pyramid(backbone, width)
+    strides = [FINEST * 2**level for level in range(len(backbone.channels))]
+    # An anchor spans 4 to 6 cells of its level; the last level also serves the objects that are larger still.
+    sizes = [tuple(round(4 * stride * 2 ** (third / 3)) for third in range(3)) for stride in strides]
+    sizes[-1] = 4 * strides[-1], 8 * strides[-1], 16 * strides[-1]
+    anchors = AnchorGenerator(tuple(sizes), (ASPECTS,) * len(sizes))
+    if family == "fasterrcnn":
+        net = detection.FasterRCNN(
+            pyramid,
+            rpn_anchor_generator=anchors,
+            box_roi_pool=MultiScaleRoIAlign(pyramid.names, POOLED, sampling_ratio=2),
+            box_head=TwoMLPHead(width * POOLED**2, 4 * width),
+            box_predictor=FastRCNNPredictor(4 * width, classes),
+        )
+    elif family == "retinanet":
+        # With GroupNorm, as in torchvision's second version: without it a narrow head barely learns from scratch.
+        head = RetinaNetHead(width, anchors.num_anchors_per_location()[0], classes, functools.partial(nn.GroupNorm, 32))
+        net = detection.RetinaNet(pyramid, classes, anchor_generator=anchors, head=head)
+    elif family == "fcos":
+        points = AnchorGenerator(tuple((stride,) for stride in strides), ((1.0,),) * len(strides))
+        net = detection.FCOS(pyramid, classes, anchor_generator=points)
+    else:
+        boxes = DefaultBoxGenerator([[2, 3]] * len(strides), min_ratio=0.1, max_ratio=0.7)
+        head = SSDLiteHead([width] * len(strides), boxes.num_anchors_per_location(), classes, nn.BatchNorm2d)
+        net = detection.ssd.SSD(pyramid, boxes, size, classes, head=head)
+    return _adapted(net, Unchanged())
+
+
+class Pyramid(nn.Module):
+    def __init__(self, body: Backbone, width: int) -> None:
+        super().__init__()
+        self.body, self.fpn, self.out_channels = body, FeaturePyramidNetwork(body.channels, width), width
+        self.names = [str(level) for level in range(len(body.channels))]
+
+    def forward(self, images: Tensor) -> Any:
+        return self.fpn(OrderedDict(zip(self.names, self.body(images), strict=True)))
+
+
+class TraceablePool(nn.Module):
+    """Pools regions as `inner` does, whose own trace holds the example's number of regions at each level."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, maps: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]) -> Any:
+        inner = self.inner
+        pooled = inner(maps, boxes, sizes)  # its first call also works out `scales` and `map_levels`
+        if not torch.onnx.is_in_onnx_export() or len(inner.scales) == 1:
+            return pooled
+        regions = torch.cat([F.pad(image, (1, 0), value=i) for i, image in enumerate(boxes)])
+        used, levels = [level for name, level in maps.items() if name in inner.featmap_names], inner.map_levels(boxes)
+        chosen = [(levels == level).nonzero()[:, 0] for level in range(len(used))]
+        parts = [
+            roi_align(level, regions[rows], inner.output_size, scale, inner.sampling_ratio)
+            for level, rows, scale in zip(used, chosen, inner.scales, strict=True)
+        ]
+        return torch.cat(parts)[torch.cat(chosen).argsort()]
+
+
+class Unchanged(nn.Module):
+    """Stands in for torchvision's transform, which would resize and pad images that are already at `data/size`."""
+
+    def forward(self, images: Tensor, targets: Any) -> tuple[Any, Any]:
+        return ImageList(images, [(images.shape[2], images.shape[3])] * images.shape[0]), targets
+
+    def postprocess(self, detections: Any, *sizes: Any) -> Any:
+        return detections
+
+
+class Normalised(Unchanged):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: list[float], std: list[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor, targets: Any) -> tuple[Any, Any]:
+        return super().forward((images - self.mean) / self.std, targets)
+
+
+def _adapted(net: Any, transform: Unchanged) -> Any:
+    net.transform = transform
+    if hasattr(net, "rpn"):
+        net.roi_heads.box_roi_pool = TraceablePool(net.roi_heads.box_roi_pool)
+    # Anchors take the type of the feature maps, and losses and boxes that of the heads' outputs.
+    heads = [net.rpn.head, net.roi_heads.box_predictor] if hasattr(net, "rpn") else [net.head]
+    for module in (net.backbone, *heads):
+        module.register_forward_hook(_in_float32)
+    return net
+
+
+def _in_float32(module: nn.Module, inputs: Any, output: Any) -> Any:
+    convert = functools.partial(_in_float32, module, inputs)
+    if isinstance(output, Tensor):
+        return output.float()
+    if isinstance(output, dict):
+        return type(output)((name, convert(value)) for name, value in output.items())
+    return type(output)(map(convert, output))

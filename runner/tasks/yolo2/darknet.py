@@ -1,0 +1,101 @@
+"""YOLOv2's networks: Tiny, Darknet-19, and the layers between a backbone and the head."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from runner.vision.backbones import Backbone
+
+TINY, DARKNET19 = "tiny", "darknet19"
+
+
+def scaled(channels: int, width: float) -> int:
+    """A multiple of 8, which is what convolution kernels work in."""
+    return 8 * max(round(channels * width / 8), 1)
+
+
+def convolutions(inputs: int, outputs: Sequence[int], pool: bool = False) -> nn.Sequential:
+    """Darknet's layers: 3x3, or 1x1 where one narrows between two wider ones. `pool` halves the last map."""
+    layers: list[nn.Module] = []
+    for i, channels in enumerate(outputs):
+        kernel = 1 if 0 < i < len(outputs) - 1 and i % 2 else 3
+        layers += [nn.Conv2d(inputs, channels, kernel, padding=kernel // 2, bias=False), nn.BatchNorm2d(channels)]
+        if pool and i == len(outputs) - 1:
+            layers.append(nn.MaxPool2d(2))  # before the activation: the same result for a quarter of its work
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
+        inputs = channels
+    return nn.Sequential(*layers)
+
+
+class Tiny(Backbone):
+    """Seven convolutions, and one map at `stride`."""
+
+    def __init__(self, width: float, stride: int) -> None:
+        super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
+        widths = [3, *(scaled(16 * 2**i, width) for i in range(7))]
+        self.stages = nn.Sequential(
+            *(convolutions(widths[i], [widths[i + 1]], pool=2**i < stride) for i in range(6)),
+            nn.ReplicationPad2d((0, 1, 0, 1)),
+            nn.MaxPool2d(2, stride=1),
+            convolutions(widths[6], [widths[7]]),
+        )
+        self.channels = [widths[7]]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return [self.stages(self.normalise(images))]
+
+
+class Darknet19(Backbone):
+    """The 18 convolutions before its classifier, and maps at half of `stride` and at `stride`."""
+
+    STAGES = (32,), (64,), (128, 64, 128), (256, 128, 256), (512, 256, 512, 256, 512), (1024, 512, 1024, 512, 1024)
+
+    def __init__(self, width: float, stride: int) -> None:
+        super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
+        widths = [[scaled(channels, width) for channels in stage] for stage in self.STAGES]
+        inputs = [3, *(stage[-1] for stage in widths)]
+        self.stages = nn.Sequential(*(convolutions(inputs[i], widths[i], pool=2**i < stride // 2) for i in range(5)))
+        self.last = convolutions(inputs[5], widths[5])
+        self.channels = inputs[-2:]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        fine = self.stages(self.normalise(images))
+        return [fine, self.last(F.max_pool2d(fine, 2))]
+
+
+class Passthrough(nn.Module):
+    """Deepens the coarsest map, and stacks each 2x2 cells of the finer maps onto it as channels."""
+
+    def __init__(self, channels: list[int], width: float) -> None:
+        super().__init__()
+        wide, narrow = scaled(1024, width), scaled(64, width)
+        self.deepen = convolutions(channels[-1], [wide, wide])
+        self.narrow = nn.Sequential(
+            nn.Conv2d(sum(channels[:-1]), narrow, 1, bias=False), nn.BatchNorm2d(narrow), nn.LeakyReLU(0.1, True)
+        )
+        self.merge = convolutions(wide + 4 * narrow, [wide])
+
+    def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
+        fine = torch.cat([_resized(level, (2 * grid[0], 2 * grid[1])) for level in maps[:-1]], 1)
+        stacked = F.pixel_unshuffle(self.narrow(fine), 2)
+        merged: Tensor = self.merge(torch.cat([self.deepen(_resized(maps[-1], grid)), stacked], 1))
+        return merged
+
+
+class Plain(nn.Module):
+    """One convolution, after a backbone that has only one map."""
+
+    def __init__(self, channels: list[int], width: float) -> None:
+        super().__init__()
+        self.merge = convolutions(channels[0], [scaled(1024, width)])
+
+    def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
+        merged: Tensor = self.merge(_resized(maps[0], grid))
+        return merged
+
+
+def _resized(level: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Some of timm's models have no map at the stride that is wanted."""
+    return level if level.shape[2:] == grid else F.interpolate(level, grid, mode="bilinear")

@@ -1,0 +1,218 @@
+"""YOLOv2: anchor boxes on a grid (Redmon and Farhadi, "YOLO9000: Better, Faster, Stronger", 2017)."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from torch import Tensor, nn
+
+from runner import InputError, Section
+from runner.data.augment import Augment, Fraction, Zooms
+from runner.data.detection.anchors import fit_anchors
+from runner.data.detection.dataset import Batch, DetectionSet, Sample
+from runner.data.detection.source import Splits
+from runner.data.section import DetectionData
+from runner.data.transforms import Size, placement, stretch
+from runner.tasks.detector import Detections, Detector
+from runner.tasks.yolo2.darknet import DARKNET19, TINY, Darknet19, Passthrough, Plain, Tiny, scaled
+from runner.tasks.yolo2.maps import Maps, decode, losses, read_maps
+from runner.vision.backbones import Backbone, TimmBackbone
+
+PRIOR_SCORE = 0.02  # of every slot at the start, so that the background does not swamp the first steps
+SMALLEST = 64  # pixels, of a side in multi-scale training
+GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Yolo2Model(Section):
+    """The network, its anchors, and how boxes are read from it."""
+
+    backbone: str = DARKNET19
+    """`tiny`, `darknet19`, or a timm model that gives feature maps, such as `resnet18.a1_in1k`."""
+    pretrained: bool = False
+    """Start a timm backbone from its published weights, which are downloaded when a run begins."""
+    width: Annotated[float, Field(gt=0, le=4)] = 1.0
+    """Multiplies the channels of `tiny`, of `darknet19` and of the layers after any backbone. 0.25 suits a CPU."""
+    stride: Literal[16, 32] = 32
+    """Input pixels to a cell. 16 leaves out one pooling layer, for small objects or a small `data/size`."""
+    anchors: tuple[PositiveFloat, ...] = ()
+    """Widths and heights in input pixels, as in `42x55 102x128`. By default they are clustered from `train`."""
+    anchor_count: Annotated[int, Field(ge=1, le=64)] = 5
+    """How many anchors are clustered when none are given."""
+    ignore_threshold: Fraction = 0.6
+    """A predicted box whose IoU with some object is above this is not taught to be background."""
+    rescore: bool = True
+    """Teach the confidence to be the predicted box's IoU with its object, rather than 1."""
+    threshold: Annotated[float, Field(ge=0, lt=1)] = 0.005
+    """Only boxes that score above this are reported. Keep it low for mAP."""
+    nms_threshold: Fraction = 0.45
+    """A box is suppressed when its IoU with a better one of its class is above this."""
+    max_detections: Annotated[int, Field(ge=1, le=10_000)] = 100
+    """The most boxes reported for an image."""
+
+    @field_validator("anchors", mode="before")
+    @classmethod
+    def _pairs(cls, anchors: Any) -> list[str]:
+        sides = re.findall(r"[^\s,xX\u00d7()\[\]']+", str(anchors))
+        if len(sides) % 2:
+            raise ValueError("write a width and a height for each anchor, such as 42x55 102x128")
+        return sides
+
+    @model_validator(mode="after")
+    def _weights_exist(self) -> Self:
+        if self.pretrained and self.backbone in (TINY, DARKNET19):
+            raise ValueError(f"{self.backbone} has no pretrained weights; name a timm model as model/backbone")
+        return self
+
+
+class Multiscale(Section):
+    """Training at changing input sizes. Evaluation is at `data/size`."""
+
+    scale: Zooms = (1.0, 1.0)
+    """The least and the greatest size, relative to `data/size`. Sides are rounded to whole cells. `1 1` is off."""
+    every: PositiveInt = 10
+    """Batches (optimizer steps) between changes of size."""
+
+    def sizes(self, size: Size, stride: int) -> list[Size]:
+        """The sizes on offer, smallest first, with the longer side in steps of one cell."""
+        longer = max(size)
+        least, most = (round(factor * longer / stride) for factor in self.scale)
+        shapes = (
+            [max(round(cells * side / longer) * stride, SMALLEST) for side in size] for cells in range(least, most + 1)
+        )
+        return sorted({(width, height) for width, height in shapes})
+
+    def size_at(self, step: int, size: Size, stride: int) -> Size:
+        """Steps of the golden ratio visit all sizes evenly, and need no state that ranks or resumes must share."""
+        sizes = self.sizes(size, stride)
+        return sizes[int((step // self.every + 1) * GOLDEN % 1 * len(sizes))]
+
+
+class Head(nn.Conv2d):
+    """Gives each anchor of every cell a confidence, an offset, the log of its sides and a logit for each class."""
+
+    anchors: Tensor  # (anchors, 2), in input pixels
+
+    def __init__(self, width: int, classes: int, anchors: Tensor, clustered: bool) -> None:
+        super().__init__(width, len(anchors) * (5 + classes), 1)
+        nn.init.normal_(self.weight, std=0.01)
+        logit = math.log(PRIOR_SCORE / (1 - PRIOR_SCORE))
+        self.bias = nn.Parameter(torch.tensor([logit] + [0.0] * (4 + classes)).repeat(len(anchors)))
+        # Saved, so that a finetune which keeps the head keeps the anchors that its sizes are relative to.
+        self.register_buffer("anchors", anchors, persistent=clustered)
+
+
+class Yolo2(Detector):
+    """A detector with anchor boxes and non-maximum suppression."""
+
+    loss_weights: ClassVar[Mapping[str, float]] = {
+        "foreground": 1.0,
+        "background": 0.5,
+        "center": 5.0,
+        "size": 5.0,
+        "cls": 1.0,
+    }
+    channels_last = True
+
+    def __init__(
+        self, data: DetectionData, model: Yolo2Model, augment: Augment, multiscale: Multiscale, info: dict[str, Any]
+    ) -> None:
+        import torchvision  # noqa: F401 (for NMS; it cannot be imported for the first time while `detect` is traced)
+
+        super().__init__(data, augment, info)
+        _check_size(data.size, model.stride)
+        self.settings, self.multiscale = model, multiscale
+        self.backbone = _backbone(model, data.size, multiscale)
+        channels = self.backbone.channels
+        self.neck = (Passthrough if len(channels) > 1 else Plain)(channels, model.width)
+        anchors = torch.tensor(model.anchors or info["anchors"], dtype=torch.float32).view(-1, 2)
+        self.head = Head(scaled(1024, model.width), len(self.classes), anchors, clustered=not model.anchors)
+
+    @classmethod
+    def describe(cls, data: DetectionData, model: Yolo2Model) -> dict[str, Any]:  # type: ignore[override]
+        _check_size(data.size, model.stride)
+        info = super().describe(data)
+        if model.anchors:
+            return info | {"anchors": np.reshape(model.anchors, (-1, 2)).tolist()}
+        anchors = fit_anchors(_training_sides(data, info["classes"]), model.anchor_count)
+        return info | {"anchors": anchors.round(2).clip(min=0.01).tolist()}
+
+    def load_pretrained(self) -> None:
+        if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
+            self.backbone.load_pretrained()
+
+    def greatest_size(self) -> Size:
+        return max(self.data.size, self.multiscale.sizes(self.data.size, self.settings.stride)[-1])
+
+    def dataset(self, split: str) -> DetectionSet | None:
+        """Training samples are made at the greatest size, so that `collate` only ever shrinks them."""
+        dataset = super().dataset(split)
+        if dataset is None or dataset.augment is None:
+            return dataset
+        greatest = self.multiscale.sizes(self.data.size, self.settings.stride)[-1]
+        return dataclasses.replace(dataset, data=self.data.model_copy(update={"size": greatest}))
+
+    def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        size = self.data.size if step is None else self.multiscale.size_at(step, self.data.size, self.settings.stride)
+        return super().collate([(stretch(scene, size), original) for scene, original in samples], step)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        maps, model = self.maps(batch["images"]), self.settings
+        return losses(maps, batch["boxes"], batch["labels"], self.head.anchors, model.ignore_threshold, model.rescore)
+
+    @torch.no_grad()
+    def detect(self, images: Tensor) -> list[Detections]:
+        model = self.settings
+        return decode(self.maps(images), model.max_detections, model.threshold, model.nms_threshold)
+
+    @torch.no_grad()
+    def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
+        confidence = self.maps(images).confidence.sigmoid()
+        anchors = enumerate(self.head.anchors.tolist())
+        return {f"anchor {i + 1} {width:.0f}x{height:.0f}": confidence[..., i] for i, (width, height) in anchors}
+
+    def maps(self, images: Tensor) -> Maps:
+        stride = self.settings.stride
+        features = self.neck(self.backbone(images), (images.shape[2] // stride, images.shape[3] // stride))
+        with torch.autocast(images.device.type, enabled=False):  # half precision would cost boxes their last pixels
+            return read_maps(self.head(features.to(self.head.weight.dtype)), self.head.anchors, stride)
+
+
+def _check_size(size: Size, stride: int) -> None:
+    if any(side % stride for side in size):
+        width, height = (math.floor(side / stride + 0.5) * stride for side in size)
+        raise InputError(
+            f"yolo2 needs sides that are multiples of {stride}, and data/size is {size[0]}x{size[1]}. "
+            f"Try -m data/size={width}x{height}."
+        )
+
+
+def _backbone(model: Yolo2Model, size: Size, multiscale: Multiscale) -> Backbone:
+    if model.backbone in (TINY, DARKNET19):
+        return (Tiny if model.backbone == TINY else Darknet19)(model.width, model.stride)
+    backbone = TimmBackbone(model.backbone, size, model.stride // 2, built_in=(TINY, DARKNET19))
+    if backbone.net.pretrained_cfg.get("fixed_input_size") and multiscale.sizes(size, model.stride) != [size]:
+        raise InputError(
+            f"model/backbone {model.backbone} takes only one input size. "
+            "Set multiscale/scale to `1 1`, or choose a convolutional backbone."
+        )
+    return backbone
+
+
+def _training_sides(data: DetectionData, classes: list[str]) -> NDArray[np.float64]:
+    """The widths and heights of the training objects, in input pixels."""
+    labels = Splits(data, classes).labels("train")
+    if labels is None or labels.crowd.all():
+        raise InputError(
+            f"The train split of {data.root} has no objects to cluster anchors from. "
+            "Check data/classes, or give model/anchors."
+        )
+    inner = np.array([placement(size, data.size, data.fit)[1] for size in labels.sizes.tolist()])
+    zooms = np.repeat(inner / labels.sizes, np.diff(labels.starts), axis=0)
+    sides: NDArray[np.float64] = (labels.corners[:, 2:] - labels.corners[:, :2]) * zooms
+    return sides[~labels.crowd]

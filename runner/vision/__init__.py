@@ -1,0 +1,1 @@
+"""Networks, box operations, metrics and drawing that the built-in tasks share."""

@@ -1,0 +1,1 @@
+"""Images of predictions, and charts of scores."""

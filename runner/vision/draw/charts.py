@@ -1,0 +1,99 @@
+"""Charts of a whole split, as images. Import this late, since matplotlib is slow to load."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from numpy.typing import NDArray
+from PIL import Image
+
+from runner.charts import new_figure, render
+from runner.vision.metrics.box_matching import Integers, Matches
+from runner.vision.metrics.boxes import envelope
+
+COUNTED_ROWS = 21  # with more, the cells are too small for numbers
+NAMED_POINTS = 10  # as many as there are colours
+
+
+def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
+    side = min(4.5 + 0.2 * len(counts), 16)
+    figure = new_figure(side + 1, side)
+    axes = figure.subplots()
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row", shrink=0.7)
+    font = 10 if len(counts) <= COUNTED_ROWS else 7
+    axes.set_xticks(range(len(counts)), [literal(name) for name in predicted], rotation=45, ha="right", fontsize=font)
+    axes.set_yticks(range(len(counts)), [literal(name) for name in true], fontsize=font)
+    axes.set(xlabel="predicted", ylabel="true", title=title)
+    if len(counts) <= COUNTED_ROWS:
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour)
+    return render(figure)
+
+
+def distances(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
+    """Histograms of the distances within pairs."""
+    figure = new_figure(7, 4.2)
+    axes = figure.subplots()
+    for name, values in {"same": same, "different": different}.items():
+        axes.hist(values, bins=40, range=(0, 2), alpha=0.6, label=f"{name} ({len(values)} pairs)")
+    axes.axvline(threshold, color="black", linestyle="--", label=f"threshold {threshold:.2f}")
+    axes.set(xlabel="distance", ylabel="pairs", xlim=(0, 2), title=title)
+    axes.legend()
+    return render(figure)
+
+
+def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Image:
+    """For each keypoint, the share of its errors that lie within a growing distance."""
+    figure = new_figure(7.5, 4.5)
+    axes = figure.subplots()
+    limits = np.linspace(0, 3 * tolerance, 121)
+    weakest = sorted(errors, key=lambda name: (errors[name] <= tolerance).mean())[:NAMED_POINTS]
+    lines = [axes.plot(limits, (errors[name][:, None] <= limits).mean(0))[0] for name in weakest]
+    names = [f"{literal(name)}  {(errors[name] <= tolerance).mean():.3f}" for name in weakest]
+    title = f"PCK at {tolerance:g}" + (f", the weakest {NAMED_POINTS}" if len(errors) > NAMED_POINTS else "")
+    figure.legend(lines, names, loc="outside right upper", title=title)
+    axes.axvline(tolerance, color="black", linestyle="--")
+    axes.set(xlabel="error, as a fraction of the box's longer side", ylabel="share of points", ylim=(0, 1.02))
+    axes.grid(alpha=0.3)
+    return render(figure)
+
+
+def literal(name: str) -> str:
+    """Between two dollar signs, matplotlib would read a class's name as a formula."""
+    return name[:30].encode(errors="replace").decode().replace("$", r"\$")
+
+
+NAMED_CURVES = 10  # with more classes, only the weakest are coloured and named
+
+
+def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, float]) -> Image.Image:
+    figure = new_figure(7.5, 4.8)
+    axes = figure.subplots()
+    curves = []
+    for label, total in enumerate(matches.objects.sum(0)):
+        if total:
+            found, precision = matches.curve(label)
+            recall, precision = np.append(0, found / total), envelope(np.append(0, precision))
+            curves.append((float(precision[1:] @ np.diff(recall)), classes[label], recall, precision))
+    lines: list[Artist] = []
+    names: list[str] = []
+    for rank, (ap, name, recall, precision) in enumerate(sorted(curves, key=lambda curve: curve[0])):
+        colour, layer = (f"C{rank}", 2) if rank < NAMED_CURVES else ("0.85", 1)
+        (line,) = axes.step([*recall, recall[-1]], [*precision, 0], where="pre", color=colour, zorder=layer)
+        if rank < NAMED_CURVES:
+            lines, names = [line, *lines], [f"{literal(name)}  {ap:.3f}", *names]
+    lines += axes.plot(best["recall"], best["precision"], "ko")
+    names.append(f"all: F1 {best['f1']:.3f} at score {best['threshold']:.2f}")
+    weakest = f", the weakest {NAMED_CURVES}" if len(curves) > NAMED_CURVES else ""
+    figure.legend(lines, names, loc="outside right upper", title=f"AP at IoU 0.5{weakest}")
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.02))
+    axes.grid(alpha=0.3)
+    return render(figure)
+
+
+def confusion_matrix(counts: Integers, classes: Sequence[str], threshold: float) -> Image.Image:
+    title = f"Score {threshold:.2f} or more (best F1), IoU 0.5"
+    return confusion(counts, [*classes, "(background)"], [*classes, "(missed)"], title)

@@ -1,0 +1,1 @@
+"""Scores for boxes, classes, pairs and keypoints."""

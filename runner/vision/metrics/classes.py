@@ -1,0 +1,46 @@
+"""The scores of a classifier, from records with the `truth` and the likeliest `labels`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+TOP = 5
+CHARTED = 50  # classes; of more, the confusion matrix shows those with the lowest recall
+
+Record = dict[str, Any]
+
+
+def classification_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
+    recalls = _recalls(records, classes)
+    return {
+        "accuracy": sum(record["label"] == record["truth"] for record in records) / len(records),
+        "top5": sum(record["truth"] in record["labels"][:TOP] for record in records) / len(records),
+        "mean_recall": sum(recalls.values()) / len(recalls),
+    } | {f"recall/{name}": recall for name, recall in recalls.items()}
+
+
+def confusion(records: Sequence[Record], classes: Sequence[str]) -> tuple[NDArray[np.int64], list[str]]:
+    """Counts with a row for each true class and a column for each predicted one, and the names of both."""
+    names = list(classes)
+    if len(classes) > CHARTED:
+        recalls = _recalls(records, classes)
+        names = [*sorted(recalls, key=recalls.__getitem__)[:CHARTED], "(others)"]
+    ids, counts = {name: i for i, name in enumerate(names)}, np.zeros((len(names),) * 2, np.int64)
+    for record in records:
+        counts[ids.get(record["truth"], -1), ids.get(record["label"], -1)] += 1
+    return counts, names
+
+
+def surest_mistakes(records: Sequence[Record]) -> list[Record]:
+    wrong = (record for record in records if record["label"] != record["truth"])
+    return sorted(wrong, key=lambda record: -record["scores"][0])
+
+
+def _recalls(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
+    """Of the classes that have an image."""
+    totals = Counter(record["truth"] for record in records)
+    found = Counter(record["truth"] for record in records if record["label"] == record["truth"])
+    return {name: found[name] / totals[name] for name in classes if totals[name]}

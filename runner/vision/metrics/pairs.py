@@ -1,0 +1,36 @@
+"""The scores of a model that measures the distance within pairs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Distances = NDArray[np.float64]
+
+
+def distances(records: Sequence[dict[str, Any]]) -> tuple[Distances, Distances]:
+    """Of the pairs that are truly the same, and of the others."""
+    values = np.array([record["distance"] for record in records], np.float64)
+    truth = np.array([record["truth"] for record in records], np.bool_)
+    return values[truth], values[~truth]
+
+
+def verification_scores(records: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """`eval/limit` may leave pairs of only one kind, and the scores that need the other are then NaN."""
+    same, different = distances(records)
+    return {
+        "accuracy": sum(record["same"] == record["truth"] for record in records) / len(records),
+        "auc": auc(same, different),
+        "positive_distance": float(same.mean()) if len(same) else np.nan,
+        "negative_distance": float(different.mean()) if len(different) else np.nan,
+    }
+
+
+def auc(same: Distances, different: Distances) -> float:
+    """The area under the ROC curve: how often a same pair is nearer than a different one, a tie counting half."""
+    if not (len(same) and len(different)) or np.isnan(same).any() or np.isnan(different).any():
+        return np.nan
+    ordered = np.sort(same)
+    nearer = np.searchsorted(ordered, different, "left") + np.searchsorted(ordered, different, "right")
+    return float(nearer.mean() / 2 / len(same))

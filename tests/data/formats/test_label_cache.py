@@ -1,0 +1,85 @@
+import os
+
+import numpy as np
+import pytest
+from label_files import TRAIN, coco, devkit, edit, opened, picture, pictures, scenes_of, write, yolo
+
+from runner.data import images
+from runner.data.formats import cache
+
+
+@pytest.fixture
+def headers(monkeypatch):
+    """The images that are opened. Even the smallest and freshest set is cached."""
+    seen, read = [], images.read_header
+    monkeypatch.setattr(cache, "WORTH_KEEPING", 1)
+    monkeypatch.setattr(cache, "SETTLED", -1)
+    monkeypatch.setattr(images, "read_header", lambda path: seen.append(path) or read(path))
+    return seen
+
+
+@pytest.fixture(params=["voc", "coco", "yolo"])
+def changeable(request, tmp_path):
+    """A set's root, its image folder, and an edit that turns the first dog into something else of the same length."""
+    root = tmp_path / "set"
+    if request.param == "voc":
+        devkit(root, test=TRAIN)
+        return root, root / "JPEGImages", (root / "Annotations" / "a.xml", "dog", "cat")
+    if request.param == "coco":
+        pictures(root / "test", TRAIN)
+        return root, root / "test", (coco(root / "annotations" / "test.json", TRAIN), 'y_id": 0', 'y_id": 3')
+    pictures(tmp_path / "outside" / "images", TRAIN)
+    yolo(tmp_path / "outside" / "labels", TRAIN)
+    write(root / "data.yaml", f"test: {tmp_path}/outside/images\nnames: [dog, cat]")
+    return root, tmp_path / "outside" / "images", (tmp_path / "outside" / "labels" / "a.txt", "0 ", "1 ")
+
+
+def test_a_second_read_opens_no_image_and_is_the_same(changeable, headers):
+    root, folder, _ = changeable
+    (folder / "c.jpg").unlink()
+    first = opened(root).labels("test")
+    headers.clear()
+    second = opened(root).labels("test")
+    assert not headers and first.problems
+    for name, value in vars(first).items():
+        assert np.array_equal(value, getattr(second, name))
+    assert all(getattr(second, name).dtype != object for name in cache.ARRAYS)  # else each worker would copy it
+
+
+def test_every_change_is_seen(changeable, headers):
+    root, folder, (file, old, new) = changeable
+    assert scenes_of(opened(root).labels("test")) == TRAIN
+    before = file.stat()
+    edit(file, old, new)
+    while file.stat().st_ctime_ns == before.st_ctime_ns:  # within the clock's tick, which SETTLED otherwise covers
+        file.touch()
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert opened(root).labels("test").classes == ("cat",)
+    picture(folder / "a.jpg", (400, 300))
+    assert opened(root).labels("test").sizes[0].tolist() == [400, 300]
+    (folder / "b.jpg").unlink()
+    assert len(opened(root).labels("test")) == 2
+    picture(folder / "b.jpg")
+    assert len(opened(root).labels("test")) == 3
+
+
+def test_files_that_were_just_written_are_not_cached(pets, headers, user_cache, monkeypatch):
+    monkeypatch.setattr(cache, "SETTLED", 3600)
+    assert len(opened(pets.root).labels("train")) == 2
+    assert not list(user_cache.rglob("*.npz"))
+
+
+@pytest.mark.parametrize("kept", [0, 3, 500, -30])
+def test_a_damaged_cache_is_replaced(pets, headers, user_cache, kept):
+    digest = opened(pets.root).labels("train").digest()
+    for file in user_cache.rglob("*.npz"):
+        file.write_bytes(file.read_bytes()[:kept])
+    for opens_images in (True, False):
+        headers.clear()
+        assert (opened(pets.root).labels("train").digest(), bool(headers)) == (digest, opens_images)
+
+
+def test_a_cache_that_cannot_be_written_only_warns(pets, headers, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("RUNNER_CACHE", str(write(tmp_path / "file", "")))
+    assert len(opened(pets.root).labels("train")) == 2
+    assert "Cannot cache the labels" in caplog.text

@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from runner.data.augment import Augment
+from runner.data.section import DetectionData
+from runner.tasks.centernet.task import CenterNet, CenterNetModel
+
+REAL_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+
+class VocWriter:
+    """Writes a Pascal VOC folder of 100x80 images. An object is (name, corners) or (name, corners, difficult)."""
+
+    def __init__(self, root):
+        self.root = root
+        for folder in ("Annotations", "JPEGImages", "ImageSets/Main"):
+            (root / folder).mkdir(parents=True)
+
+    def add(self, split, stem, *objects):
+        Image.new("RGB", (100, 80), "navy").save(self.root / "JPEGImages" / f"{stem}.jpg")
+        body = "".join(self._object(*item) for item in objects)
+        self.xml(stem).write_text(f"<annotation><filename>{stem}.jpg</filename>{body}</annotation>", encoding="utf-8")
+        with self.listing(split).open("a", encoding="utf-8") as listing:
+            listing.write(f"{stem}\n")
+
+    def xml(self, stem):
+        return self.root / "Annotations" / f"{stem}.xml"
+
+    def listing(self, split):
+        return self.root / "ImageSets" / "Main" / f"{split}.txt"
+
+    @staticmethod
+    def _object(name, corners, difficult=0):
+        tags = zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
+        box = "".join(f"<{tag}>{value}</{tag}>" for tag, value in tags)
+        return f"<object><name>{name}</name><difficult>{difficult}</difficult><bndbox>{box}</bndbox></object>"
+
+
+@pytest.fixture(autouse=True)
+def user_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("RUNNER_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not REAL_DATA.is_dir():
+        pytest.skip("the real data sets are not in ../shared/data")
+    return REAL_DATA
+
+
+@pytest.fixture(scope="session")
+def new_voc(tmp_path_factory):
+    return lambda: VocWriter(tmp_path_factory.mktemp("voc") / "set")
+
+
+@pytest.fixture
+def pets(new_voc):
+    voc = new_voc()
+    voc.add("train", "a", ("dog", (10, 20, 50, 60)), ("cat", (60, 10, 90, 40)))
+    voc.add("train", "empty")
+    voc.add("val", "b", ("cat", (5, 5, 45, 35)), ("dog", (50, 40, 100, 80), 1))
+    return voc
+
+
+@pytest.fixture(scope="session")
+def centernet():
+    """Builds a narrow CenterNet as the runner would; keywords are keys of its `model` section."""
+
+    def build(root="generated:shapes", size=64, classes=(), info=None, **model):
+        data = DetectionData(root=root, size=size, classes=classes)
+        model = CenterNetModel(**{"width": 8, "depth": 1, "neck_width": 16, "stride": 8} | model)
+        return CenterNet(data, model, Augment(), info or CenterNet.describe(data))
+
+    return build
