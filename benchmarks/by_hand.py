@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader
 import runner
 from runner.config.layers import read_layers
 from runner.engine.devices import cache_bytes
-from runner.engine.resolve import configure
+from runner.engine.resolve import resolve_config
 from runner.system.memory import freed_memory_kept
 
 
 def build(files, modify):
     """The config, and the task with the same cache of images as in a run."""
-    recipe = configure(read_layers(files, modify))
+    recipe = resolve_config(read_layers(files, modify))
     task = recipe.build(recipe.describe())
     task.cache_bytes = cache_bytes(recipe.config.system)
     return recipe.config, task

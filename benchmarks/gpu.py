@@ -23,7 +23,7 @@ from timing import interleaved, machine, report, run
 
 import runner
 from runner.engine import strides
-from runner.engine.devices import Placement, place, to_device
+from runner.engine.devices import Placement, choose_placement, to_device
 from runner.tasks.centernet.task import CenterNet
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -153,7 +153,7 @@ def it_keeps_up_with_a_hand_tuned_loop(options):
         "log/scalars=10 steps",
     ]
     config, _ = by_hand.build((), modify)
-    placement = place(config.system, "auto", processes=1)
+    placement = choose_placement(config.system, "auto", processes=1)
     device, half, forward = placement.device(0), placement.precision == "bf16", CenterNet.forward
 
     def timed(contender):

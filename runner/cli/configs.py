@@ -74,7 +74,7 @@ def init(root: Path, recipe: str, output: Path) -> None:
 
 def _merge(layers: Layers) -> "Config":
     settings = layers.read()  # a file that cannot be read is reported without waiting for torch
-    from runner.engine.resolve import configure
+    from runner.engine.resolve import resolve_config
 
     with redirect_stdout(sys.stderr):
-        return configure(settings).config
+        return resolve_config(settings).config

@@ -64,7 +64,7 @@ def sweep(
 
         plan = Plan.of(root, settings, axes)
         table, number = SweepTable(plan), 0
-        checks = not slurm or plan.trials[0].request.recipe.config.slurm.check
+        checks = not slurm or plan.trials[0].request.config.slurm.check
         changed = {trial.directory for trial in plan.changed(how)} if checks else set()
         pending = [t for t in plan.trials if how.delete or t.directory in changed or t.needs_training(how.until)]
         if not how.logging.quiet:

@@ -113,7 +113,7 @@ class SweepTable:
             "step": 0,
             "best": None,
             "error": None,
-            "config": trial.request.recipe.config.values,
+            "config": trial.request.config.values,
         }
         run = Run.read(directory).to_json() if trial.record() else unborn
         run |= {"status": self._status(trial), "error": self.errors.get(directory, run["error"])}

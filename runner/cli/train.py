@@ -85,7 +85,7 @@ def launches(function: Function) -> Function:
 
                 importlib.import_module("torch._dynamo")  # as the first optimizer would
             outcome = launch(make_request, how)
-        if outcome.leads:
+        if outcome.is_main:
             print_run(outcome.run, as_json)
         if outcome.signal:
             sys.exit(128 + outcome.signal)
@@ -225,10 +225,10 @@ def lr_find(root: Path, layers: Layers, min_lr: float, max_lr: float, steps: int
     """Raise the learning rate until the loss diverges, plot that, and suggest a rate. No run is touched."""
     settings = layers.read()
     from runner.diagnostics import lr_finder
-    from runner.engine.resolve import configure
+    from runner.engine.resolve import resolve_config
 
     with redirect_stdout(sys.stderr):
-        found = lr_finder.sweep(configure(settings), min_lr, max_lr, steps)
+        found = lr_finder.sweep(resolve_config(settings), min_lr, max_lr, steps)
     lr_finder.plot(found, output)
     if as_json:
         print_json({"suggestion": found.suggestion, "plot": output, **vars(found)})

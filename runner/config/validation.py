@@ -29,7 +29,7 @@ class Schema:
     own: Mapping[str, type[Section]]
     named: Mapping[str, type[Section]]
     metric: str
-    mode_of: Callable[[str], str]
+    score_mode: Callable[[str], str]
     loss_weights: Mapping[str, float | str]
 
 
@@ -146,7 +146,7 @@ def _quote(key: str, setting: Setting) -> str:
 
 def _with_task_defaults(section: standard.EvalSection, schema: Schema) -> standard.EvalSection:
     metric = section.metric or schema.metric
-    mode = section.mode if "mode" in section.model_fields_set else schema.mode_of(metric)
+    mode = section.mode if "mode" in section.model_fields_set else schema.score_mode(metric)
     return section.model_copy(update={"metric": metric, "mode": mode})
 
 

@@ -10,7 +10,7 @@ from runner.engine.serialization import as_json
 from runner.engine.trained import Trained
 from runner.errors import abridge
 from runner.store import evaluations, lock
-from runner.store.directory import RunDirectory, save_pictures
+from runner.store.directory import RunDirectory, save_images
 from runner.store.mlflow import mirror
 from runner.store.mlflow.target import choose_sync_target
 from runner.system import atomic
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def assess(trained: Trained, split_name: str, predictions: Path | None) -> dict[str, Any]:
-    config, step = trained.recipe.config, trained.state["step"]
+    config, step = trained.config, trained.state["step"]
     split = trained.open(split_name, "evaluation_dataset")
     evaluator = Evaluator(trained.task, split, config, trained.placed())
     evaluation = evaluator.evaluate()
@@ -33,10 +33,10 @@ def assess(trained: Trained, split_name: str, predictions: Path | None) -> dict[
         try:
             # An evaluation that training still owes is training's to put in the journal.
             owed = split_name == "val" and trained.state.get("owes_evaluation")
-            evaluations.record(trained.run, result, in_journal=not owed)
+            evaluations.record(trained.run, result, in_metrics_log=not owed)
             if config.log.images and split_name != "val":
                 pictures = trained.task.draw_scores(evaluation.records)
-                save_pictures(trained.run, step, {f"{split_name}_{name}": image for name, image in pictures.items()})
+                save_images(trained.run, step, {f"{split_name}_{name}": image for name, image in pictures.items()})
             _copy_to_mlflow(trained.run)
         except OSError as error:
             log.warning("This evaluation is not recorded on the run: %s.", error.strerror)

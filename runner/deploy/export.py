@@ -107,7 +107,7 @@ def _probes(trained: Trained, graph: Graph) -> Iterator[Sequence[Tensor]]:
         return
     try:
         with logs.muted(logging.WARNING):
-            split = open_split(trained.task, "val", trained.recipe.config.train.seed)
+            split = open_split(trained.task, "val", trained.config.train.seed)
     except (InputError, OSError):
         log.warning("The validation data is not at hand, so the graph is checked on a generated input only.")
         return
@@ -118,7 +118,7 @@ def _probes(trained: Trained, graph: Graph) -> Iterator[Sequence[Tensor]]:
 
 def _metadata(trained: Trained) -> dict[str, str]:
     state = trained.state
-    config = trained.recipe.config
+    config = trained.config
     sections = {name: keys for name, keys in config.values.items() if name == "task" or name in config.own}
     described = {"config": sections, "info": state["info"], "scores": state.get("scores") or {}}
     if "classes" in state["info"]:

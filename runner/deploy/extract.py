@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from runner import logs
 from runner.config.settings import Settings
 from runner.engine import seeding
-from runner.engine.devices import Placement, place, to_device
-from runner.engine.distributed.group import ALONE, Group
+from runner.engine.devices import Placement, choose_placement, to_device
+from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
-from runner.engine.loading.loader import Fetcher, loading
-from runner.engine.loading.sampler import evaluation_orders
+from runner.engine.loading.loader import Fetcher, load_batches
+from runner.engine.loading.sampler import evaluation_indices
 from runner.engine.task import defines
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError, RunFailedError
@@ -61,10 +61,10 @@ def extract(trained: Trained, split_name: str, output: Path) -> dict[str, Any]:
     names = trained.task.sample_names(split_name)
     if names is not None and len(names) != split.size:
         raise InputError(f"The task's sample_names gives {len(names)} names for {split.size} samples. Give one each.")
-    placement = place(trained.recipe.config.system, "auto")
+    placement = choose_placement(trained.config.system, "auto")
     with signals.catching() as stop:
         if placement.processes == 1:
-            _write(trained, split, output, trained.placed(), ALONE, stop)
+            _write(trained, split, output, trained.placed(), SINGLE_PROCESS, stop)
         else:
             from runner.engine.distributed.spawn import run_on_ranks  # the elastic launcher is slow to import
 
@@ -87,7 +87,7 @@ def _write(
     trained: Trained, split: Split, output: Path, placement: Placement, group: Group, stop: signals.StopRequest
 ) -> None:
     with ExitStack() as stack:
-        file: IO[bytes] | None = stack.enter_context(atomic.replacing(output)) if group.leads else None
+        file: IO[bytes] | None = stack.enter_context(atomic.replacing(output)) if group.is_main else None
         shape: tuple[int, ...] = ()
         for rows in _rows(trained, split, placement, group, stop):
             assert file
@@ -102,7 +102,7 @@ def _write(
                     f"The task's embed gave rows of {shape[1:]} and of {rows.shape[1:]}. Keep to one shape."
                 )
             file.write(rows.tobytes())
-    if group.leads:
+    if group.is_main:
         described = {"split": split.name, "step": trained.state["step"], "shape": shape, "dtype": "float32"}
         atomic.write_json(_beside(output, ".json"), described)
 
@@ -111,19 +111,19 @@ def _rows(
     trained: Trained, split: Split, placement: Placement, group: Group, stop: signals.StopRequest
 ) -> Iterator[NDArray[np.float32]]:
     """On rank 0, each batch's features in order. The ranks hand theirs in after each batch, so memory stays flat."""
-    task, config, device = trained.task, trained.recipe.config, placement.device(group.local_rank)
+    task, config, device = trained.task, trained.config, placement.device(group.local_rank)
     size = config.eval.batch_size or math.ceil(config.train.batch_size / config.train.accumulate)
-    orders = evaluation_orders(split, size, None, group)
-    with loading(Fetcher(split, task.collate, config.train.seed), orders, placement.workers, False) as stream:
-        for _ in range(math.ceil(split.size / size / group.size)):
-            if group.largest(stop.number)[0]:
+    indices = evaluation_indices(split, size, None, group)
+    with load_batches(Fetcher(split, task.collate, config.train.seed), indices, placement.workers, False) as stream:
+        for _ in range(math.ceil(split.size / size / group.world_size)):
+            if group.all_reduce_max(stop.number)[0]:
                 raise RunFailedError("The extraction was stopped, and nothing was written.")
             rows = None
-            for piece in next(stream, []):
-                seeding.seed_all(config.train.seed, "evaluate", piece.indices[0], device=device)
+            for micro_batch in next(stream, []):
+                seeding.seed_all(config.train.seed, "evaluate", micro_batch.indices[0], device=device)
                 with torch.no_grad(), placement.autocast():
-                    features = task.embed(to_device(piece.batch, device))
-                if not isinstance(features, torch.Tensor) or features.shape[:1] != (len(piece.indices),):
+                    features = task.embed(to_device(micro_batch.batch, device))
+                if not isinstance(features, torch.Tensor) or features.shape[:1] != (len(micro_batch.indices),):
                     raise InputError("The task's embed must return a tensor with one row for each sample of the batch.")
                 rows = features.float().cpu().numpy().astype(ROW_TYPE)
-            yield from (part for part in group.collect(rows) if part is not None)
+            yield from (part for part in group.gather(rows) if part is not None)

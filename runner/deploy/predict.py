@@ -41,7 +41,7 @@ class Summary:
 class Predictor:
     def __init__(self, trained: Trained, output: Path, annotate: bool) -> None:
         self.task, self.output, self.summary = trained.task, output, Summary(output / "predictions.json")
-        self.placement, self.batch_size = trained.placed(), trained.recipe.config.eval.batch_size or BATCH
+        self.placement, self.batch_size = trained.placed(), trained.config.eval.batch_size or BATCH
         self._errors: list[InputError] = []
         self.takes_images = defines(type(self.task), "read_image")
         self.annotates = annotate and defines(type(self.task), "annotate")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.charts import new_figure, render
-from runner.engine.devices import kernels, place
-from runner.engine.distributed.group import ALONE
-from runner.engine.job import Materials
-from runner.engine.loading.loader import Fetcher, loading
-from runner.engine.loading.sampler import training_orders
+from runner.engine.devices import choose_placement, kernels
+from runner.engine.distributed.group import SINGLE_PROCESS
+from runner.engine.job import TaskAndData
+from runner.engine.loading.loader import Fetcher, load_batches
+from runner.engine.loading.sampler import training_indices
 from runner.engine.losses import final_weights
-from runner.engine.resolve import Recipe, missing_paths_explained
-from runner.engine.step import NonFiniteError, Stepper
+from runner.engine.resolve import ResolvedConfig, missing_paths_explained
+from runner.engine.step import NonFiniteError, TrainStep
 from runner.engine.timeline import Timeline
 from runner.errors import InputError, RunFailedError
 from runner.system import atomic
@@ -38,34 +38,39 @@ class Sweep:
         return float(f"{max(self.rates[lowest] / MARGIN, self.rates[0]):.2g}") if lowest > SETTLING else None
 
 
-def sweep(recipe: Recipe, least: float, most: float, steps: int) -> Sweep:
+def sweep(resolved: ResolvedConfig, least: float, most: float, steps: int) -> Sweep:
     """On one device, with the run's global batch, first weights and sample order. Named groups keep their ratios."""
-    config = recipe.config
+    config = resolved.config
     if config.finetune.source:
         raise InputError("lr-find starts from a task's own first weights, not a finetune's. Remove [finetune].")
     if not (least < most and config.optim.lr):
         raise InputError("lr-find needs --min-lr below --max-lr, and an optim/lr above 0.")
-    placement = place(config.system, config.train.precision)
-    pieces = config.train.accumulate * placement.processes
-    train = config.train.model_copy(update={"steps": steps, "epochs": None, "accumulate": pieces})
-    recipe = dataclasses.replace(recipe, config=dataclasses.replace(config, train=train, loss=final_weights(config)))
+    placement = choose_placement(config.system, config.train.precision)
+    micro_batches = config.train.accumulate * placement.processes
+    train = config.train.model_copy(update={"steps": steps, "epochs": None, "accumulate": micro_batches})
+    resolved = dataclasses.replace(
+        resolved, config=dataclasses.replace(config, train=train, loss=final_weights(config))
+    )
     with missing_paths_explained(config):
-        materials = Materials.of(recipe, recipe.describe())
-    materials.load_pretrained()
-    task, timeline = materials.task, Timeline.of(train, materials.train.size)
-    stepper = Stepper(task, recipe, timeline, placement, ALONE)
+        built = TaskAndData.of(resolved, resolved.describe())
+    built.load_pretrained()
+    task, timeline = built.task, Timeline.of(train, built.train.size)
+    train_step = TrainStep(task, resolved, timeline, placement, SINGLE_PROCESS)
     rates = [least * math.pow(most / least, step / (steps - 1)) for step in range(steps)]
-    stepper.rate_factor = lambda step: rates[step] / config.optim.lr
+    train_step.lr_factor = lambda step: rates[step] / config.optim.lr
 
     losses: list[float] = []
     smoothed: list[float] = []
-    fetcher, orders = Fetcher(materials.train, task.collate, train.seed), training_orders(timeline, 0, ALONE, task)
-    with kernels(config.system.deterministic), loading(fetcher, orders, placement.workers, False) as stream:
+    fetcher, indices = (
+        Fetcher(built.train, task.collate, train.seed),
+        training_indices(timeline, 0, SINGLE_PROCESS, task),
+    )
+    with kernels(config.system.deterministic), load_batches(fetcher, indices, placement.workers, False) as stream:
         mean = 0.0
         for step, batch in enumerate(stream):
             task.progress = timeline.progress(step)
             try:
-                losses.append(stepper.step(batch, step)["loss"])
+                losses.append(train_step.step(batch, step)["loss"])
             except NonFiniteError as error:
                 if step == 0:
                     raise RunFailedError(f"In the first step {error}, so no rate can help. Check the data.") from None

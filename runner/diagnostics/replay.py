@@ -14,7 +14,7 @@ from runner.engine import seeding
 from runner.engine.devices import to_device
 from runner.engine.loading.datasets import open_split
 from runner.engine.loading.loader import Fetcher
-from runner.engine.loading.sampler import Order
+from runner.engine.loading.sampler import BatchIndices
 from runner.engine.losses import as_terms, weighted_sum
 from runner.engine.optim.freezing import train_mode
 from runner.engine.trained import Trained, rebuild
@@ -45,18 +45,18 @@ def replay(run: RunDirectory, settings: Settings) -> Finding:
     if not run.dump_file.exists():
         raise InputError(f"Run {run.path.name} has no dump to replay. Only a step that fails leaves one.")
     trained = rebuild(run.dump_file, run, settings)
-    task, state, config = trained.task, trained.state, trained.recipe.config
+    task, state, config = trained.task, trained.state, trained.config
     placement = trained.placed()
     device = placement.device(0)
     train_mode(task, config.train.freeze)
     finding, tracer, rank = Finding(state["step"] + 1, state["error"], state["lr"]), Tracer(task), None
-    for piece in state["pieces"]:
-        batch = piece["batch"] if piece["exact"] else _load_again(trained, piece["indices"])
-        if piece["rank"] != rank:
-            rank = piece["rank"]
+    for micro_batch in state["pieces"]:
+        batch = micro_batch["batch"] if micro_batch["exact"] else _load_again(trained, micro_batch["indices"])
+        if micro_batch["rank"] != rank:
+            rank = micro_batch["rank"]
             task.load_state_dict(state["model"])
             seeding.seed_all(config.train.seed, "step", state["step"], rank, device=device)
-        finding.samples, finding.bad_batch = piece["indices"], not _is_finite(piece["batch"])
+        finding.samples, finding.bad_batch = micro_batch["indices"], not _is_finite(micro_batch["batch"])
         tracer.reset()
         with placement.autocast():
             terms = as_terms(task(to_device(batch, device)))
@@ -113,13 +113,13 @@ class Tracer:
 
 
 def _load_again(trained: Trained, indices: list[int]) -> Any:
-    seed, progress = trained.recipe.config.train.seed, trained.task.progress
+    seed, progress = trained.config.train.seed, trained.task.progress
     split = open_split(trained.task, "train", seed)
     assert split
     with torch.random.fork_rng([]):  # an earlier piece of this step has advanced the generator, and so it stays
         return (
             Fetcher(split, trained.task.collate, seed)
-            .fetch(Order(progress.step, progress.epoch, [(indices, 1)]))[0]
+            .fetch(BatchIndices(progress.step, progress.epoch, [(indices, 1)]))[0]
             .batch
         )
 

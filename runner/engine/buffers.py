@@ -14,7 +14,7 @@ def buffer_slots(task: nn.Module) -> list[Slot]:
     return [(module._buffers, name) for module in task.modules() for name, _ in module.named_buffers(recurse=False)]
 
 
-class BufferCopy:
+class BufferBackup:
     def __init__(self, slots: list[Slot]) -> None:
         self._slots = slots
         self._live: list[Tensor | None] = []

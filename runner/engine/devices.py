@@ -50,7 +50,7 @@ class Placement:
         return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())] if self.kind == "cuda" else []
 
 
-def place(system: SystemSection, precision: str, processes: int | None = None) -> Placement:
+def choose_placement(system: SystemSection, precision: str, processes: int | None = None) -> Placement:
     """`processes` overrides the config where the number is settled already, as under torchrun."""
     gpus = torch.cuda.device_count() if system.device in ("auto", "cuda") and torch.cuda.is_available() else 0
     kind = ("cuda" if gpus else "cpu") if system.device == "auto" else system.device

@@ -10,10 +10,10 @@ import torch
 from runner.config.merged import Config
 from runner.engine import seeding
 from runner.engine.devices import Placement, to_device
-from runner.engine.distributed.group import ALONE, Group
+from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
-from runner.engine.loading.loader import Fetcher, Piece, loading
-from runner.engine.loading.sampler import evaluation_orders
+from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
+from runner.engine.loading.sampler import evaluation_indices
 from runner.engine.losses import as_terms, final_weights, weighted_sum
 from runner.engine.task import Task, defines
 from runner.errors import InputError
@@ -41,7 +41,7 @@ class Evaluator:
     split: Split
     config: Config
     placement: Placement
-    group: Group = ALONE
+    group: Group = SINGLE_PROCESS
 
     @property
     def batch_size(self) -> int:
@@ -55,34 +55,36 @@ class Evaluator:
 
     def evaluate(self, limit: int | None = None, interrupted: Callable[[], int] = lambda: 0) -> Evaluation | None:
         """None if a rank was interrupted."""
-        orders = evaluation_orders(self.split, self.batch_size, limit, self.group)
+        indices = evaluation_indices(self.split, self.batch_size, limit, self.group)
         self.task.eval()
-        self.group.share_buffers(self.task)
+        self.group.broadcast_buffers(self.task)
         mine: list[tuple[int, float, list[dict[str, Any]]]] = []
-        workers = min(self.placement.workers, len(orders))
-        with loading(self._fetcher(), orders, workers, self.placement.kind == "cuda") as stream:
-            for (piece,) in stream:
+        workers = min(self.placement.workers, len(indices))
+        with load_batches(self._fetcher(), indices, workers, self.placement.kind == "cuda") as stream:
+            for (micro_batch,) in stream:
                 if interrupted():
                     break
-                mine.append((piece.indices[0], *self._examine(piece)))
-        if self.group.largest(len(mine) < len(orders))[0]:
+                mine.append((micro_batch.indices[0], *self._examine(micro_batch)))
+        if self.group.all_reduce_max(len(mine) < len(indices))[0]:
             return None
-        batches = sorted(batch for rank in self.group.collect(mine) for batch in rank)
+        batches = sorted(batch for rank in self.group.gather(mine) for batch in rank)
         scores, records = {}, [record for _, _, some in batches for record in some]
         if self._wants_loss:
             scores["loss"] = sum(loss for _, loss, _ in batches)
-        if self._predicts and self.group.leads:
+        if self._predicts and self.group.is_main:
             scores |= _as_scores(self.task.score(records))
-        return Evaluation(self.group.share(scores), records)
+        return Evaluation(self.group.broadcast(scores), records)
 
     def draw(self) -> "dict[str, Image]":
         """Always of the same samples, so that pictures can be compared over time."""
         if not defines(type(self.task), "draw"):
             return {}
         self.task.eval()
-        (piece,) = self._fetcher().fetch(evaluation_orders(self.split, self.batch_size, self.batch_size, ALONE)[0])
+        (micro_batch,) = self._fetcher().fetch(
+            evaluation_indices(self.split, self.batch_size, self.batch_size, SINGLE_PROCESS)[0]
+        )
         with torch.no_grad(), self.placement.autocast():
-            return self.task.draw(self._on_device(piece))
+            return self.task.draw(self._on_device(micro_batch))
 
     @property
     def _predicts(self) -> bool:
@@ -95,25 +97,25 @@ class Evaluator:
     def _fetcher(self) -> Fetcher:
         return Fetcher(self.split, self.task.collate, self.config.train.seed)
 
-    def _on_device(self, piece: Piece) -> Any:
+    def _on_device(self, micro_batch: MicroBatch) -> Any:
         device = self.placement.device(self.group.local_rank)
-        seeding.seed_all(self.config.train.seed, "evaluate", piece.indices[0], device=device)
-        return to_device(piece.batch, device)
+        seeding.seed_all(self.config.train.seed, "evaluate", micro_batch.indices[0], device=device)
+        return to_device(micro_batch.batch, device)
 
-    def _examine(self, piece: Piece) -> tuple[float, list[dict[str, Any]]]:
+    def _examine(self, micro_batch: MicroBatch) -> tuple[float, list[dict[str, Any]]]:
         """The batch's part of the split's loss, and its records."""
-        batch, loss, records = self._on_device(piece), 0.0, []
+        batch, loss, records = self._on_device(micro_batch), 0.0, []
         with torch.no_grad(), self.placement.autocast():
             if self._predicts:
                 records = self.task.predict(batch)
-                if not isinstance(records, list) or len(records) != len(piece.indices):
+                if not isinstance(records, list) or len(records) != len(micro_batch.indices):
                     found = f"{len(records)} records" if isinstance(records, list) else f"a {type(records).__name__}"
                     raise InputError(
-                        f"The task's predict returned {found} for {len(piece.indices)} samples. "
+                        f"The task's predict returned {found} for {len(micro_batch.indices)} samples. "
                         "Return a list with one record for each sample."
                     )
             if self._wants_loss:
-                loss = piece.weight * weighted_sum(as_terms(self.task(batch)), final_weights(self.config)).item()
+                loss = micro_batch.weight * weighted_sum(as_terms(self.task(batch)), final_weights(self.config)).item()
         return loss, records if self.placement.kind == "cpu" else to_device(records, CPU)
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.intervals import Interval
+from runner.config.merged import Config
 from runner.config.settings import Settings
 from runner.engine import seeding
 from runner.engine.devices import Placement, cache_bytes
 from runner.engine.loading.datasets import Split, open_split
-from runner.engine.resolve import Recipe
+from runner.engine.resolve import ResolvedConfig
 from runner.engine.task import Task, defines
 from runner.errors import InputError
 from runner.logs import Logging
@@ -31,26 +32,31 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Materials:
+class TaskAndData:
     """A built task and its data."""
 
-    recipe: Recipe
+    resolved: ResolvedConfig
     task: Task
     train: Split
     val: Split | None
 
+    @property
+    def config(self) -> Config:
+        """The merged config."""
+        return self.resolved.config
+
     @classmethod
-    def of(cls, recipe: Recipe, info: dict[str, Any]) -> "Materials":
-        task_class, name = recipe.task_class, recipe.task_class.__name__
+    def of(cls, resolved: ResolvedConfig, info: dict[str, Any]) -> "TaskAndData":
+        task_class, name = resolved.task_class, resolved.task_class.__name__
         for method in ("dataset", "forward", *(["predict"] if defines(task_class, "score") else [])):
             if not defines(task_class, method):
                 raise InputError(f"The task {name} has no {method} method. Add one; see runner.Task.")
-        task, seed = recipe.build(info), recipe.config.train.seed
-        task.cache_bytes = cache_bytes(recipe.config.system)
+        task, seed = resolved.build(info), resolved.config.train.seed
+        task.cache_bytes = cache_bytes(resolved.config.system)
         if (train := open_split(task, "train", seed)) is None:
             raise InputError(f"{name}.dataset('train') returned None. Return the training set.")
-        return cls(recipe, task, train, open_split(task, "val", seed))
+        return cls(resolved, task, train, open_split(task, "val", seed))
 
     def load_pretrained(self) -> None:
-        seeding.seed_all(self.recipe.config.train.seed, "pretrained")
+        seeding.seed_all(self.resolved.config.train.seed, "pretrained")
         self.task.load_pretrained()

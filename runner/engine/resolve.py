@@ -25,8 +25,8 @@ from runner.engine.callback import Callback
 from runner.engine.code import importer
 from runner.engine.optim import optimizers
 from runner.engine.optim.freezing import in_eval_mode
-from runner.engine.serialization import portable
-from runner.engine.task import Task, defines, mode_of
+from runner.engine.serialization import to_serializable
+from runner.engine.task import Task, defines, score_mode
 from runner.errors import InputError, suggest
 
 BUILT_IN = {
@@ -40,7 +40,7 @@ BUILT_IN = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ResolvedConfig:
     config: Config
     task_class: type[Task]
     optimizer_classes: Mapping[str, type[Optimizer]]
@@ -57,14 +57,14 @@ class Recipe:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
         arguments = {key: value for key, value in self._arguments(True).items() if takes_all or key in wanted}
         seeding.seed_all(self.config.train.seed, "describe")
-        return dict(portable(self.task_class.describe(**arguments), f"{self.task_class.__name__}.describe"))
+        return dict(to_serializable(self.task_class.describe(**arguments), f"{self.task_class.__name__}.describe"))
 
     def build(self, info: dict[str, Any], needs_data: bool = True) -> Task:
         """The task with its first weights, which depend on the seed alone."""
         arguments = self._arguments(needs_data)
         for name, _, default in signatures.parameters(self.task_class):
             if name == "info" and (info or default is signatures.EMPTY):
-                arguments[name] = portable(info, "info")  # a copy, which the task may change
+                arguments[name] = to_serializable(info, "info")  # a copy, which the task may change
             elif name in arguments and not isinstance(default, FieldInfo) and _same(arguments[name], default):
                 del arguments[name]  # a subclass that passes **kwargs on may be setting this one itself
         seeding.seed_all(self.config.train.seed, "build")
@@ -86,7 +86,7 @@ class Recipe:
                 built[label] = callback, Interval.parse(callback.every) if every is None else every
             except ValueError as error:
                 raise InputError(f"callbacks/{label}: {cls.__name__}.every is {callback.every!r}: {error}.") from None
-            portable(callback.state_dict(), f"The state of callbacks/{label}")
+            to_serializable(callback.state_dict(), f"The state of callbacks/{label}")
         return built
 
     def _arguments(self, strict: bool) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Recipe:
         return plain | {name: self.config.located(name, strict) for name in self.config.own}
 
 
-def configure(settings: Settings) -> Recipe:
+def resolve_config(settings: Settings) -> ResolvedConfig:
     settings = dict(settings)
     name = _normalise(settings, "task/name")
     if name is None:
@@ -117,9 +117,15 @@ def configure(settings: Settings) -> Recipe:
     named |= {"callbacks": signatures.labels_section(callbacks)} if callbacks else {}
     task_section, own = signatures.task_sections(task)
     schema = Schema(
-        task_section, named.pop("optim"), own, named, task.metric, functools.partial(mode_of, task), task.loss_weights
+        task_section,
+        named.pop("optim"),
+        own,
+        named,
+        task.metric,
+        functools.partial(score_mode, task),
+        task.loss_weights,
     )
-    return Recipe(validate(settings, schema), task, by_section, callbacks, callback_modules)
+    return ResolvedConfig(validate(settings, schema), task, by_section, callbacks, callback_modules)
 
 
 def _optimizer_classes(settings: Settings) -> dict[str, type[Optimizer]]:

@@ -37,7 +37,7 @@ SEARCH_DEPTH = 6  # a subset of a data set with a list of transforms that each h
 SEARCH_WIDTH = 64  # a longer list holds data, not transforms
 
 
-def own_generators(owner: object) -> list[Generator]:
+def find_generators(owner: object) -> list[Generator]:
     """The generators among an object's attributes, such as a data set's `self.rng` or its transforms'."""
     found: dict[int, Generator] = {}
     level = [owner]
@@ -55,7 +55,7 @@ def own_generators(owner: object) -> list[Generator]:
     return list(found.values())
 
 
-def seed_own(generators: Sequence[Generator], *parts: int | str) -> None:
+def seed_generators(generators: Sequence[Generator], *parts: int | str) -> None:
     for number, generator in enumerate(generators):
         seed = derive(*parts, number)[1]
         if isinstance(generator, np.random.Generator):

@@ -13,15 +13,15 @@ from torch import Tensor
 from runner.errors import InputError
 
 
-def is_portable(value: Any) -> bool:
+def is_serializable(value: Any) -> bool:
     if type(value) is dict:
-        return all(is_portable(key) and is_portable(item) for key, item in value.items())
+        return all(is_serializable(key) and is_serializable(item) for key, item in value.items())
     if type(value) in (list, tuple):
-        return all(map(is_portable, value))
+        return all(map(is_serializable, value))
     return type(value) in (Tensor, str, int, float, bool, type(None))
 
 
-def portable(value: Any, source: str | None) -> Any:
+def to_serializable(value: Any, source: str | None) -> Any:
     """A copy made of tensors, numbers, text, lists and dicts.
 
     Anything else is an error that names `source`, or without one becomes its `repr`.
@@ -29,18 +29,18 @@ def portable(value: Any, source: str | None) -> Any:
     if isinstance(value, Tensor):
         return value.detach().as_subclass(Tensor).to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic):
-        return portable(value.tolist(), source)
+        return to_serializable(value.tolist(), source)
     if isinstance(value, Enum):
-        return portable(value.value, source)
+        return to_serializable(value.value, source)
     if isinstance(value, PurePath):
         return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {portable(key, source): portable(item, source) for key, item in value.items()}
+        return {to_serializable(key, source): to_serializable(item, source) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(portable(item, source) for item in value)
-    if is_portable(value):
+        return (list if isinstance(value, list) else tuple)(to_serializable(item, source) for item in value)
+    if is_serializable(value):
         return value
     if source is None:
         return repr(value)
@@ -57,4 +57,4 @@ def as_json(value: Any) -> Any:
         return [as_json(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if is_portable(value) else as_json(portable(value, None))
+    return value if is_serializable(value) else as_json(to_serializable(value, None))

@@ -12,32 +12,32 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runner.engine.buffers import BufferCopy, buffer_slots
-from runner.engine.loading.loader import Piece
-from runner.engine.metrics import Figures, Unread, read
-from runner.engine.nonfinite import Guard
-from runner.engine.optim.averaging import Average
-from runner.engine.step import Stepper
+from runner.engine.buffers import BufferBackup, buffer_slots
+from runner.engine.loading.loader import MicroBatch
+from runner.engine.metrics import Metrics, Unread, read
+from runner.engine.nonfinite import NonFiniteGuard
+from runner.engine.optim.averaging import WeightAverage
+from runner.engine.step import TrainStep
 
 MOST_STEPS = 10  # their batches stay in the host's memory until they are known to be good
 MOST_SECONDS = 1.0  # for which a signal or a timer may go unnoticed
 
 
 class Strider:
-    def __init__(self, stepper: Stepper, guard: Guard, average: Average) -> None:
-        self.stepper, self.guard, self.average = stepper, guard, average
+    def __init__(self, train_step: TrainStep, guard: NonFiniteGuard, average: WeightAverage) -> None:
+        self.train_step, self.guard, self.average = train_step, guard, average
         self.waited = 0.0
         """Seconds of the latest stride that went on waiting for data."""
-        self._again: deque[list[Piece]] = deque()
-        self._before: list[BufferCopy] = []  # by a step's place in the stride
-        self._task, self._timeline = vars(stepper.task), stepper.timeline
+        self._again: deque[list[MicroBatch]] = deque()
+        self._before: list[BufferBackup] = []  # by a step's place in the stride
+        self._task, self._timeline = vars(train_step.task), train_step.timeline
 
     def longest(self, seconds_a_step: float) -> int:
-        if not self.stepper.optimizers.can_be_halted or self.guard.in_a_row or not self.average.has_begun:
+        if not self.train_step.optimizers.can_be_halted or self.guard.in_a_row or not self.average.has_begun:
             return 1
         return max(min(int(MOST_SECONDS / seconds_a_step), MOST_STEPS), 1)
 
-    def take(self, stream: Iterator[list[Piece]], first: int, count: int) -> list[Figures]:
+    def take(self, stream: Iterator[list[MicroBatch]], first: int, count: int) -> list[Metrics]:
         """The figures of at least one step from `first` on, and of at most `count`."""
         self.waited = 0.0
         done = self._ahead(stream, first, count) if count > 1 else []
@@ -49,46 +49,50 @@ class Strider:
                 self.average.after_update()
         return done
 
-    def _ahead(self, stream: Iterator[list[Piece]], first: int, count: int) -> list[Figures]:
+    def _ahead(self, stream: Iterator[list[MicroBatch]], first: int, count: int) -> list[Metrics]:
         """The figures of the steps before the first that is not finite."""
-        stepper, halted, updates = self.stepper, torch.zeros((), device=self.stepper.device), self.average.count
+        train_step, halted, updates = (
+            self.train_step,
+            torch.zeros((), device=self.train_step.device),
+            self.average.count,
+        )
         batches, unread = [], []
         for place in range(count):
-            pieces = self._next(stream)
-            unread.append(self._step(pieces, first + place, self._copy(place), halted))
-            batches.append([piece._replace(moved=None) for piece in pieces])
-        figures = read(unread, stepper.group)
-        finite = [math.isfinite(found["loss"]) and math.isfinite(found["grad_norm"]) for found in figures]
+            micro_batches = self._next(stream)
+            unread.append(self._step(micro_batches, first + place, self._copy(place), halted))
+            batches.append([micro_batch._replace(moved=None) for micro_batch in micro_batches])
+        metrics = read(unread, train_step.group)
+        finite = [math.isfinite(found["loss"]) and math.isfinite(found["grad_norm"]) for found in metrics]
         good = [*finite, False].index(False)
         if good < count:
             self._before[good].put_back()
-            self.average.count = updates + good * (stepper.config.train.ema is not None)
+            self.average.count = updates + good * (train_step.config.train.ema is not None)
             self._task["progress"] = self._timeline.progress(first + good)
             self._again.extendleft(reversed(batches[good:]))
-        return [self.guard.counted(found) for found in figures[:good]]
+        return [self.guard.counted(found) for found in metrics[:good]]
 
-    def _step(self, pieces: list[Piece], step: int, before: BufferCopy, halted: Tensor) -> Unread:
+    def _step(self, micro_batches: list[MicroBatch], step: int, before: BufferBackup, halted: Tensor) -> Unread:
         before.take()
         try:
-            unread = self.stepper.step_ahead(pieces, step, halted)
+            unread = self.train_step.step_ahead(micro_batches, step, halted)
         except Exception as error:
             before.put_back()
-            self.guard.explain(error, pieces, step)
+            self.guard.explain(error, micro_batches, step)
             raise
         self._task["progress"] = self._timeline.progress(step + 1)
         self.average.after_update(halted)
         return unread
 
-    def _copy(self, place: int) -> BufferCopy:
+    def _copy(self, place: int) -> BufferBackup:
         """Of all that a step changes although it is halted."""
         if place == len(self._before):
-            scaler = [(vars(self.stepper.scaler), name) for name in ("_scale", "_growth_tracker")]
-            slots = [*buffer_slots(self.stepper.task), *self.average.buffer_slots()]
-            self._before.append(BufferCopy(slots + (scaler if self.stepper.scaler.is_enabled() else [])))
+            scaler = [(vars(self.train_step.scaler), name) for name in ("_scale", "_growth_tracker")]
+            slots = [*buffer_slots(self.train_step.task), *self.average.buffer_slots()]
+            self._before.append(BufferBackup(slots + (scaler if self.train_step.scaler.is_enabled() else [])))
         return self._before[place]
 
-    def _next(self, stream: Iterator[list[Piece]]) -> list[Piece]:
+    def _next(self, stream: Iterator[list[MicroBatch]]) -> list[MicroBatch]:
         began = time.perf_counter()
-        pieces = self._again.popleft() if self._again else next(stream)
+        micro_batches = self._again.popleft() if self._again else next(stream)
         self.waited += time.perf_counter() - began
-        return pieces
+        return micro_batches

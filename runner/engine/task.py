@@ -191,7 +191,7 @@ class Task(nn.Module):
             self._logged[name] = value.detach().clone() if isinstance(value, Tensor) else value  # it is read later
 
 
-def mode_of(task: type[Task], score: str) -> str:
+def score_mode(task: type[Task], score: str) -> str:
     return "min" if score == "loss" or score in task.lower_is_better else task.mode
 
 

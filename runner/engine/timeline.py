@@ -47,7 +47,7 @@ class Timeline:
             yield step, epoch, order[position * size : (position + 1) * size].tolist()
 
 
-class Alarm:
+class Trigger:
     """Says when something that recurs is due."""
 
     def __init__(self, interval: Interval, timeline: Timeline, at_the_end: bool) -> None:

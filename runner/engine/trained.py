@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import names_code, outside_the_id
+from runner.config.merged import Config
 from runner.config.settings import Settings, flatten, from_stored, overlay
 from runner.config.validation import written_text
 from runner.config.values import differences
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, scored_weights
 from runner.engine.code import changes
-from runner.engine.devices import Placement, place
+from runner.engine.devices import Placement, choose_placement
 from runner.engine.loading.datasets import Split, open_split
-from runner.engine.resolve import Recipe, configure, missing_paths_explained
+from runner.engine.resolve import ResolvedConfig, missing_paths_explained, resolve_config
 from runner.engine.task import Progress, Task
 from runner.errors import InputError, abridge, suggest
 from runner.store.directory import RunDirectory
@@ -27,7 +28,7 @@ SPLITS = ("train", "val", "test")
 
 @dataclass(frozen=True)
 class Trained:
-    recipe: Recipe
+    resolved: ResolvedConfig
     task: Task
     path: Path
     state: State
@@ -37,23 +38,28 @@ class Trained:
     altered: set[str]
     """The settings of the id to which the command gave other values."""
 
+    @property
+    def config(self) -> Config:
+        """The merged config."""
+        return self.resolved.config
+
     def placed(self, local_rank: int = 0) -> Placement:
         """Move the task to this machine's device. On the CPU, half precision is used only if the config says bf16."""
-        config = self.recipe.config
+        config = self.resolved.config
         precision: str = config.train.precision
-        if precision != "bf16" and place(config.system, "auto", processes=1).kind == "cpu":
+        if precision != "bf16" and choose_placement(config.system, "auto", processes=1).kind == "cpu":
             precision = "fp32"
         elif precision == "auto" and self.run:
             precision = self.run.read().precision
-        placement = place(config.system, precision, processes=1)
+        placement = choose_placement(config.system, precision, processes=1)
         self.task.to(placement.device(local_rank))
         return placement
 
     def open(self, name: str, method: str) -> Split:
         """A split, through one of the task's data set methods."""
         try:
-            with missing_paths_explained(self.recipe.config):
-                split = open_split(self.task, name, self.recipe.config.train.seed, method)
+            with missing_paths_explained(self.resolved.config):
+                split = open_split(self.task, name, self.resolved.config.train.seed, method)
         except Exception as error:
             if name in SPLITS:
                 raise
@@ -95,23 +101,23 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
             f"{path} names the task {config['task']['name']}, and loading it would run that code. "
             "If you trust it, add --trust (from Python, trust=True)."
         )
-    recipe = configure(overlay(from_stored(config, str(path), bases), settings))
+    resolved = resolve_config(overlay(from_stored(config, str(path), bases), settings))
     if record and (
         edited := changes.compare(
-            record, record.fingerprints, changes.digests(changes.task_files(recipe, set(sys.modules)))
+            record, record.fingerprints, changes.digests(changes.task_files(resolved, set(sys.modules)))
         )
     ):
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
-    task = recipe.build(state["info"], needs_data=False)
+    task = resolved.build(state["info"], needs_data=False)
     try:
         task.load_state_dict(scored_weights(state))
     except RuntimeError as error:
         reason = " ".join(str(error).split("\n\t")[:2][-1].split())[:300]
         raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None
     task.progress = Progress(**state["progress"])
-    changed = {key.lower() for key in differences(config, recipe.config.values)}
+    changed = {key.lower() for key in differences(config, resolved.config.values)}
     return Trained(
-        recipe,
+        resolved,
         task.eval(),
         path,
         state,

@@ -10,7 +10,7 @@ from runner.config.settings import Setting, Settings, from_stored, overlay
 from runner.config.validation import written_text
 from runner.engine.checkpoint.transfer import WeightsFile
 from runner.engine.code.importer import normalise
-from runner.engine.resolve import Recipe, configure
+from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.engine.trained import names_foreign_code, run_holding, weights_path
 from runner.errors import InputError
 from runner.launch.request import Request, Source
@@ -49,8 +49,10 @@ def finetuning(root: Path, reference: str | None, settings: Settings, has_files:
             raise InputError(f"{path} names the code {name}. To run that code, say so with -m {unnamed[0]}={name}")
     elif not has_files:
         settings = overlay(read_layers(default_files()), settings)
-    recipe = _layered(inherited, settings, file.digest())
-    return Request(recipe, RunDirectory(root / recipe.config.id), Source(file, str(parent), inherited, not reference))
+    resolved = _layered(inherited, settings, file.digest())
+    return Request(
+        resolved, RunDirectory(root / resolved.config.id), Source(file, str(parent), inherited, not reference)
+    )
 
 
 def _locate(root: Path, reference: str) -> tuple[Path | None, RunDirectory | None]:
@@ -60,7 +62,7 @@ def _locate(root: Path, reference: str) -> tuple[Path | None, RunDirectory | Non
     return None, queries.find(root, reference)
 
 
-def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Recipe:
+def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> ResolvedConfig:
     stored = from_stored(inherited["config"], "the source", inherited["bases"], inherited=True)
     root = written_text(settings, "data/root")
     new_data = root is not None and str(Path(root)) != str(Path(written_text(stored, "data/root") or ""))
@@ -71,7 +73,7 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Reci
         for key, setting in stored.items()
         if not (key in dropped or key.startswith(("finetune/", "fork/")) or outside_the_id(key, patience))
     }
-    return configure(overlay(kept, settings, {"finetune/source": Setting(digest, "the source")}))
+    return resolve_config(overlay(kept, settings, {"finetune/source": Setting(digest, "the source")}))
 
 
 def superseded(stored: Settings, settings: Settings) -> list[str]:
@@ -98,9 +100,9 @@ def _unfinished_child(root: Path, parent: str | None, settings: Settings) -> Req
         if parent is None and not source.get("chosen"):
             continue
         with suppress(InputError):  # the settings need not suit another run's task
-            recipe = _layered(source["inherited"], settings, run.config["finetune"]["source"])
-            if recipe.config.id == run.id:
-                return Request(recipe, directory)
+            resolved = _layered(source["inherited"], settings, run.config["finetune"]["source"])
+            if resolved.config.id == run.id:
+                return Request(resolved, directory)
     return None
 
 

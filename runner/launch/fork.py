@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.settings import Setting, Settings, from_stored, overlay
 from runner.engine.checkpoint.transfer import WeightsFile
-from runner.engine.resolve import Recipe, configure
+from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.engine.trained import weights_path
 from runner.errors import InputError
 from runner.launch.finetune import superseded
@@ -32,14 +32,14 @@ def forking(root: Path, reference: str, at: str | None, settings: Settings) -> R
     file = WeightsFile.read(weights_path(parent, "last" if step is None else step, for_fork=True))
     assert file.own
     inherited = {"config": record.config, "bases": record.bases}
-    recipe = _layered(inherited, settings, file.digest(), file.own["step"])
+    resolved = _layered(inherited, settings, file.digest(), file.own["step"])
     details = {
         "samples": record.fingerprints["train"]["samples"],
         "finetuned": record.is_finetuned,
         "code": record.code,
     }
     return Request(
-        recipe, RunDirectory(root / recipe.config.id), Source(file, record.id, inherited, step is None, details)
+        resolved, RunDirectory(root / resolved.config.id), Source(file, record.id, inherited, step is None, details)
     )
 
 
@@ -51,12 +51,12 @@ def _step(record: Record, at: str | None) -> int | None:
     return None if at in (None, "last") else int(str(at))
 
 
-def _layered(inherited: dict[str, Any], settings: Settings, digest: str, step: int) -> Recipe:
+def _layered(inherited: dict[str, Any], settings: Settings, digest: str, step: int) -> ResolvedConfig:
     stored = from_stored(inherited["config"], "the parent", inherited["bases"], inherited=True)
     dropped = superseded(stored, settings)
     kept = {key: setting for key, setting in stored.items() if not (key in dropped or key.startswith(_THE_PARENTS_OWN))}
     own = {"fork/source": Setting(digest, "the parent"), "fork/step": Setting(step, "the parent")}
-    return configure(overlay(kept, settings, own))
+    return resolve_config(overlay(kept, settings, own))
 
 
 def _existing_child(root: Path, parent: str, step: int | None, settings: Settings) -> Request | None:
@@ -71,7 +71,7 @@ def _existing_child(root: Path, parent: str, step: int | None, settings: Setting
         if step is not None and RunDirectory(root / parent).checkpoint_file(step).exists():
             continue  # the checkpoint itself says which child is meant
         with suppress(InputError):
-            recipe = _layered(source["inherited"], settings, fork["source"], fork["step"])
-            if recipe.config.id == run.id:
-                return Request(recipe, directory)
+            resolved = _layered(source["inherited"], settings, fork["source"], fork["step"])
+            if resolved.config.id == run.id:
+                return Request(resolved, directory)
     return None

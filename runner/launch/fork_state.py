@@ -8,11 +8,11 @@ from torch import Tensor
 
 from runner.config.settings import from_stored
 from runner.engine.checkpoint.format import State
-from runner.engine.job import Materials
+from runner.engine.job import TaskAndData
 from runner.engine.optim.freezing import freeze
 from runner.engine.optim.optimizers import Optimizers
-from runner.engine.optim.schedules import rate_factor
-from runner.engine.resolve import configure
+from runner.engine.optim.schedules import lr_factor
+from runner.engine.resolve import resolve_config
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
 from runner.errors import InputError, abridge
@@ -32,9 +32,9 @@ def first_step(source: dict[str, Any], parent_step: int, timeline: Timeline) -> 
     return int(epoch * timeline.steps_per_epoch + position // timeline.train.batch_size)
 
 
-def take_over(state: State, source: dict[str, Any], materials: Materials, timeline: Timeline, step: int) -> State:
+def take_over(state: State, source: dict[str, Any], built: TaskAndData, timeline: Timeline, step: int) -> State:
     """Load the weights into the task, and return the rest of the fork's first checkpoint."""
-    recipe, task, config = materials.recipe, materials.task, materials.recipe.config
+    resolved, task, config = built.resolved, built.task, built.config
     if step >= timeline.total_steps:
         longer = (
             f"-m train/steps={2 * step}"
@@ -45,13 +45,13 @@ def take_over(state: State, source: dict[str, Any], materials: Materials, timeli
             f"Counted in its own batches, the fork would begin at step {step} of {timeline.total_steps}. "
             f"Make it longer, as with {longer}, or choose an earlier checkpoint with --at."
         )
-    _require_fit(state, materials)
+    _require_fit(state, built)
     task.load_state_dict(state["model"])
 
     inherited = source["inherited"]
     config_then = {name: keys for name, keys in inherited["config"].items() if not name.startswith("callbacks")}
-    parent = configure(from_stored(config_then, "the parent", inherited["bases"]))
-    optimizers = Optimizers(recipe.optimizer_classes, config, task)
+    parent = resolve_config(from_stored(config_then, "the parent", inherited["bases"]))
+    optimizers = Optimizers(resolved.optimizer_classes, config, task)
     if "optimizer" in state:
         twin = parent.build(state["info"], needs_data=False)  # an optimizer's state names no weight, only its place
         freeze(twin, parent.config.train.freeze)
@@ -59,8 +59,8 @@ def take_over(state: State, source: dict[str, Any], materials: Materials, timeli
         if fresh := _adopt(optimizers, task, theirs, twin, state):
             log.warning("The optimizer starts afresh for %s: the parent's has no such state.", abridge(fresh, 3))
     old_timeline = Timeline.of(parent.config.train, source["samples"])
-    before = parent.config.optim.lr * rate_factor(parent.config.schedule, old_timeline, state["step"])
-    now = config.optim.lr * rate_factor(config.schedule, timeline, step)
+    before = parent.config.optim.lr * lr_factor(parent.config.schedule, old_timeline, state["step"])
+    now = config.optim.lr * lr_factor(config.schedule, timeline, step)
     if not math.isclose(before, now, rel_tol=RATE_JUMP):
         log.warning("The learning rate jumps from %.3g to %.3g.", before, now)
 
@@ -103,13 +103,13 @@ def _moved(value: Any, first: Any) -> bool:
     return isinstance(value, Tensor) or bool(value != first)
 
 
-def _require_fit(state: State, materials: Materials) -> None:
+def _require_fit(state: State, built: TaskAndData) -> None:
     def shapes(model: dict[str, Any]) -> dict[str, Any]:
         return {name: value.shape if isinstance(value, Tensor) else None for name, value in model.items()}
 
-    theirs, ours = shapes(state["model"]), shapes(materials.task.state_dict())
+    theirs, ours = shapes(state["model"]), shapes(built.task.state_dict())
     remedy = "A fork goes on with the same model; `runner finetune --ignore` changes it."
     if misfits := [name for name in theirs | ours if theirs.get(name, ()) != ours.get(name, ())]:
         raise InputError(f"These weights are not as in the parent: {abridge(misfits, 3)}. {remedy}")
-    if "classes" in state["info"] and materials.recipe.describe().get("classes") != state["info"]["classes"]:
+    if "classes" in state["info"] and built.resolved.describe().get("classes") != state["info"]["classes"]:
         raise InputError(f"The data has other classes than the parent's. {remedy}")

@@ -13,14 +13,14 @@ from runner.engine.checkpoint import recovery
 from runner.engine.checkpoint.format import save_checkpoint, weights_state
 from runner.engine.code import changes, snapshot
 from runner.engine.devices import threads_within
-from runner.engine.distributed.group import ALONE, Group
+from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.job import Job
 from runner.engine.loop import Training, train_job
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.launch import messages, preflight
 from runner.launch.options import Options
-from runner.launch.preflight import Cleared
+from runner.launch.preflight import PreflightResult
 from runner.launch.request import Outcome, Request
 from runner.launch.torchrun import Torchrun
 from runner.store import lock, provenance
@@ -43,35 +43,35 @@ def launch(make_request: Callable[[], Request], options: Options) -> Outcome:
 
 
 def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun | None) -> Outcome:
-    modules, processes = set(sys.modules), team.group.size if team else None
+    modules, processes = set(sys.modules), team.group.world_size if team else None
     request = make_request()
     directory = request.directory
     lock.refuse_if_held(directory.path)
-    target = choose_target(directory.root, request.recipe.config.tracking.mlflow)
+    target = choose_target(directory.root, request.config.tracking.mlflow)
     stored = read_record(directory, options)
-    cleared = preflight.clear(request, options, stored, processes, modules)
-    if options.profile and cleared.record.status == "finished":
+    checked = preflight.check(request, options, stored, processes, modules)
+    if options.profile and checked.record.status == "finished":
         log.warning("A finished run has no steps left to profile. Add --root with another folder.")
     if (
-        cleared.record.status == "finished"
-        and not cleared.accepted
-        and recovery.has_its_best(directory, cleared.record)
+        checked.record.status == "finished"
+        and not checked.accepted
+        and recovery.has_its_best(directory, checked.record)
     ):
-        return _already_finished(directory, cleared.record, target)
+        return _already_finished(directory, checked.record, target)
     create(directory)
     with ExitStack() as afterwards, lock.holding(directory.path):
         afterwards.callback(database.update, directory.root)  # letting go of the lock is the directory's last change
         if (current := read_record(directory, options)) != stored:  # another launch got in between
-            cleared = preflight.clear(request, options, current, processes, modules)
-        if cleared.record.status == "finished":
-            if not recovery.has_its_best(directory, cleared.record):
-                recovery.recover(directory, cleared.record)
-            if cleared.record != current:
-                directory.write(cleared.record)
-            return _already_finished(directory, cleared.record, target)
-        cleared.record.tracking, cleared.record.untracked = target.public_uri if target else None, target is None
+            checked = preflight.check(request, options, current, processes, modules)
+        if checked.record.status == "finished":
+            if not recovery.has_its_best(directory, checked.record):
+                recovery.recover(directory, checked.record)
+            if checked.record != current:
+                directory.write(checked.record)
+            return _already_finished(directory, checked.record, target)
+        checked.record.tracking, checked.record.untracked = target.public_uri if target else None, target is None
         try:
-            number = _attempt(request, options, cleared, target, team)
+            number = _attempt(request, options, checked, target, team)
         except atomic.WriteError as error:
             raise failures.explain(error) from None
     return Outcome(Run.read(directory), number)
@@ -104,18 +104,20 @@ def _already_finished(directory: RunDirectory, record: Record, target: Target | 
     return Outcome(Run.read(directory))
 
 
-def _attempt(request: Request, options: Options, cleared: Cleared, target: Target | None, team: Torchrun | None) -> int:
+def _attempt(
+    request: Request, options: Options, checked: PreflightResult, target: Target | None, team: Torchrun | None
+) -> int:
     """One launch's work under the lock. Returns the number of the signal that paused it, or 0."""
     directory = request.directory
-    with ExitStack() as afterwards, signals.catching() as stop, threads_within(cleared.placement.threads):
-        if cleared.starts_over:
-            cleared.record.retired = directory.delete()
-        with logs.also_to(directory.log_file, cleared.logged):
-            job = _begin(request, options, cleared)
+    with ExitStack() as afterwards, signals.catching() as stop, threads_within(checked.placement.threads):
+        if checked.starts_over:
+            checked.record.retired = directory.delete()
+        with logs.also_to(directory.log_file, checked.logged):
+            job = _begin(request, options, checked)
             afterwards.enter_context(mirror.following(directory, target))
             try:
-                messages.start(directory, cleared)
-                number = _train(job, cleared, team, stop)
+                messages.start(directory, checked)
+                number = _train(job, checked, team, stop)
             except BaseException as error:
                 _record_failure(directory, error)
                 raise
@@ -126,25 +128,25 @@ def _attempt(request: Request, options: Options, cleared: Cleared, target: Targe
     return 0 if record.status == "finished" else number
 
 
-def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
-    directory, record, config = request.directory, cleared.record, request.recipe.config
+def _begin(request: Request, options: Options, checked: PreflightResult) -> Job:
+    directory, record, config = request.directory, checked.record, request.config
     checkpoint = recovery.recover(directory, record)
     failures.forget(directory.path)
-    origin = snapshot.origin(changes.project_folder(request.recipe))
-    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, cleared.code)
-    attempt["hardware"] |= {"device": cleared.placement.kind, "gpus": cleared.placement.gpus()}
+    origin = snapshot.origin(changes.project_folder(request.resolved))
+    attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, checked.code)
+    attempt["hardware"] |= {"device": checked.placement.kind, "gpus": checked.placement.gpus()}
     step = max(record.step, record.first_step)
-    attempt |= {"step": step, "processes": cleared.placement.processes, "threads": torch.get_num_threads()}
+    attempt |= {"step": step, "processes": checked.placement.processes, "threads": torch.get_num_threads()}
     record.attempts.append(attempt)
     record.status, record.error = "running", None
-    save_checkpoint(directory.info_file, {"info": cleared.info})
+    save_checkpoint(directory.info_file, {"info": checked.info})
     write_config(directory, record)
     directory.write(record)
     directory.tidy()
-    if cleared.inherited is not None:  # from here on the run needs its source no more
-        checkpoint, task = directory.checkpoint_file(step), cleared.materials.task
-        task.progress = Timeline.of(config.train, cleared.materials.train.size).progress(step)
-        save_checkpoint(checkpoint, weights_state(record, cleared.info, task, step) | cleared.inherited)
+    if checked.inherited is not None:  # from here on the run needs its source no more
+        checkpoint, task = directory.checkpoint_file(step), checked.built.task
+        task.progress = Timeline.of(config.train, checked.built.train.size).progress(step)
+        save_checkpoint(checkpoint, weights_state(record, checked.info, task, step) | checked.inherited)
         record.step, record.checkpoint = step, checkpoint.name
         directory.write(record)
     settings = {key: setting for key, setting in config.settings.items() if key != "tracking/mlflow"}
@@ -152,20 +154,20 @@ def _begin(request: Request, options: Options, cleared: Cleared) -> Job:
         settings,
         directory,
         record,
-        cleared.info,
+        checked.info,
         checkpoint,
-        cleared.placement,
+        checked.placement,
         options.until,
         options.logging,
         options.profile,
     )
 
 
-def _train(job: Job, cleared: Cleared, team: Torchrun | None, stop: signals.StopRequest) -> int:
+def _train(job: Job, checked: PreflightResult, team: Torchrun | None, stop: signals.StopRequest) -> int:
     if team:
-        return team.train(job, cleared.materials, stop)
+        return team.train(job, checked.built, stop)
     if job.placement.processes == 1:
-        return train_job(job, ALONE, stop, cleared.materials)
+        return train_job(job, SINGLE_PROCESS, stop, checked.built)
     from runner.engine.distributed.spawn import (
         RankDiedError,
         run_on_ranks,  # the elastic launcher is slow to import

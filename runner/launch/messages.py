@@ -7,7 +7,7 @@ import humanize
 from runner.config.values import describe_differences, differences
 from runner.engine.timeline import Timeline
 from runner.errors import abridge
-from runner.launch.preflight import Cleared
+from runner.launch.preflight import PreflightResult
 from runner.store import slurm_queue
 from runner.store.directory import RunDirectory
 from runner.store.index import queries
@@ -16,9 +16,9 @@ from runner.store.record import Record
 log = logging.getLogger(__name__)
 
 
-def start(directory: RunDirectory, cleared: Cleared) -> None:
-    record, materials, placement = cleared.record, cleared.materials, cleared.placement
-    if record.step and cleared.inherited is None:
+def start(directory: RunDirectory, checked: PreflightResult) -> None:
+    record, built, placement = checked.record, checked.built, checked.placement
+    if record.step and checked.inherited is None:
         log.info(
             "Resuming run %s from step %d of %d, in %s", record.id, record.step, record.total_steps, directory.path
         )
@@ -29,37 +29,37 @@ def start(directory: RunDirectory, cleared: Cleared) -> None:
         name = record.config["run"]["name"]
         if name and len(queries.named(directory.root, name)) > 1:
             log.warning("Another run is named %s too, so commands will need this one's id, %s.", name, record.id)
-    timeline = Timeline.of(materials.recipe.config.train, materials.train.size)
-    if timeline.steps(materials.recipe.config.schedule.warmup) > timeline.total_steps:
+    timeline = Timeline.of(built.config.train, built.train.size)
+    if timeline.steps(built.config.schedule.warmup) > timeline.total_steps:
         log.warning(
             "schedule/warmup is longer than the run's %d steps, so optim/lr is never reached.", timeline.total_steps
         )
-    if cleared.accepted:
-        log.warning("Going on although %s.", " and ".join(cleared.accepted))
-    if cleared.inherited is not None and record.is_fork:
+    if checked.accepted:
+        log.warning("Going on although %s.", " and ".join(checked.accepted))
+    if checked.inherited is not None and record.is_fork:
         at = record.config["fork"]["step"]
         here = f", which is step {record.step} here" if at != record.step else ""
         log.info("Forked from %s at step %d%s", record.parent, at, here)
-    elif cleared.inherited is not None and record.source:
+    elif checked.inherited is not None and record.source:
         log.info("Finetuning from %s", record.parent)
         for kind in ("loaded", "ignored", "missing", "unused"):
             names = record.source[kind]
             log.info(
                 "  %s %d%s", kind, len(names), f": {abridge(names, 3 if kind == 'loaded' else 8)}" if names else ""
             )
-    weights = list(materials.task.parameters())
+    weights = list(built.task.parameters())
     count, frozen = sum(w.numel() for w in weights), sum(w.numel() for w in weights if not w.requires_grad)
     log.info(
         "%s has %s parameters (%s)%s",
-        type(materials.task).__name__,
+        type(built.task).__name__,
         humanize.intword(count, "%.2f"),
         humanize.naturalsize(sum(w.numel() * w.element_size() for w in weights)),
         f", of which {humanize.intword(frozen, '%.2f')} are frozen" if frozen else "",
     )
     log.info(
         "%s training and %s validation samples; %s on %s in %s",
-        humanize.intcomma(materials.train.size),
-        humanize.intcomma(materials.val.size) if materials.val else "no",
+        humanize.intcomma(built.train.size),
+        humanize.intcomma(built.val.size) if built.val else "no",
         "1 process" if placement.processes == 1 else f"{placement.processes} processes",
         placement.kind,
         placement.precision,

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.engine.checkpoint.format import State
 from runner.engine.checkpoint.transfer import WeightsFile, transfer
-from runner.engine.job import Materials
+from runner.engine.job import TaskAndData
 from runner.engine.timeline import Timeline
 from runner.errors import InputError, abridge
 from runner.launch import fork_state
@@ -27,7 +27,7 @@ def note_parent(request: Request, record: Record, stored: Record | None, is_fres
 
 def open_source(request: Request, stored: Record | None) -> WeightsFile | None:
     """The file that a run with no weights of its own starts from, if it starts from one."""
-    config = request.recipe.config
+    config = request.config
     digest, command = (
         (config.fork.source, "fork") if config.fork.source else (config.finetune.source, "finetune --from")
     )
@@ -44,7 +44,7 @@ def open_source(request: Request, stored: Record | None) -> WeightsFile | None:
 
 
 def start_from(
-    file: WeightsFile, record: Record, materials: Materials, timeline: Timeline, info: dict[str, Any]
+    file: WeightsFile, record: Record, built: TaskAndData, timeline: Timeline, info: dict[str, Any]
 ) -> State:
     """Load the source's weights into the task. Returns what else the run's first checkpoint holds."""
     assert record.source
@@ -55,8 +55,8 @@ def start_from(
             log.warning(
                 "The code in %s is not the parent's. --code-of %s would import that.", abridge(edited), record.parent
             )
-        return fork_state.take_over(file.own, record.source, materials, timeline, record.first_step)
-    record.source = record.source | transfer(file, materials.task, materials.recipe.config.finetune)
+        return fork_state.take_over(file.own, record.source, built, timeline, record.first_step)
+    record.source = record.source | transfer(file, built.task, built.config.finetune)
     before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")
     if isinstance(before, list) and isinstance(now, list) and before != now and not record.source["ignored"]:
         log.warning(

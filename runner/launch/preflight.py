@@ -14,14 +14,14 @@ from runner.config.ramps import Ramp
 from runner.engine.checkpoint.checkpointer import require_metric
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint
 from runner.engine.code import changes, snapshot
-from runner.engine.devices import Placement, place, to_device
-from runner.engine.distributed.group import ALONE, Group
+from runner.engine.devices import Placement, choose_placement, to_device
+from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.evaluation import Evaluator
-from runner.engine.job import Materials
+from runner.engine.job import TaskAndData
 from runner.engine.loading.loader import Fetcher
-from runner.engine.loading.sampler import training_orders
+from runner.engine.loading.sampler import training_indices
 from runner.engine.losses import as_terms, check_names
-from runner.engine.monitoring.statistics import watched_weights
+from runner.engine.monitoring.statistics import watched_parameters
 from runner.engine.optim.freezing import freeze
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.resolve import missing_paths_explained
@@ -40,10 +40,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Cleared:
+class PreflightResult:
     """A run that is fit to start, resume or be called finished."""
 
-    materials: Materials
+    built: TaskAndData
     info: dict[str, Any]
     placement: Placement
     record: Record
@@ -60,39 +60,39 @@ class Cleared:
     """Of a user's task."""
 
 
-def clear(
+def check(
     request: Request,
     options: Options,
     stored: Record | None,
     processes: int | None,
     modules: set[str],
     elsewhere: bool = False,
-) -> Cleared:
+) -> PreflightResult:
     """`processes` is the size of a group that exists already; `modules` names those loaded before the task's.
 
     A run that is to train `elsewhere` is checked on the CPU.
     """
-    recipe, directory, config = request.recipe, request.directory, request.recipe.config
+    resolved, directory, config = request.resolved, request.directory, request.config
     keeps = not (options.delete or directory.half_deleted)
     old = stored if keeps else None
     has_weights = keeps and bool(directory.checkpoints() or (old and old.checkpoint))
     finished = old is not None and old.status == "finished"
     precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
-    placement = Placement("cpu", 1, 0, "fp32") if elsewhere else place(config.system, precision, processes)
-    if placement.processes > 1 and not processes and recipe.task_class.__module__ == "__main__":
+    placement = Placement("cpu", 1, 0, "fp32") if elsewhere else choose_placement(config.system, precision, processes)
+    if placement.processes > 1 and not processes and resolved.task_class.__module__ == "__main__":
         raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
 
     source = None if has_weights else open_source(request, stored)
     with missing_paths_explained(config), logs.remembered() as lines:
         forked = source.own if source and config.fork.source else None
-        info = _stored_info(directory) if has_weights else forked["info"] if forked else recipe.describe()
-        materials = Materials.of(recipe, info)
-        data = changes.fingerprints(materials)
-    files = changes.task_files(recipe, modules)
+        info = _stored_info(directory) if has_weights else forked["info"] if forked else resolved.describe()
+        built = TaskAndData.of(resolved, info)
+        data = changes.fingerprints(built)
+    files = changes.task_files(resolved, modules)
     snapshot.require_recorded(files[:1])
     code = changes.digests(files)
     changed = changes.compare(old, data, code) if old and old.fingerprints else []
-    if changed and not has_weights and not any(read_metrics(directory.journal_file)):
+    if changed and not has_weights and not any(read_metrics(directory.metrics_file)):
         keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
     if changed and not options.accept_changes:
         raise InputError(
@@ -105,28 +105,28 @@ def clear(
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
     if finished:
-        return Cleared(materials, info, placement, record, changed, None, False, lines, files)
+        return PreflightResult(built, info, placement, record, changed, None, False, lines, files)
 
     take_settings(record, config)
     if not elsewhere:
         record.precision = placement.precision
-    timeline = Timeline.of(config.train, materials.train.size)
+    timeline = Timeline.of(config.train, built.train.size)
     record.total_steps = timeline.total_steps
     _check_points(config, timeline)
-    freeze(materials.task, config.train.freeze)
-    watched_weights(config, materials.task)
-    recipe.build_callbacks()
+    freeze(built.task, config.train.freeze)
+    watched_parameters(config, built.task)
+    resolved.build_callbacks()
     if not has_weights:
-        Optimizers(recipe.optimizer_classes, config, materials.task)
-        _rehearse(materials, info, placement)
+        Optimizers(resolved.optimizer_classes, config, built.task)
+        _rehearse(built, info, placement)
     note_parent(request, record, stored, is_fresh=not has_weights)
     if config.fork.step is not None and record.source and not (has_weights and record.first_step):
         record.first_step = fork_state.first_step(record.source, config.fork.step, timeline)
     if not (source or has_weights):
-        materials.load_pretrained()
+        built.load_pretrained()
     with logs.remembered() as more:
-        inherited = start_from(source, record, materials, timeline, info) if source else None
-    return Cleared(materials, info, placement, record, changed, inherited, not keeps, lines + more, files)
+        inherited = start_from(source, record, built, timeline, info) if source else None
+    return PreflightResult(built, info, placement, record, changed, inherited, not keeps, lines + more, files)
 
 
 def take_settings(record: Record, config: Config) -> None:
@@ -151,23 +151,23 @@ def _stored_info(directory: RunDirectory) -> dict[str, Any]:
     raise InputError(f"None of the checkpoints of {directory.path} opens. Restore one, or start over with --delete.")
 
 
-def _rehearse(materials: Materials, info: dict[str, Any], placement: Placement) -> None:
+def _rehearse(built: TaskAndData, info: dict[str, Any], placement: Placement) -> None:
     """Only running a task shows its loss terms and scores, so a spare copy is run if the config names any."""
-    recipe, config = materials.recipe, materials.recipe.config
-    check_terms = config.loss and not recipe.task_class.loss_weights
-    check_metric = config.eval.metric not in (recipe.task_class.metric, "loss")
+    resolved, config = built.resolved, built.config
+    check_terms = config.loss and not resolved.task_class.loss_weights
+    check_metric = config.eval.metric not in (resolved.task_class.metric, "loss")
     if not (check_terms or check_metric):
         return
     device = placement.device(0)
-    task = recipe.build(info).to(device)
+    task = resolved.build(info).to(device)
     if check_terms:
-        timeline = Timeline.of(config.train, materials.train.size)
-        order = next(training_orders(timeline, 0, Group(size=placement.processes), task))
-        piece = Fetcher(materials.train, task.collate, config.train.seed).fetch(order)[0]
+        timeline = Timeline.of(config.train, built.train.size)
+        order = next(training_indices(timeline, 0, Group(world_size=placement.processes), task))
+        micro_batch = Fetcher(built.train, task.collate, config.train.seed).fetch(order)[0]
         with placement.autocast():
-            check_names(config.loss, as_terms(task(to_device(piece.batch, device))))
-    if check_metric and materials.val:
-        evaluator = Evaluator(task, materials.val, config, placement, ALONE)
+            check_names(config.loss, as_terms(task(to_device(micro_batch.batch, device))))
+    if check_metric and built.val:
+        evaluator = Evaluator(task, built.val, config, placement, SINGLE_PROCESS)
         scores = {}
         with suppress(Exception):  # a score may need the whole split
             scores = evaluator.score(evaluator.batch_size)

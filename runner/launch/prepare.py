@@ -14,9 +14,9 @@ from runner.store.record import Record
 
 def check(request: Request, options: Options, modules: set[str] | None = None) -> Record:
     """The record as it should be written. Nothing is touched. With `slurm/check` off, the data is not read."""
-    config, stored = request.recipe.config, read_record(request.directory, options)
+    config, stored = request.config, read_record(request.directory, options)
     if config.slurm.check:
-        return preflight.clear(request, options, stored, None, modules or set(sys.modules), elsewhere=True).record
+        return preflight.check(request, options, stored, None, modules or set(sys.modules), elsewhere=True).record
     old = None if options.delete else stored
     record = dataclasses.replace(old) if old else Record(config.id, config.values, config.identity)
     if record.status != "finished":

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import outside_the_id
+from runner.config.merged import Config
 from runner.config.settings import Settings, from_stored, overlay
 from runner.config.values import describe_differences, differences
 from runner.engine.checkpoint.transfer import WeightsFile
-from runner.engine.resolve import Recipe, configure
+from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.errors import InputError
 from runner.store.directory import RunDirectory
 from runner.store.run import Run
@@ -31,9 +32,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Request:
-    recipe: Recipe
+    resolved: ResolvedConfig
     directory: RunDirectory
     source: Source | None = None
+
+    @property
+    def config(self) -> Config:
+        """The merged config."""
+        return self.resolved.config
 
 
 @dataclass(frozen=True)
@@ -41,13 +47,13 @@ class Outcome:
     run: Run
     signal: int = 0
     """The number of the signal that paused it."""
-    leads: bool = True
+    is_main: bool = True
     """False on the other ranks of a torchrun group, which leave the reporting to rank 0."""
 
 
 def training(root: Path, settings: Settings) -> Request:
-    recipe = configure(settings)
-    return Request(recipe, RunDirectory(root / recipe.config.id))
+    resolved = resolve_config(settings)
+    return Request(resolved, RunDirectory(root / resolved.config.id))
 
 
 def resumption(directory: RunDirectory, modifications: Settings) -> Request:
@@ -56,10 +62,10 @@ def resumption(directory: RunDirectory, modifications: Settings) -> Request:
     stored = from_stored(record.config, str(directory.config_file), record.bases)
     if record.tracking and record.config["tracking"]["mlflow"] is not None:
         stored = overlay(stored, from_stored({"tracking": {"mlflow": record.tracking}}, "the last launch", {}))
-    recipe = configure(overlay(stored, modifications))
-    if recipe.config.id == record.id:
-        return Request(recipe, directory)
-    changed = differences(record.identity, recipe.config.identity)
+    resolved = resolve_config(overlay(stored, modifications))
+    if resolved.config.id == record.id:
+        return Request(resolved, directory)
+    changed = differences(record.identity, resolved.config.identity)
     if any(not outside_the_id(key, patience=True) for key in modifications):
         raise InputError(
             f"That would be another run than {record.id}: {describe_differences(changed)}. "

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from runner.engine.distributed.group import Group
-from runner.engine.job import Job, Materials
+from runner.engine.job import Job, TaskAndData
 from runner.engine.loop import train_job
 from runner.errors import RunFailedError, RunnerError
 from runner.launch.request import Outcome
@@ -20,21 +20,21 @@ class Torchrun:
         self._job_sent = False
 
     def take_part(self, lead: Callable[["Torchrun"], Outcome]) -> Outcome:
-        if not self.group.leads:
+        if not self.group.is_main:
             return self._follow()
         try:
             outcome = lead(self)
         except RunnerError as error:
             if not self._job_sent:
-                self.group.share(error)
+                self.group.broadcast(error)
             raise
-        return self.group.share(outcome)
+        return self.group.broadcast(outcome)
 
-    def train(self, job: Job, materials: Materials, stop: signals.StopRequest) -> int:
+    def train(self, job: Job, built: TaskAndData, stop: signals.StopRequest) -> int:
         """Rank 0's part in the training."""
         self._job_sent = True
         try:
-            return train_job(self.group.share(job), self.group, stop, materials)
+            return train_job(self.group.broadcast(job), self.group, stop, built)
         except Exception as error:
             if not self.group.lost_a_peer(error):
                 raise
@@ -46,10 +46,10 @@ class Torchrun:
         message: Job | Outcome | RunnerError | None = None
         with signals.catching() as stop:
             try:
-                message = self.group.share(message)
+                message = self.group.broadcast(message)
                 if isinstance(message, Job):
                     train_job(message, self.group, stop)
-                    message = self.group.share(None)
+                    message = self.group.broadcast(None)
             except Exception as error:
                 if self.group.lost_a_peer(error):
                     raise RunFailedError(f"Rank {self.group.rank} stops, because another rank has failed.") from None
@@ -59,4 +59,4 @@ class Torchrun:
         if isinstance(message, RunnerError):
             raise message
         assert isinstance(message, Outcome)
-        return dataclasses.replace(message, leads=False)
+        return dataclasses.replace(message, is_main=False)

@@ -53,7 +53,7 @@ def read(directories: Sequence[RunDirectory], wanted: Sequence[str]) -> dict[str
     curves: dict[str, dict[RunDirectory, Curve]] = {}
     for directory in directories:
         own: dict[str, Curve] = {}
-        for entry in read_metrics(directory.journal_file):
+        for entry in read_metrics(directory.metrics_file):
             for key, value in entry.metrics.items():
                 if key not in chosen:
                     chosen[key] = any(_matches(key, name) for name in names)

@@ -45,7 +45,7 @@ class RunDirectory:
         return self.path / "config.yaml"
 
     @property
-    def journal_file(self) -> Path:
+    def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
 
     @property
@@ -97,10 +97,10 @@ class RunDirectory:
         named = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in self.path.glob("checkpoints/*.pt"))
         return dict(sorted((int(match[1]), self.path / "checkpoints" / match[0]) for match in named if match))
 
-    def picture_file(self, name: str, step: int) -> Path:
+    def image_file(self, name: str, step: int) -> Path:
         return self.artifacts / "images" / (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100] or "_") / f"{step:08d}.png"
 
-    def pictures(self) -> list[tuple[str, int, Path]]:
+    def images(self) -> list[tuple[str, int, Path]]:
         """The name, step and file of each."""
         files = sorted(self.artifacts.glob("images/*/*.png"))
         return [(path.parent.name, int(path.stem), path) for path in files if path.stem.isdigit()]
@@ -165,9 +165,9 @@ class RunDirectory:
             path.unlink(missing_ok=True)
 
 
-def save_pictures(directory: RunDirectory, step: int, pictures: "Mapping[str, Image]") -> None:
+def save_images(directory: RunDirectory, step: int, pictures: "Mapping[str, Image]") -> None:
     """As with metrics, a step's first picture stands."""
     for name, picture in pictures.items():
-        if not (path := directory.picture_file(name, step)).exists():
+        if not (path := directory.image_file(name, step)).exists():
             with atomic.replacing(path) as file:
                 picture.save(file, "PNG", compress_level=1)

@@ -10,14 +10,14 @@ from runner.store.metrics import append_from_outside
 from runner.system import atomic
 
 
-def record(directory: RunDirectory, result: dict[str, Any], in_journal: bool) -> None:
+def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool) -> None:
     """`result` holds `split`, `step` and `metrics`."""
     split, step = re.sub(r"\W+", "_", result["split"]), result["step"]
     atomic.write_json(directory.artifacts / "evaluations" / f"{split}-{step:08d}.json", result)
-    if in_journal:
+    if in_metrics_log:
         prefix = "train_set" if split == "train" else split  # train/… belongs to the steps
         scores = {f"{prefix}/{name}": value for name, value in result["metrics"].items() if value is not None}
-        append_from_outside(directory.journal_file, step, scores)
+        append_from_outside(directory.metrics_file, step, scores)
 
 
 def recorded(directory: RunDirectory) -> list[dict[str, Any]]:

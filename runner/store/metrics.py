@@ -75,7 +75,7 @@ def _step_form(names: tuple[str, ...], times: tuple[str, ...]) -> bytes:
     return ("{" + ", ".join(f"{json.dumps(key).replace('%', '%%')}: {form}" for key, form in fields) + "}\n").encode()
 
 
-class Journal:
+class MetricsLog:
     """Appends each step of each metric once: for a step that is redone after a crash, the first record stands."""
 
     def __init__(self, path: Path, offset: int) -> None:

@@ -44,12 +44,12 @@ class Trial:
             return record is None or record.status != "finished"
         if not (until and until.unit != "second" and record.fingerprints):
             return True
-        return record.step < Timeline.of(
-            self.request.recipe.config.train, record.fingerprints["train"]["samples"]
-        ).steps(until)
+        return record.step < Timeline.of(self.request.config.train, record.fingerprints["train"]["samples"]).steps(
+            until
+        )
 
     def latest_loss(self) -> tuple[int, float] | None:
-        return latest_value(self.directory.journal_file, "train/loss")
+        return latest_value(self.directory.metrics_file, "train/loss")
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ class Plan:
         trials: dict[str, Trial] = {}
         for point in grid.points(settings, axes):
             try:
-                name = name or grid.name_for(settings, axes, training(root, point.settings).recipe.config.identity)
+                name = name or grid.name_for(settings, axes, training(root, point.settings).resolved.config.identity)
                 own = point.settings | {"run/sweep": Setting(name, "the sweep")}
                 request = training(root, own)
             except InputError as error:
                 error.add_note(f"That is at {describe(point.values)}; nothing was started.")
                 raise
-            trials.setdefault(request.recipe.config.id, Trial(point.values, own, request))
+            trials.setdefault(request.config.id, Trial(point.values, own, request))
         return cls(str(name), list(trials.values()), modules)
 
     def changed(self, options: Options) -> list[Trial]:
@@ -84,13 +84,13 @@ class Plan:
         found = []
         for trial in () if options.delete else self.trials:
             if (record := trial.record()) and record.checkpoint:
-                config = trial.request.recipe.config
+                config = trial.request.config
                 alike = digest(
                     [record.code, record.fingerprints, [config.identity.get(s) for s in ("task", *config.own)]]
                 )
                 if alike not in verdicts:
-                    cleared = preflight.clear(trial.request, options, record, None, self.modules, elsewhere=True)
-                    verdicts[alike] = bool(cleared.accepted)
+                    checked = preflight.check(trial.request, options, record, None, self.modules, elsewhere=True)
+                    verdicts[alike] = bool(checked.accepted)
                 found += [trial] if verdicts[alike] else []
         return found
 

@@ -80,7 +80,7 @@ def _check(request: Request, options: Options) -> Record:
         raise InputError(
             f"SLURM would misread the %, backslash or quote in {request.directory.root}. Choose another --root."
         )
-    choose_target(request.directory.root, request.recipe.config.tracking.mlflow)
+    choose_target(request.directory.root, request.config.tracking.mlflow)
     try:
         return prepare.check(request, options)
     except InputError as error:
@@ -90,9 +90,9 @@ def _check(request: Request, options: Options) -> Record:
 
 
 def _submit(submitit: ModuleType, request: Request, options: Options, after: QueuedJob | None) -> QueuedJob:
-    directory, recipe, wanted = request.directory, request.recipe, request.recipe.config.slurm
+    directory, resolved, wanted = request.directory, request.resolved, request.config.slurm
     code = directory.slurm / "submission.json"
-    snapshot.Submission.of(snapshot.origin(changes.project_folder(recipe)), changes.project_files(recipe)).write(code)
+    snapshot.Snapshot.of(snapshot.origin(changes.project_folder(resolved)), changes.project_files(resolved)).write(code)
 
     executor = submitit.SlurmExecutor(directory.slurm, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(**_parameters(request, after))
@@ -100,8 +100,8 @@ def _submit(submitit: ModuleType, request: Request, options: Options, after: Que
     accepts = options.accept_changes and not wanted.check
     work = Work(directory, dataclasses.replace(options, delete=False, accept_changes=accepts), wanted.requeues)
     variables = {snapshot.VARIABLE: str(code), "SBATCH_JOB_NAME": slurm_queue.job_name(directory)}
-    uri = recipe.config.tracking.mlflow
-    if uri and MASK in str(recipe.config.values["tracking"]["mlflow"]) and MASK not in uri:
+    uri = resolved.config.tracking.mlflow
+    if uri and MASK in str(resolved.config.values["tracking"]["mlflow"]) and MASK not in uri:
         variables["MLFLOW_TRACKING_URI"] = uri  # a password travels in the job's environment, and is never stored
     try:
         with _environment(variables, without=_overruling(request)):
@@ -112,7 +112,7 @@ def _submit(submitit: ModuleType, request: Request, options: Options, after: Que
 
 
 def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
-    wanted, processes = request.recipe.config.slurm, request.recipe.config.system.processes
+    wanted, processes = request.config.slurm, request.config.system.processes
     on_each_node = wanted.gpus or (1 if processes == "auto" else processes)
     # On one node the runner starts its own ranks, which meet on loopback. On several, each rank is a SLURM task.
     tasks = on_each_node if wanted.nodes > 1 else 1
@@ -137,7 +137,7 @@ def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
 
 def _overruling(request: Request) -> list[str]:
     """The variables that would win over the config, or that describe the job from which this one is submitted."""
-    wanted = request.recipe.config.slurm
+    wanted = request.config.slurm
     names = [f"SBATCH_{key.upper()}" for key in ("partition", "account", "qos", "constraint") if getattr(wanted, key)]
     outer = [name for name in os.environ if re.match(r"SLURM_(?!CONF|CLUSTERS)|SUBMITIT_(?!LOG)", name)]
     return [*names, "SBATCH_TIMELIMIT", "SBATCH_SIGNAL", *(outer if slurm_queue.in_job() else ())]

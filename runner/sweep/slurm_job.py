@@ -28,7 +28,7 @@ class Work:
 
     def __call__(self) -> None:
         self.options.logging.apply()
-        leads, began_at = os.environ.get("SLURM_PROCID", "0") == "0", self.directory.read().step
+        is_main, began_at = os.environ.get("SLURM_PROCID", "0") == "0", self.directory.read().step
         try:
             with signals.exiting():
                 number = self._train()
@@ -36,12 +36,12 @@ class Work:
             number = stop.code - 128 if isinstance(stop.code, int) and stop.code > 128 else 0
         except Exception as error:
             print(f"Error: {failures.describe(error)}", file=sys.stderr)
-            if leads and not isinstance(error, LockedError):
+            if is_main and not isinstance(error, LockedError):
                 self._record(error)
             sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
         for stopping in signals.STOPPING:
             signal.signal(stopping, signal.SIG_IGN)
-        if number and leads and self.directory.read().status != "finished":
+        if number and is_main and self.directory.read().status != "finished":
             with also_to(self.directory.log_file):
                 self._requeue(number, began_at)
 

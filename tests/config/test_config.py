@@ -12,7 +12,7 @@ from runner.config.intervals import Interval
 from runner.config.layers import read_layers
 from runner.config.secrets import redact
 from runner.config.values import as_text
-from runner.engine.resolve import configure
+from runner.engine.resolve import resolve_config
 from runner.errors import InputError
 
 KINDS = """
@@ -53,7 +53,7 @@ def kinds(tmp_path_factory):
 
 
 def recipe(kinds, *modify, files=(), name="Kinds"):
-    return configure(read_layers(files, [f"task/name={kinds}:{name}", *modify]))
+    return resolve_config(read_layers(files, [f"task/name={kinds}:{name}", *modify]))
 
 
 def id_of(project, *arguments):

@@ -19,8 +19,8 @@ from runner.data import decoding
 from runner.data.decoding import ImageCache, SharedImages
 from runner.data.images import read_image
 from runner.engine.loading.datasets import open_split
-from runner.engine.loading.loader import Fetcher, loading
-from runner.engine.loading.sampler import Order
+from runner.engine.loading.loader import Fetcher, load_batches
+from runner.engine.loading.sampler import BatchIndices
 
 each_task = pytest.mark.parametrize("name", ["centernet", "yolo2", "classify", "siamese", "pairs", "keypoints"])
 FORK = multiprocessing.get_context("fork")
@@ -55,8 +55,8 @@ def decodes(tmp_path, monkeypatch):
 def an_epoch(task, split, workers):
     """The batches from freshly forked workers. The data set is asked for anew, too."""
     opened = open_split(task, split, 0)
-    orders = [Order(0, 0, [(list(range(first, opened.size, 2)), 1.0)]) for first in (0, 1)]
-    with loading(Fetcher(opened, task.collate, 0), orders, workers, False) as stream:
+    orders = [BatchIndices(0, 0, [(list(range(first, opened.size, 2)), 1.0)]) for first in (0, 1)]
+    with load_batches(Fetcher(opened, task.collate, 0), orders, workers, False) as stream:
         batches = [pieces[0].batch for pieces in stream]
     return [[value for key, value in batch.items() if key not in ("name", "names", "originals")] for batch in batches]
 

@@ -18,8 +18,8 @@ import runner
 from runner.config.layers import read_layers
 from runner.config.ramps import parse_weight
 from runner.engine.distributed.group import Group, synchronise_batchnorm
-from runner.engine.loading.sampler import training_orders
-from runner.engine.resolve import configure
+from runner.engine.loading.sampler import training_indices
+from runner.engine.resolve import resolve_config
 from runner.engine.timeline import Timeline
 
 EACH_STEP = ["task/norm=true", "save/every=1 step", "save/keep=99", "eval/metric=hump"]
@@ -31,7 +31,7 @@ EVERYTHING = [
 
 
 def fresh(*settings):
-    return configure(read_layers(["config.ini"], settings)).build({})
+    return resolve_config(read_layers(["config.ini"], settings)).build({})
 
 
 def averaged_by_torch(run, steps, **options):
@@ -127,9 +127,9 @@ def test_a_loss_with_parameters_is_trained_alike_on_two_processes_with_one_excha
 
 
 def test_synchronised_batchnorm_gets_as_many_pieces_on_every_rank(project):
-    train = configure(read_layers(["config.ini"], ["train/accumulate=2"])).config.train
+    train = resolve_config(read_layers(["config.ini"], ["train/accumulate=2"])).config.train
     task = torch.nn.SyncBatchNorm.convert_sync_batchnorm(fresh("task/norm=true"))
-    short = [next(training_orders(Timeline.of(train, 11), 1, Group(rank, 2), task)).parts for rank in (0, 1)]
+    short = [next(training_indices(Timeline.of(train, 11), 1, Group(rank, 2), task)).parts for rank in (0, 1)]
     assert [[weight for _, weight in parts] for parts in short] == [[1 / 3, 1 / 3], [1 / 3, 0]]
 
 

@@ -22,7 +22,7 @@ from runner.engine.checkpoint import checkpointer, writer
 from runner.engine.devices import Placement
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher
-from runner.engine.loading.sampler import Order
+from runner.engine.loading.sampler import BatchIndices
 from runner.launch import preflight
 from runner.system import machine
 
@@ -88,7 +88,7 @@ def test_a_step_that_fails_within_a_stride_leaves_the_same_dump(as_on_a_gpu, fau
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_steps_that_are_skipped_within_strides_change_nothing(as_on_a_gpu, monkeypatch, precision):
-    monkeypatch.setattr(preflight, "place", lambda *_: Placement("cpu", 1, 0, precision))
+    monkeypatch.setattr(preflight, "choose_placement", lambda *_: Placement("cpu", 1, 0, precision))
     careful, ahead, lengths = as_on_a_gpu(
         "train/nonfinite=skip", "train/ema=0.9", "loss/class=30", TOY_FAULT="forward:0,6,7,12,20:nan"
     )
@@ -210,7 +210,9 @@ def test_a_sample_is_the_same_whether_or_not_seeding_was_left_out_before(draw):
     loads = []
     samples = type("Samples", (), {"__getitem__": lambda self, index: loads.append(index) or DRAWS[draw](index)})()
     fetcher = Fetcher(Split("train", samples, 16, []), lambda found, step: found, 7)
-    batches = [fetcher.fetch(Order(step, 0, [(list(range(4 * step, 4 * step + 4)), 1)]))[0].batch for step in range(4)]
+    batches = [
+        fetcher.fetch(BatchIndices(step, 0, [(list(range(4 * step, 4 * step + 4)), 1)]))[0].batch for step in range(4)
+    ]
     expected = [seeding.seed_host(7, "train", 0, index) or DRAWS[draw](index) for index in range(16)]
     assert [value for batch in batches for value in batch] == expected
     assert len(loads) == (20 if "late" in draw else 16)
@@ -260,7 +262,9 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, membership, files):
 
 def test_a_tensor_dataset_is_batched_at_once_like_any_other():
     samples = torch.utils.data.TensorDataset(torch.randn(9, 3), torch.arange(9))
-    (piece,) = Fetcher(Split("train", samples, 9, []), runner.Task().collate, 0).fetch(Order(0, 0, [([7, 2, 4], 1)]))
+    (piece,) = Fetcher(Split("train", samples, 9, []), runner.Task().collate, 0).fetch(
+        BatchIndices(0, 0, [([7, 2, 4], 1)])
+    )
     torch.testing.assert_close(
         piece.batch, torch.utils.data.default_collate([samples[i] for i in (7, 2, 4)]), rtol=0, atol=0
     )

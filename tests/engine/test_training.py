@@ -20,18 +20,18 @@ from toys import points
 import runner
 from runner.config.layers import read_layers
 from runner.engine.devices import Placement
-from runner.engine.distributed.group import ALONE
-from runner.engine.loading.loader import Piece
+from runner.engine.distributed.group import SINGLE_PROCESS
+from runner.engine.loading.loader import MicroBatch
 from runner.engine.optim.optimizers import TORCH_OPTIMIZERS
-from runner.engine.resolve import configure
-from runner.engine.step import Stepper
+from runner.engine.resolve import resolve_config
+from runner.engine.step import TrainStep
 from runner.engine.timeline import Timeline
 
 
 def test_weights_equal_a_hand_written_loop(project):
     settings = ["optim/name=sgd", "optim/momentum=0.9", "optim/weight_decay=0.01", "train/clip=0.3", "task/norm=true"]
     settings += ["schedule/name=cosine", "schedule/warmup=3 steps", "train/epochs=3", "loss/size=5", "loss/class=0.5"]
-    first = configure(read_layers(["config.ini"], settings)).build({}).state_dict()
+    first = resolve_config(read_layers(["config.ini"], settings)).build({}).state_dict()
     run = project.train(*settings, TOY_TRACE="trace")
     batches = traced("trace")
     batches[0] = batches[0][8:]  # a spare copy of the task saw the first batch too, to check the terms' names
@@ -199,7 +199,7 @@ def test_a_task_without_validation_data_keeps_its_last_weights(project):
 
 def test_frozen_layers_keep_weights_and_statistics(project):
     settings = ["task/norm=true", r"train/freeze=backbone\.1 head.bias"]
-    first = configure(read_layers(["config.ini"], settings)).build({}).state_dict()
+    first = resolve_config(read_layers(["config.ini"], settings)).build({}).state_dict()
     same = {name for name, value in weights(project.train(*settings)).items() if torch.equal(value, first[name])}
     assert same == {name for name in first if name.startswith("backbone.1")} | {"head.bias"}
 
@@ -215,16 +215,20 @@ def test_precision_is_chosen_once(project):
 
 
 def test_an_overflow_in_fp16_is_skipped_and_is_no_failure(project):
-    recipe = configure(read_layers(["config.ini"]))
+    recipe = resolve_config(read_layers(["config.ini"]))
     task = recipe.build({})
-    stepper = Stepper(task, recipe, Timeline.of(recipe.config.train, 50), Placement("cpu", 1, 0, "fp16"), ALONE)
-    stepper.load_state_dict({**stepper.state_dict(), "scaler": stepper.scaler.state_dict() | {"scale": 2.0**24}})
+    train_step = TrainStep(
+        task, recipe, Timeline.of(recipe.config.train, 50), Placement("cpu", 1, 0, "fp16"), SINGLE_PROCESS
+    )
+    train_step.load_state_dict(
+        {**train_step.state_dict(), "scaler": train_step.scaler.state_dict() | {"scale": 2.0**24}}
+    )
     before = task.head.weight.clone()
-    pieces = [Piece((*points("train", 8), torch.arange(8)), list(range(8)), 1.0)]
-    assert not math.isfinite(stepper.step(pieces, 0)["grad_norm"])
+    pieces = [MicroBatch((*points("train", 8), torch.arange(8)), list(range(8)), 1.0)]
+    assert not math.isfinite(train_step.step(pieces, 0)["grad_norm"])
     assert torch.equal(task.head.weight, before)
-    assert stepper.state_dict()["scaler"]["scale"] == 2.0**23
-    assert math.isfinite([stepper.step(pieces, step) for step in range(1, 12)][-1]["grad_norm"])
+    assert train_step.state_dict()["scaler"]["scale"] == 2.0**23
+    assert math.isfinite([train_step.step(pieces, step) for step in range(1, 12)][-1]["grad_norm"])
     assert not torch.equal(task.head.weight, before)
 
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from runner.config.merged import Config
 from runner.config.values import digest
 from runner.engine.checkpoint.format import State, live_state, non_finite, save_best, save_checkpoint, weights_state
-from runner.engine.checkpoint.writer import Writer
+from runner.engine.checkpoint.writer import BackgroundWriter
 from runner.engine.evaluation import Scores
-from runner.engine.task import Task, mode_of
+from runner.engine.task import Task, score_mode
 from runner.errors import InputError, RunFailedError, abridge, suggest
 from runner.store.directory import RunDirectory
-from runner.store.metrics import Journal
+from runner.store.metrics import MetricsLog
 from runner.store.record import Best, Record
 
 if TYPE_CHECKING:
@@ -26,16 +26,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Recorder:
+class Checkpointer:
     """Rank 0 has the only one."""
 
     def __init__(
         self, directory: RunDirectory, record: Record, config: Config, info: dict[str, Any], task: Task, offset: int
     ) -> None:
         self.directory, self.record, self.config, self.info, self.task = directory, record, config, info, task
-        self.journal = Journal(directory.journal_file, offset)
+        self.journal = MetricsLog(directory.metrics_file, offset)
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
-        self.writer = Writer()
+        self.writer = BackgroundWriter()
         self.best = record.best
         """The record's own follows once it is on the disk."""
 
@@ -102,7 +102,7 @@ class Recorder:
                 "val/%s is %s at step %d, so these weights cannot become the best.", metric, scores[metric], step
             )
             return None
-        modes = {name: mode_of(type(self.task), name) for name in finite} | {metric: self.config.eval.mode}
+        modes = {name: score_mode(type(self.task), name) for name in finite} | {metric: self.config.eval.mode}
         falling = [name for name, mode in modes.items() if mode == "min"]
         return Best(metric, modes[metric], finite[metric], step, finite, validation_key(self.record), falling)
 

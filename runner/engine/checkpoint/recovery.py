@@ -8,7 +8,7 @@ from runner.engine.checkpoint.checkpointer import evaluation_metrics
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, save_best
 from runner.errors import InputError
 from runner.store.directory import RunDirectory
-from runner.store.metrics import Journal
+from runner.store.metrics import MetricsLog
 from runner.store.record import Best, Record
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def recover(directory: RunDirectory, record: Record) -> Path | None:
     record.step, record.checkpoint = state["step"], path.name
     record.best = _recover_best(directory, state)
     if state.get("scores") is not None:
-        with closing(Journal(directory.journal_file, state["journal"])) as journal:
+        with closing(MetricsLog(directory.metrics_file, state["journal"])) as journal:
             journal.append(state["step"], evaluation_metrics(state["scores"], _best_of(state)))
     return path
 

@@ -16,7 +16,7 @@ Pairs = dict[tuple[Any, ...], tuple[Tensor, Tensor]]
 """Each tensor of a state, and the one that it is copied to."""
 
 
-class Writer:
+class BackgroundWriter:
     """One write at a time, so that files appear in the order in which a kill can be recovered from."""
 
     def __init__(self) -> None:

@@ -16,32 +16,32 @@ from runner.config.merged import plain
 from runner.config.paths import paths_within
 from runner.config.values import digest
 from runner.engine.code import snapshot
-from runner.engine.job import Materials
+from runner.engine.job import TaskAndData
 from runner.engine.loading.datasets import Split
-from runner.engine.resolve import BUILT_IN, Recipe
+from runner.engine.resolve import BUILT_IN, ResolvedConfig
 from runner.resources import PACKAGE
 from runner.store.provenance import CodeFile
 from runner.store.record import Record
 
 
-def fingerprints(materials: Materials) -> dict[str, dict[str, Any]]:
-    splits = [split for split in (materials.train, materials.val) if split]
-    return {split.name: {"samples": split.size, "digest": _fingerprint(materials, split)} for split in splits}
+def fingerprints(built: TaskAndData) -> dict[str, dict[str, Any]]:
+    splits = [split for split in (built.train, built.val) if split]
+    return {split.name: {"samples": split.size, "digest": _fingerprint(built, split)} for split in splits}
 
 
-def task_files(recipe: Recipe, earlier: set[str]) -> list[CodeFile]:
+def task_files(resolved: ResolvedConfig, earlier: set[str]) -> list[CodeFile]:
     """The task's module and the project's modules that it imports, however late.
 
     Modules that are loaded now but are not among the `earlier` ones count too: they were imported by a computed name.
     """
-    if recipe.config.task.name in BUILT_IN:
+    if resolved.config.task.name in BUILT_IN:
         return []
-    return _with_imports(recipe, sorted(sys.modules.keys() - earlier - recipe.callback_modules))
+    return _with_imports(resolved, sorted(sys.modules.keys() - earlier - resolved.callback_modules))
 
 
-def project_files(recipe: Recipe) -> list[CodeFile]:
+def project_files(resolved: ResolvedConfig) -> list[CodeFile]:
     """All that a run may import of the project: for its callbacks and optimizers too."""
-    return _with_imports(recipe, sorted(sys.modules.keys() - {"__main__", "__mp_main__"}))
+    return _with_imports(resolved, sorted(sys.modules.keys() - {"__main__", "__mp_main__"}))
 
 
 def digests(files: Iterable[CodeFile]) -> dict[str, str]:
@@ -51,10 +51,10 @@ def digests(files: Iterable[CodeFile]) -> dict[str, str]:
     return dict(sorted(found))
 
 
-def _with_imports(recipe: Recipe, names: Iterable[str]) -> list[CodeFile]:
-    modules = [sys.modules[recipe.task_class.__module__], *map(sys.modules.get, names)]
+def _with_imports(resolved: ResolvedConfig, names: Iterable[str]) -> list[CodeFile]:
+    modules = [sys.modules[resolved.task_class.__module__], *map(sys.modules.get, names)]
     waiting = deque((str(vars(m).get("__name__", "")), Path(file)) for m in modules if (file := _source_file(m)))
-    own_file = waiting[0][1] if _source_file(modules[0]) and recipe.config.task.name not in BUILT_IN else None
+    own_file = waiting[0][1] if _source_file(modules[0]) and resolved.config.task.name not in BUILT_IN else None
     found: dict[Path, CodeFile] = {}
     while waiting:
         name, path = waiting.popleft()
@@ -70,9 +70,9 @@ def _with_imports(recipe: Recipe, names: Iterable[str]) -> list[CodeFile]:
     return list(found.values())
 
 
-def project_folder(recipe: Recipe) -> Path:
+def project_folder(resolved: ResolvedConfig) -> Path:
     """Where the git commit is looked up: at a user's task, else in the working directory."""
-    file = _source_file(sys.modules[recipe.task_class.__module__])
+    file = _source_file(sys.modules[resolved.task_class.__module__])
     return Path(file).parent if file and _is_project_file(Path(file)) else Path.cwd()
 
 
@@ -89,8 +89,8 @@ def compare(record: Record, data: dict[str, dict[str, Any]], code: dict[str, str
     return changes + [f"the code in {file} changed" for file in code if record.code.get(file, code[file]) != code[file]]
 
 
-def _fingerprint(materials: Materials, split: Split) -> str:
-    own, config = materials.task.fingerprint(split.name), materials.recipe.config
+def _fingerprint(built: TaskAndData, split: Split) -> str:
+    own, config = built.task.fingerprint(split.name), built.config
     if own is not None:
         return digest(str(own))[:16]
     paths = {key: plain(value) for key, value in config.task if paths_within(value)}

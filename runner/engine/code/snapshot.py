@@ -28,7 +28,7 @@ VARIABLE = "RUNNER_SUBMISSION"
 
 
 @dataclass(frozen=True)
-class Submission:
+class Snapshot:
     origin: Origin
     modules: dict[str, str]
     """Each one's path, by its name."""
@@ -36,7 +36,7 @@ class Submission:
     """By path."""
 
     @classmethod
-    def of(cls, origin: Origin, files: Collection[CodeFile]) -> "Submission":
+    def of(cls, origin: Origin, files: Collection[CodeFile]) -> "Snapshot":
         return cls(origin, {f.module: str(f.path) for f in files}, {str(f.path): f.source for f in files})
 
     def write(self, path: Path) -> None:
@@ -57,12 +57,12 @@ class _Loader(SourceFileLoader):
 
 
 @functools.cache
-def current() -> Submission | None:
+def current() -> Snapshot | None:
     """In a job, its submission, from which imports are served after this call."""
     if VARIABLE not in os.environ:
         return None
     stored = json.loads(Path(os.environ[VARIABLE]).read_bytes())
-    submission = Submission(Origin(**stored["origin"]), stored["modules"], stored["sources"])
+    submission = Snapshot(Origin(**stored["origin"]), stored["modules"], stored["sources"])
     sys.meta_path.insert(0, submission)
     for path, source in submission.sources.items():  # so that tracebacks quote the lines that ran
         linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
@@ -79,13 +79,13 @@ def code_of(directory: RunDirectory) -> Iterator[None]:
     then = replace(Origin.now(Path.cwd()), git=attempts[-1]["git"], diff=diff.read_text() if diff else "")
     with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
         os.environ[VARIABLE] = f"{scratch}/submission.json"
-        Submission.of(then, files.values()).write(Path(os.environ[VARIABLE]))
+        Snapshot.of(then, files.values()).write(Path(os.environ[VARIABLE]))
         current.cache_clear()
         try:
             yield
         finally:
             del os.environ[VARIABLE]
-            sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Submission)]
+            sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Snapshot)]
             current.cache_clear()
 
 

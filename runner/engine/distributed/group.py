@@ -25,7 +25,7 @@ _PEER_LOST = re.compile(r"by peer|Connection (closed|reset)|Broken pipe|Socket c
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     local_rank: int = 0
 
     @staticmethod
@@ -42,13 +42,13 @@ class Group:
         return cls(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Only rank 0 writes to the run."""
         return self.rank == 0
 
     def wrap(self, task: nn.Module, device: torch.device, sync_batchnorm: bool) -> nn.Module:
         """The module whose `forward` and `backward` keep the ranks in step."""
-        if self.size == 1:
+        if self.world_size == 1:
             return task
         gradients = None
         if device.type == "cuda":
@@ -59,48 +59,48 @@ class Group:
         # reordering its buckets after the first step, which would change the rounding of a resumed run.
         return DistributedDataParallel(task, process_group=gradients, find_unused_parameters=True)
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]
-        if self.size > 1:
+        if self.world_size > 1:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def everyone(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Each rank's value, by rank."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         """Each rank's value on rank 0, and nothing on the others."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.gather_object(value, values if self.leads else None)
-        return values if self.leads else []
+        values: list[Any] = [None] * self.world_size
+        dist.gather_object(value, values if self.is_main else None)
+        return values if self.is_main else []
 
-    def largest(self, *numbers: float) -> list[float]:
+    def all_reduce_max(self, *numbers: float) -> list[float]:
         """Each number's maximum over the ranks."""
-        if self.size == 1:
+        if self.world_size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def share_buffers(self, task: nn.Module) -> None:
+    def broadcast_buffers(self, task: nn.Module) -> None:
         """Give every rank rank 0's BatchNorm statistics, which are the ones that get saved."""
-        if self.size > 1:
-            for buffer, value in zip(task.buffers(), self.share([b.cpu() for b in task.buffers()]), strict=True):
-                if not self.leads:
+        if self.world_size > 1:
+            for buffer, value in zip(task.buffers(), self.broadcast([b.cpu() for b in task.buffers()]), strict=True):
+                if not self.is_main:
                     buffer.copy_(value)
 
     def lost_a_peer(self, error: BaseException) -> bool:
         """Whether the error only follows from another rank's end."""
         is_network = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(str(error)))
-        return self.size > 1 and (isinstance(error, dist.DistError) or is_network)
+        return self.world_size > 1 and (isinstance(error, dist.DistError) or is_network)
 
 
 def synchronise_batchnorm(module: nn.Module, gradients: Any) -> None:
@@ -122,4 +122,4 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-ALONE = Group()
+SINGLE_PROCESS = Group()

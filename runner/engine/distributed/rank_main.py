@@ -42,12 +42,12 @@ def _work(scratch: Path, stop: signals.StopRequest) -> bool:
     try:
         work.logging.apply()
         group = Group.join()
-        if not group.leads:
+        if not group.is_main:
             logging.disable(logging.INFO)
         number = work.perform(group, stop)
-        if number and group.leads:
+        if number and group.is_main:
             atomic.write_text(scratch / "signal", str(number))
-        group.largest(0)  # no rank leaves while another may still be reading from it
+        group.all_reduce_max(0)  # no rank leaves while another may still be reading from it
     except BaseException as error:
         if not (group and group.lost_a_peer(error)):
             failures.report(work.reports, int(os.environ["RANK"]), error)

@@ -34,4 +34,4 @@ def open_split(task: Task, name: str, seed: int, method: str = "dataset") -> Spl
         )
     if not len(dataset):
         raise InputError(f"The {name} split has no samples. Check the data, or return None for a split that is absent.")
-    return Split(name, dataset, len(dataset), seeding.own_generators(dataset))
+    return Split(name, dataset, len(dataset), seeding.find_generators(dataset))

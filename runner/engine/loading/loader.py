@@ -18,7 +18,7 @@ from runner.engine import seeding
 from runner.engine.devices import to_device
 from runner.engine.loading import drawing
 from runner.engine.loading.datasets import Split
-from runner.engine.loading.sampler import Order
+from runner.engine.loading.sampler import BatchIndices
 from runner.engine.task import Task
 from runner.errors import RunFailedError, RunnerError
 from runner.system import signals
@@ -27,7 +27,7 @@ from runner.system.processes import die_with
 _CPU = torch.device("cpu")
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """What one call of `forward` or `predict` gets."""
 
     batch: Any
@@ -54,18 +54,20 @@ class Fetcher(Dataset[Any]):
         self._watch = drawing.StateWatch()
         self._tensors = split.dataset.tensors if type(split.dataset) is TensorDataset else ()
 
-    def fetch(self, order: Order) -> list[Piece]:
+    def fetch(self, order: BatchIndices) -> list[MicroBatch]:
         if self._tensors and not self._collate_may_draw:  # the same batch, without taking it apart first
-            return [Piece([t[torch.tensor(some)] for t in self._tensors], some, weight) for some, weight in order.parts]
-        pieces = []
+            return [
+                MicroBatch([t[torch.tensor(some)] for t in self._tensors], some, weight) for some, weight in order.parts
+            ]
+        micro_batches = []
         for indices, weight in order.parts:
             samples = self._samples(indices, order.epoch)
             if self._collate_may_draw:
                 seeding.seed_host(self.seed, "collate", -1 if order.step is None else order.step)
-            pieces.append(Piece(self.collate(samples, order.step), indices, weight))
-        return pieces
+            micro_batches.append(MicroBatch(self.collate(samples, order.step), indices, weight))
+        return micro_batches
 
-    def __getitem__(self, order: Order) -> list[Piece] | RunnerError:
+    def __getitem__(self, order: BatchIndices) -> list[MicroBatch] | RunnerError:
         try:
             return self.fetch(order)
         except RunnerError as error:
@@ -88,7 +90,7 @@ class Fetcher(Dataset[Any]):
     def _seeded(self, index: int, epoch: int) -> Any:
         parts = self.seed, self.split.name, epoch, index
         seeding.seed_host(*parts)
-        seeding.seed_own(self.split.generators, *parts)
+        seeding.seed_generators(self.split.generators, *parts)
         if self._draws:
             return self._load([index])[0]
         with drawing.state_readers() as readers:
@@ -116,11 +118,15 @@ BURST_SECONDS = 0.001
 
 
 @contextmanager
-def loading(fetcher: Fetcher, orders: Iterable[Order], workers: int, pin: bool) -> Iterator[Iterator[list[Piece]]]:
+def load_batches(
+    fetcher: Fetcher, indices: Iterable[BatchIndices], workers: int, pin: bool
+) -> Iterator[Iterator[list[MicroBatch]]]:
     """The pieces of each order. One set of workers serves them all, across epochs."""
     if not workers:
-        epochs = itertools.groupby(orders, lambda order: order.epoch)  # a callback may change the data set between them
-        yield (pieces for _, some in epochs for pieces in _in_bursts(fetcher, some))
+        epochs = itertools.groupby(
+            indices, lambda order: order.epoch
+        )  # a callback may change the data set between them
+        yield (micro_batches for _, some in epochs for micro_batches in _in_bursts(fetcher, some))
         return
     others = set(multiprocessing.active_children())
     with signals.blocked(), warnings.catch_warnings():
@@ -128,8 +134,8 @@ def loading(fetcher: Fetcher, orders: Iterable[Order], workers: int, pin: bool) 
         loader = DataLoader(
             fetcher,
             batch_size=None,
-            sampler=orders,
-            collate_fn=lambda pieces: pieces,
+            sampler=indices,
+            collate_fn=lambda micro_batches: micro_batches,
             num_workers=workers,
             pin_memory=pin,
             worker_init_fn=functools.partial(_start_worker, os.getpid()),
@@ -146,14 +152,17 @@ def loading(fetcher: Fetcher, orders: Iterable[Order], workers: int, pin: bool) 
             worker.kill()
 
 
-def copied_ahead(stream: Iterator[list[Piece]], device: torch.device) -> Iterator[list[Piece]]:
+def prefetch_to_device(stream: Iterator[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
     """Each batch goes to the GPU on a stream of its own, while the GPU works on the step before."""
     copier, worker = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    ready: list[Piece] | None = None
-    for pieces in stream:
+    ready: list[MicroBatch] | None = None
+    for micro_batches in stream:
         worker.wait_stream(copier)  # for `ready`, and not for the copy that begins now
         with torch.cuda.stream(copier):
-            following = [piece._replace(moved=to_device(piece.batch, device, worker)) for piece in pieces]
+            following = [
+                micro_batch._replace(moved=to_device(micro_batch.batch, device, worker))
+                for micro_batch in micro_batches
+            ]
         if ready is not None:
             yield ready
         ready = following
@@ -166,18 +175,18 @@ def _start_worker(parent: int, number: int) -> None:
     die_with(parent)
 
 
-def _unwrap(loaded: list[Piece] | RunnerError) -> list[Piece]:
+def _unwrap(loaded: list[MicroBatch] | RunnerError) -> list[MicroBatch]:
     if isinstance(loaded, RunnerError):
         raise loaded
     return loaded
 
 
-def _in_bursts(fetcher: Fetcher, orders: Iterator[Order]) -> Iterator[list[Piece]]:
+def _in_bursts(fetcher: Fetcher, indices: Iterator[BatchIndices]) -> Iterator[list[MicroBatch]]:
     """Batches that load in no time are loaded several in a row, while the code for it is in the processor's cache."""
-    for first in orders:
+    for first in indices:
         until, burst = time.perf_counter() + BURST_SECONDS, []
         try:
-            for order in itertools.chain([first], orders):
+            for order in itertools.chain([first], indices):
                 burst.append(_fetch_as_a_worker_would(fetcher, order))
                 if time.perf_counter() > until:
                     break
@@ -187,7 +196,7 @@ def _in_bursts(fetcher: Fetcher, orders: Iterator[Order]) -> Iterator[list[Piece
         yield from burst
 
 
-def _fetch_as_a_worker_would(fetcher: Fetcher, order: Order) -> list[Piece]:
+def _fetch_as_a_worker_would(fetcher: Fetcher, order: BatchIndices) -> list[MicroBatch]:
     """On one thread: a sum over a large tensor rounds differently on two, and `system/workers` must change nothing."""
     threads = torch.get_num_threads()
     if threads == 1:

@@ -20,7 +20,7 @@ WARMING, TIMED, TRACED = 10, 30, 10  # steps, in this order; tracing slows them,
 LIMITING = 0.25  # the share of a step's time spent waiting for data from which data is called the limit
 
 
-class Profile:
+class Profiler:
     def __init__(self, job: Job, first: int, timeline: Timeline) -> None:
         self.job, self.folder = job, job.directory.artifacts / "profile"
         end = min(timeline.total_steps, (job.until and timeline.steps(job.until)) or math.inf)

@@ -40,7 +40,7 @@ class Speed:
 
 
 @dataclass
-class Display:
+class ProgressDisplay:
     timeline: Timeline
     first_step: int
     bar: bool
@@ -50,7 +50,7 @@ class Display:
     _next_line: float = 0.0
     _next_bar: float = 0.0
 
-    def __enter__(self) -> "Display":
+    def __enter__(self) -> "ProgressDisplay":
         if self.bar and sys.stderr.isatty():
             from rich.console import Console
             from rich.live import Live
@@ -66,20 +66,20 @@ class Display:
         if self._live:
             self._live.stop()
 
-    def update(self, step: int, figures: dict[str, float], timing: tuple[int, float, float]) -> None:
+    def update(self, step: int, metrics: dict[str, float], timing: tuple[int, float, float]) -> None:
         now = time.monotonic()
         self._speed.add(*timing)
         self._started = self._started or now  # the first step is slow, and would spoil the ETA
         last = step == self.timeline.total_steps
         if self._live and (now >= self._next_bar or last):
             self._next_bar = now + BAR_SECONDS
-            self._draw(step, *self._texts(step, figures, now))
+            self._draw(step, *self._texts(step, metrics, now))
         if now >= self._next_line or last:
             self._next_line = now + LINE_SECONDS
-            log.info("%s  %s  %s", *self._texts(step, figures, now), extra=FILE_ONLY if self._live else None)
+            log.info("%s  %s  %s", *self._texts(step, metrics, now), extra=FILE_ONLY if self._live else None)
             self._speed = Speed()
 
-    def _texts(self, step: int, figures: dict[str, float], now: float) -> tuple[str, str, str]:
+    def _texts(self, step: int, metrics: dict[str, float], now: float) -> tuple[str, str, str]:
         total, per_epoch, timed = self.timeline.total_steps, self.timeline.steps_per_epoch, step - self.first_step - 1
         eta = timedelta(seconds=round((now - self._started) / timed * (total - step))) if timed else "?"
         speed = self._speed.metrics()
@@ -87,7 +87,7 @@ class Display:
             f"step {step}/{total}  epoch {-(-step // per_epoch)}/{-(-total // per_epoch)}",
             "  ".join(
                 f"{name} {value:.4g}"
-                for name, value in figures.items()
+                for name, value in metrics.items()
                 if name != "grad_norm" and not name.startswith(("lr/", "weight/"))
             ),
             f"{speed['time/samples_per_second']:,.1f} samples/s  data {speed['time/data'] * 1000:.1f} ms  "

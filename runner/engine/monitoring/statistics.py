@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.merged import Config
-from runner.engine.checkpoint.checkpointer import Recorder
+from runner.engine.checkpoint.checkpointer import Checkpointer
 from runner.engine.patterns import matching
-from runner.engine.timeline import Alarm, Timeline
-from runner.store.directory import save_pictures
+from runner.engine.timeline import Timeline, Trigger
+from runner.store.directory import save_images
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,20 +24,22 @@ ON_A_SHEET = 12
 MOST_SHEETS = 4  # the norms of further weights are still recorded
 
 
-def watched_weights(config: Config, task: nn.Module) -> dict[str, nn.Parameter]:
+def watched_parameters(config: Config, task: nn.Module) -> dict[str, nn.Parameter]:
     weights = dict(task.named_parameters())
     chosen = matching(config.log.parameters or [""], weights, "log/parameters") if config.log.histogram_interval else ()
     return {name: weight for name, weight in weights.items() if name in chosen}
 
 
-class Monitors:
+class Statistics:
     """Only rank 0 has them, so the figures are those of its machine."""
 
-    def __init__(self, recorder: Recorder, timeline: Timeline, gpus: int) -> None:
-        self.recorder, self.gpus, settings = recorder, gpus, recorder.config.log
-        self._weights = watched_weights(recorder.config, recorder.task)
-        self._weights_alarm = Alarm(settings.histogram_interval, timeline, at_the_end=bool(settings.histogram_interval))
-        self._machine_alarm = Alarm(settings.system, timeline, at_the_end=bool(settings.system))
+    def __init__(self, checkpointer: Checkpointer, timeline: Timeline, gpus: int) -> None:
+        self.checkpointer, self.gpus, settings = checkpointer, gpus, checkpointer.config.log
+        self._weights = watched_parameters(checkpointer.config, checkpointer.task)
+        self._weights_alarm = Trigger(
+            settings.histogram_interval, timeline, at_the_end=bool(settings.histogram_interval)
+        )
+        self._machine_alarm = Trigger(settings.system, timeline, at_the_end=bool(settings.system))
         psutil.cpu_percent()  # each later call gives the mean since the one before
 
     def next_due(self, step: int) -> float:
@@ -45,31 +47,31 @@ class Monitors:
 
     def after_step(self, step: int, seconds: float) -> None:
         if self._machine_alarm.is_due(step, seconds):
-            self.recorder.journal.append(step, _machine(self.gpus))
+            self.checkpointer.journal.append(step, _machine(self.gpus))
         if self._weights_alarm.is_due(step, seconds):
             gradients = {name: w.grad.to_dense() for name, w in self._weights.items() if w.grad is not None}
             for kind, tensors in (("weights", self._weights), ("gradients", gradients)):
                 norms = {f"{kind}/{name}": tensor.detach().float().norm().item() for name, tensor in tensors.items()}
-                self.recorder.journal.append(step, norms)
-                save_pictures(self.recorder.directory, step, _histograms(kind, list(tensors.items())))
+                self.checkpointer.journal.append(step, norms)
+                save_images(self.checkpointer.directory, step, _histograms(kind, list(tensors.items())))
 
 
 def _machine(gpus: int) -> dict[str, float]:
     """Under the names that MLflow's own system metrics have, so that its tab for them shows these."""
     memory = psutil.virtual_memory()
-    figures = {
+    metrics = {
         "cpu_utilization_percentage": psutil.cpu_percent(),
         "system_memory_usage_megabytes": (memory.total - memory.available) / MEGABYTE,
         "system_memory_usage_percentage": memory.percent,
         "process_memory_megabytes": psutil.Process().memory_info().rss / MEGABYTE,
     }
     if gpus:
-        figures["gpu_0_peak_allocated_megabytes"] = torch.cuda.max_memory_allocated() / MEGABYTE
+        metrics["gpu_0_peak_allocated_megabytes"] = torch.cuda.max_memory_allocated() / MEGABYTE
     for index in range(gpus):
         with suppress(Exception):  # NVIDIA's management library may be absent, or may not support the card
-            figures[f"gpu_{index}_memory_usage_megabytes"] = torch.cuda.device_memory_used(index) / MEGABYTE
-            figures[f"gpu_{index}_utilization_percentage"] = torch.cuda.utilization(index)
-    return {f"system/{name}": value for name, value in figures.items()}
+            metrics[f"gpu_{index}_memory_usage_megabytes"] = torch.cuda.device_memory_used(index) / MEGABYTE
+            metrics[f"gpu_{index}_utilization_percentage"] = torch.cuda.utilization(index)
+    return {f"system/{name}": value for name, value in metrics.items()}
 
 
 def _histograms(kind: str, tensors: list[tuple[str, Tensor]]) -> "dict[str, Image]":

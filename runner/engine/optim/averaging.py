@@ -13,17 +13,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from runner.engine import seeding
 from runner.engine.buffers import Slot
-from runner.engine.loading.loader import Fetcher, loading
-from runner.engine.loading.sampler import training_orders
-from runner.engine.step import Stepper
+from runner.engine.loading.loader import Fetcher, load_batches
+from runner.engine.loading.sampler import training_indices
+from runner.engine.step import TrainStep
 
 
-class Average:
+class WeightAverage:
     """Until its first update, and with neither method switched on, it leaves the task as it is."""
 
-    def __init__(self, stepper: Stepper, fetcher: Fetcher) -> None:
-        self.stepper, self.fetcher, self.task = stepper, fetcher, stepper.task
-        self.train, timeline = stepper.config.train, stepper.timeline
+    def __init__(self, train_step: TrainStep, fetcher: Fetcher) -> None:
+        self.train_step, self.fetcher, self.task = train_step, fetcher, train_step.task
+        self.train, timeline = train_step.config.train, train_step.timeline
         self._weights: dict[str, Tensor] = {}
         self.count = 0
         self._statistics_are_stale = False
@@ -50,7 +50,7 @@ class Average:
         """The first step after this one that joins the plain average."""
         if not self.train.swa:
             return math.inf
-        timeline = self.stepper.timeline
+        timeline = self.train_step.timeline
         every = timeline.steps(self.train.swa_every)
         return min(self._first_step + (max(step - self._first_step, 0) // every + 1) * every, timeline.total_steps)
 
@@ -101,7 +101,7 @@ class Average:
             self._weights = {name: tensor.clone() for name, tensor in live.items()}
         else:
             averages, news = [self._weights[name] for name in self._moving], [live[name] for name in self._moving]
-            if self.stepper.optimizers.can_be_halted:  # a fused lerp takes its share only from the host
+            if self.train_step.optimizers.can_be_halted:  # a fused lerp takes its share only from the host
                 changes = torch._foreach_sub(news, averages)
                 torch._foreach_mul_(changes, share)
                 if halted is not None:
@@ -128,22 +128,24 @@ class Average:
     @torch.no_grad()
     def _measure_statistics(self) -> None:
         """Averaged weights give activations that training never saw, so BatchNorm's statistics are taken anew."""
-        stepper, placement = self.stepper, self.stepper.placement
-        stepper.train_mode()
+        train_step, placement = self.train_step, self.train_step.placement
+        train_step.train_mode()
         norms = {name: norm for name, norm in self._norms() if norm.training}  # a frozen layer keeps its own
         momenta = {norm: norm.momentum for norm in norms.values()}
-        batches = min(self.train.swa_batches, stepper.timeline.steps_per_epoch) if norms else 0
-        orders = list(itertools.islice(training_orders(stepper.timeline, 0, stepper.group, self.task), batches))
+        batches = min(self.train.swa_batches, train_step.timeline.steps_per_epoch) if norms else 0
+        indices = list(itertools.islice(training_indices(train_step.timeline, 0, train_step.group, self.task), batches))
         try:
             for norm in momenta:
                 norm.reset_running_stats()
                 norm.momentum = None  # a plain mean over the batches
-            with loading(self.fetcher, orders, min(placement.workers, batches), placement.kind == "cuda") as stream:
-                for number, pieces in enumerate(stream):
-                    seeding.seed_all(self.train.seed, "swa", number, stepper.group.rank, device=stepper.device)
+            with load_batches(
+                self.fetcher, indices, min(placement.workers, batches), placement.kind == "cuda"
+            ) as stream:
+                for number, micro_batches in enumerate(stream):
+                    seeding.seed_all(self.train.seed, "swa", number, train_step.group.rank, device=train_step.device)
                     with placement.autocast():
-                        for piece in pieces:
-                            self.task(piece.on(stepper.device))
+                        for micro_batch in micro_batches:
+                            self.task(micro_batch.on(train_step.device))
         finally:
             for norm, momentum in momenta.items():
                 norm.momentum = momentum

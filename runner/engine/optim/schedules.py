@@ -6,7 +6,7 @@ from runner.config import standard
 from runner.engine.timeline import Timeline
 
 
-def rate_factor(schedule: standard.ScheduleSection, timeline: Timeline, step: int) -> float:
+def lr_factor(schedule: standard.ScheduleSection, timeline: Timeline, step: int) -> float:
     """What `optim/lr` is multiplied by in the step that follows `step` finished ones."""
     warmup = timeline.steps(schedule.warmup)
     rising = min((step + 1) / warmup, 1.0) if warmup else 1.0

@@ -84,7 +84,7 @@ def is_switched_off(directory: RunDirectory, record: Record) -> bool:
 
 def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
     """Changes whenever there is something new to copy."""
-    files = [directory.journal_file, directory.log_file, *directory.artifacts.rglob("[!.]*")]
+    files = [directory.metrics_file, directory.log_file, *directory.artifacts.rglob("[!.]*")]
     sizes = [path.stat().st_size for path in files if path.is_file()]
     edits = digest(read_edits(directory.labels_file))[:8]
     return [record.uuid, record.updated, directory.status(record), len(sizes), sum(sizes), edits]

@@ -178,7 +178,7 @@ class Copy:
     def _send_metrics(self) -> None:
         points: list[Metric] = []
         end = self.offset
-        for entry in read_metrics(self.directory.journal_file, self.offset):
+        for entry in read_metrics(self.directory.metrics_file, self.offset):
             moment = round(entry.time * 1000)
             points += [Metric(key_for(key), value, moment, entry.step) for key, value in entry.metrics.items()]
             end = entry.end
@@ -218,7 +218,7 @@ class Copy:
 
     def _send_files(self, everything: bool) -> None:
         directory = self.directory
-        pictures = directory.pictures()
+        pictures = directory.images()
         # MLflow names a picture itself, and writes the thumbnail last.
         shown = {file.partition("+timestamp+")[0] for file in self.remote if file.endswith(".webp")}
         for name, step, path in pictures:
