@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -22,8 +23,8 @@ import torch
 from timing import interleaved, machine, report, run
 
 import runner
-from runner.engine import strides
 from runner.engine.devices import Placement, choose_placement, to_device
+from runner.engine.step import TrainStep
 from runner.tasks.centernet.task import CenterNet
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -58,7 +59,7 @@ def assert_learns(done):
 
 
 def every_task_trains(options):
-    """Each with no host synchronisation within a stride, except torchvision's, whose own code has some."""
+    """Each waits for the GPU once in a step, except torchvision's, whose own code waits more often."""
     discs, faces = drawn_sets.discs(Path("discs")), Path("faces")
     for split in ("train", "val"):
         drawn_sets.faces(faces, split)
@@ -71,26 +72,28 @@ def every_task_trains(options):
         "siamese": [f"data/root={discs}", *small],
         "keypoints": [f"data/root={faces}", *small],
     }
-    step = strides.Strider._step
+    step = TrainStep.__call__
 
-    def strictly(*arguments):
-        strict.append(name != "torchvision" and not options.rehearse)
-        if strict[-1]:
-            torch.cuda.set_sync_debug_mode("error")
-        try:
+    def counting_waits(*arguments):
+        if options.rehearse:
             return step(*arguments)
-        finally:
-            if strict[-1]:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                return step(*arguments)
+            finally:
                 torch.cuda.set_sync_debug_mode("default")
+                waits.append(sum("synchronizing CUDA operation" in str(warning.message) for warning in caught))
 
     for name, settings in tasks.items():
-        strict = []
-        with patch.object(strides.Strider, "_step", strictly):
+        waits = []
+        with patch.object(TrainStep, "__call__", counting_waits):
             done = train(f"task/name={name}", *settings, "train/steps=40", "eval/every=off", "eval/limit=8")
         assert_learns(done)
-        assert strict, f"{name} took no stride"
+        most = max(waits[1:], default=0)  # the first step also creates the optimizer's state
+        assert options.rehearse or name == "torchvision" or most == 1, f"{name} waits {most} times in a step"
         assert checks.load(done["checkpoint"])["optimizer"]["param_groups"][0]["fused"]
-        print(f"  {name} trained in {checks.record(done)['precision']}, with {len(strict)} of 40 steps in strides")
+        print(f"  {name} trained in {checks.record(done)['precision']}")
     has_bf16 = not options.rehearse and torch.cuda.get_device_capability() >= (8, 0)
     assert checks.record(done)["precision"] == ("bf16" if has_bf16 else "fp32")
 
@@ -227,7 +230,7 @@ def main():
     options = parser.parse_args()
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # it is read once, before the first check's first step
     if options.rehearse:
-        os.environ["CUDA_VISIBLE_DEVICES"], Placement.runs_ahead, strides.MOST_SECONDS = "", True, 60
+        os.environ["CUDA_VISIBLE_DEVICES"], Placement.fuses_optimizers = "", True
     elif not torch.cuda.is_available():
         sys.exit("torch sees no GPU. --rehearse tries the script on the CPU.")
     print(

@@ -59,7 +59,8 @@ def step(options):
     catching_up = []
     contenders = {
         "bare loop": lambda: mlp.bare(3),
-        "runner, every step journalled": lambda: ours(3, OFF),
+        "runner, every step logged": lambda: ours(3, OFF),
+        "runner, from a runner.deterministic data set": lambda: ours(3, OFF, "task/marked=true"),
         "runner, from a plain TensorDataset": lambda: ours(3, OFF, "task/tensors=true"),
         "Ignite's trainer, no logging": lambda: peers.ignite(*parts(), 3),
         "Ignite's Engine alone": lambda: peers.ignite_engine(*parts(), 3),
@@ -76,6 +77,7 @@ def step(options):
     contenders = {
         "bare loop": lambda: mlp.bare(12),
         "runner with the MLflow mirror running": lambda: ours(12),
+        "the same, from a runner.deterministic data set": lambda: ours(12, "task/marked=true"),
         "the same, from a plain TensorDataset": lambda: ours(12, "task/tensors=true"),
         "Ignite's trainer, no logging": lambda: peers.ignite(*parts(), 12),
     }
@@ -90,7 +92,7 @@ def bccd(options):
 
     contenders = {
         "by hand, with none": images_a_second("hand"),
-        "runner with MLflow, pictures and checkpoints": images_a_second("runner"),
+        "runner with MLflow, images and checkpoints": images_a_second("runner"),
         "by hand, with the runner's malloc setting": images_a_second("malloc"),
     }
     report(f"BCCD for {options.epochs} epochs, with evaluations", interleaved(contenders, options.rounds), "images/s")

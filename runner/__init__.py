@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from runner.api import load, train
     from runner.config.section import Section, added
     from runner.engine.callback import Callback, Event
+    from runner.engine.loading.datasets import deterministic
     from runner.engine.task import Graph, Task
     from runner.errors import InputError, LockedError, RunFailedError, RunnerError
 
@@ -24,6 +25,7 @@ __all__ = [
     "Section",
     "Task",
     "added",
+    "deterministic",
     "load",
     "train",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "Event": "runner.engine.callback",
     "Graph": "runner.engine.task",
     "Task": "runner.engine.task",
+    "deterministic": "runner.engine.loading.datasets",
     "load": "runner.api",
     "train": "runner.api",
 }

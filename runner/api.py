@@ -27,8 +27,17 @@ def train(
 ) -> Run:
     """Train or resume a run, as `runner train` does, and return it.
 
-    `modify` holds `section/key=value` texts, or is a dict by `section/key`. After saving, Ctrl-C raises
-    KeyboardInterrupt and the other stopping signals SystemExit, so that a loop over runs stops too.
+    After saving, Ctrl-C raises KeyboardInterrupt and the other stopping signals SystemExit, so that a loop over runs
+    stops too.
+
+    Args:
+        files: Config files, of which a later one wins. With none, ./config.ini is read if it exists.
+        modify: Settings that win over the files: `section/key=value` texts, or a dict by `section/key`.
+        root: The folder of runs. The default is `RUNNER_ROOT`, or else ./runs.
+        until: Pause at this step, epoch or elapsed time, such as `2 epochs`.
+        delete: Delete the run and start it over.
+        accept_changes: Go on although the data or the task's code has changed.
+        quiet: Show only warnings and errors.
     """
     try:
         options = Options(
@@ -52,9 +61,14 @@ def load(
     modify: Modifications = (),
     trust: bool = False,
 ) -> Task:
-    """The task with its best weights (or those `at` a step or "last"), on the CPU and in eval mode.
+    """Return a trained task, on the CPU and in eval mode.
 
-    A checkpoint outside its run that names a user's task is loaded only with `trust`, since that runs the task's code.
+    Args:
+        run_or_file: A run, its id, name or directory, or a checkpoint file.
+        root: The folder of runs. The default is `RUNNER_ROOT`, or else ./runs.
+        at: A checkpoint's step, or `last`. The default is the best weights.
+        modify: Settings to lay over the stored config, as for `train`.
+        trust: Load a checkpoint that lies outside its run although it names a user's task, which runs that task's code.
     """
     reference = run_or_file.dir if isinstance(run_or_file, Run) else run_or_file
     return open_trained(resolve_root(root), reference, at, read_layers((), modify), trust).task

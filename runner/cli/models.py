@@ -51,10 +51,10 @@ def uses_a_model(function: Function) -> Function:
 )
 def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: bool) -> None:
     """Score a run's best weights, or a checkpoint file, on a split."""
-    from runner.deploy.evaluate import assess
+    from runner.deploy.evaluate import evaluate_trained
 
     with redirect_stdout(sys.stderr):
-        result = assess(trained, split, predictions)
+        result = evaluate_trained(trained, split, predictions)
     if as_json:
         print_json(result)
     else:

@@ -18,7 +18,11 @@ from runner.system import atomic
 log = logging.getLogger(__name__)
 
 
-def assess(trained: Trained, split_name: str, predictions: Path | None) -> dict[str, Any]:
+def evaluate_trained(trained: Trained, split_name: str, predictions: Path | None) -> dict[str, Any]:
+    """Score the `trained` task on the split called `split_name`, and return what `runner eval --json` prints.
+
+    The task's results go to the file `predictions`, if one is given.
+    """
     config, step = trained.config, trained.state["step"]
     split = trained.open(split_name, "evaluation_dataset")
     evaluator = Evaluator(trained.task, split, config, trained.placed())
@@ -31,12 +35,12 @@ def assess(trained: Trained, split_name: str, predictions: Path | None) -> dict[
         log.info("This evaluation is not recorded on the run, because it changes %s.", abridge(sorted(trained.altered)))
     elif trained.run:
         try:
-            # An evaluation that training still owes is training's to put in the journal.
-            owed = split_name == "val" and trained.state.get("owes_evaluation")
-            evaluations.record(trained.run, result, in_metrics_log=not owed)
+            # An evaluation that is pending in training is for training to put in the metrics log.
+            pending = split_name == "val" and trained.state.get("owes_evaluation")
+            evaluations.record(trained.run, result, in_metrics_log=not pending)
             if config.log.images and split_name != "val":
-                pictures = trained.task.draw_scores(evaluation.records)
-                save_images(trained.run, step, {f"{split_name}_{name}": image for name, image in pictures.items()})
+                images = trained.task.draw_scores(evaluation.records)
+                save_images(trained.run, step, {f"{split_name}_{name}": image for name, image in images.items()})
             _copy_to_mlflow(trained.run)
         except OSError as error:
             log.warning("This evaluation is not recorded on the run: %s.", error.strerror)

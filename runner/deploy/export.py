@@ -28,6 +28,7 @@ CHECKED_SAMPLES = 4
 
 
 def to_safetensors(trained: Trained, path: Path) -> dict[str, Any]:
+    """Write the weights of the `trained` task to `path`, with its config as metadata. Returns a summary."""
     weights = trained.task.state_dict()
     # The format allows neither shared memory nor strides.
     tensors = {name: value.contiguous().clone() for name, value in weights.items() if isinstance(value, Tensor)}
@@ -37,7 +38,9 @@ def to_safetensors(trained: Trained, path: Path) -> dict[str, Any]:
 
 
 def to_onnx(trained: Trained, path: Path) -> dict[str, Any]:
-    """Nothing is written unless onnxruntime agrees with torch."""
+    """Write the graph of the `trained` task to `path`, and return a summary. Nothing is written unless onnxruntime
+    agrees with torch.
+    """
     try:
         import onnx
         import onnxruntime

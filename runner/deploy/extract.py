@@ -33,7 +33,7 @@ ROW_TYPE = np.dtype("<f4")
 
 @dataclass(frozen=True)
 class Extraction:
-    """What each rank needs to load the model again."""
+    """The `Work` of one rank in an extraction: what it needs to load the model again."""
 
     checkpoint: Path
     run: RunDirectory | None
@@ -44,6 +44,7 @@ class Extraction:
     reports: Path
 
     def perform(self, group: Group, stop: signals.StopRequest) -> int:
+        """Embed this rank's batches, in `group`. A signal that `stop` catches ends it with an error."""
         with logs.muted(logging.WARNING):
             trained = rebuild(self.checkpoint, self.run, self.settings, trust=True)
             split = trained.open(self.split, "embedding_dataset")
@@ -52,7 +53,10 @@ class Extraction:
 
 
 def extract(trained: Trained, split_name: str, output: Path) -> dict[str, Any]:
-    """Beside the features go `FILE.names.txt`, a line for each row, and `FILE.json` with their shape."""
+    """Write the `trained` task's features of the split called `split_name` to `output`, and return a summary.
+
+    Beside the features go `FILE.names.txt`, with a line for each row, and `FILE.json`, with their shape.
+    """
     if output.suffix not in (".npy", ".bin"):
         raise InputError(f"--output {output} should end in .npy or .bin.")
     if not defines(type(trained.task), "embed"):
@@ -113,7 +117,7 @@ def _rows(
     """On rank 0, each batch's features in order. The ranks hand theirs in after each batch, so memory stays flat."""
     task, config, device = trained.task, trained.config, placement.device(group.local_rank)
     size = config.eval.batch_size or math.ceil(config.train.batch_size / config.train.accumulate)
-    indices = evaluation_indices(split, size, None, group)
+    indices = evaluation_indices(split.size, size, None, group.rank, group.world_size)
     with load_batches(Fetcher(split, task.collate, config.train.seed), indices, placement.workers, False) as stream:
         for _ in range(math.ceil(split.size / size / group.world_size)):
             if group.all_reduce_max(stop.number)[0]:

@@ -26,19 +26,27 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Record = dict[str, Any]
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
 BATCH = 8  # unless eval/batch_size says otherwise
 
 
 @dataclass
 class Summary:
+    """What a prediction wrote, and which files it could not read."""
+
     file: Path
     """The JSON list of records."""
     records: int = 0
     copies: int = 0
+    """The number of annotated images and videos."""
     unreadable: list[str] = field(default_factory=list)
 
 
 class Predictor:
+    """Predicts on files with the `trained` task, into the folder `output`. With `annotate`, it draws on copies of them
+    too.
+    """
+
     def __init__(self, trained: Trained, output: Path, annotate: bool) -> None:
         self.task, self.output, self.summary = trained.task, output, Summary(output / "predictions.json")
         self.placement, self.batch_size = trained.placed(), trained.config.eval.batch_size or BATCH
@@ -53,14 +61,16 @@ class Predictor:
             raise InputError(f"{type(self.task).__name__} cannot predict on files. Give it `read(path)` and `predict`.")
 
     def run(self, given: Sequence[Path]) -> Summary:
-        """A file that cannot be read is reported and passed over, so that it costs none of the others' results."""
+        """Predict on the `given` files and folders. A file that cannot be read is reported and skipped, and costs no
+        other result.
+        """
         suffixes = (*images.SUFFIXES, *VIDEO_SUFFIXES) if self.takes_images else None
         files = gather(given, suffixes, self.output)
-        films = {path: name for path, name in files.items() if self.takes_images and is_video(path)}
-        stills = self._stills({path: name for path, name in files.items() if path not in films})
+        videos = {path: name for path, name in files.items() if self.takes_images and is_video(path)}
+        of_images = self._images({path: name for path, name in files.items() if path not in videos})
         with atomic.replacing(self.summary.file) as file:  # written as it comes, since a video may be hours long
             file.write(b"[")
-            for record in itertools.chain(stills, *itertools.starmap(self._film, films.items())):
+            for record in itertools.chain(of_images, *itertools.starmap(self._video, videos.items())):
                 file.write(f"{',' if self.summary.records else ''}\n{json.dumps(as_json(record))}".encode())
                 self.summary.records += 1
             file.write(b"\n]\n")
@@ -68,15 +78,15 @@ class Predictor:
                 raise self._errors[0]
         return self.summary
 
-    def _stills(self, files: dict[Path, Path]) -> Iterator[Record]:
+    def _images(self, files: dict[Path, Path]) -> Iterator[Record]:
         for batch in _batches(self._samples(files), self.batch_size):
             for (path, image, _), record in zip(batch, self._predict([sample for *_, sample in batch]), strict=True):
                 record = {"file": str(path), **record}
                 if self.annotates:
                     name = files[path] if path.suffix.lower() in (".jpg", ".jpeg") else files[path].with_suffix(".png")
                     with atomic.replacing(self.output / name) as file:
-                        picture = self.task.annotate(image or _open(path), record, self.scores)
-                        picture.save(file, "PNG" if name.suffix == ".png" else "JPEG", quality=92)
+                        annotated = self.task.annotate(image or _open(path), record, self.scores)
+                        annotated.save(file, "PNG" if name.suffix == ".png" else "JPEG", quality=92)
                     self.summary.copies += 1
                 yield record
 
@@ -91,9 +101,9 @@ class Predictor:
                     self.task.read(path) if reads_files or not image else self.task.read_image(image, str(path)),
                 )
             except InputError as error:
-                self._pass_over(path, error)
+                self._skip(path, error)
 
-    def _film(self, path: Path, name: Path) -> Iterator[Record]:
+    def _video(self, path: Path, name: Path) -> Iterator[Record]:
         try:
             with ExitStack() as stack:
                 writer = (
@@ -109,13 +119,13 @@ class Predictor:
                         yield {"file": str(path), "frame": frame.number, "seconds": frame.seconds, **record}
             self.summary.copies += self.annotates
         except InputError as error:
-            self._pass_over(path, error)
+            self._skip(path, error)
 
     def _predict(self, samples: list[Any]) -> list[Record]:
         with torch.no_grad(), self.placement.autocast():
             return self.task.predict(to_device(self.task.collate(samples, None), self.placement.device(0)))
 
-    def _pass_over(self, path: Path, error: InputError) -> None:
+    def _skip(self, path: Path, error: InputError) -> None:
         if str(error) not in map(str, self._errors):
             log.warning("%s", error)
             self._errors.append(error)
@@ -131,15 +141,16 @@ def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
-
-
 def is_video(path: Path) -> bool:
+    """Whether the suffix of `path` is a video's."""
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def gather(given: Sequence[Path], suffixes: Collection[str] | None, output: Path) -> dict[Path, Path]:
-    """By file, its name below the output folder. Of a folder, files with these suffixes are taken (None: all)."""
+    """Find the files among the `given` paths, and give each a name of its own below the folder `output`.
+
+    Of a folder, the files with these `suffixes` are taken, or all of them for None.
+    """
     found: dict[Path, Path] = {}
     seen: set[Path] = set()
     taken: set[str] = set()

@@ -1,4 +1,4 @@
-"""Read a video's frames, and write a copy made of other pictures."""
+"""Read a video's frames, and write a copy made of other images."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,14 +15,17 @@ TICK = Fraction(1, 90_000)  # seconds; divides the frame time of every common ra
 
 
 class Frame(NamedTuple):
+    """One decoded frame, with its place in the video."""
+
     number: int
     seconds: float
     rate: Fraction
+    """The video's frames a second."""
     image: Image.Image
 
 
 def frames(path: Path) -> Iterator[Frame]:
-    """Upright, as a player shows them."""
+    """Decode the video at `path` frame by frame, upright as a player shows it."""
     av = _library()
     try:
         # Given an open file, FFmpeg takes no name for a URL; with no protocols, it follows none from a playlist.
@@ -39,30 +42,34 @@ def frames(path: Path) -> Iterator[Frame]:
 
 
 class Writer:
+    """Encodes images as H.264 into PyAV's open `container`."""
+
     def __init__(self, container: Any) -> None:
         self._container = container
         self._stream: Any = None
         self._last = -1
 
-    def add(self, frame: Frame, picture: Image.Image) -> None:
-        picture = ImageOps.expand(picture, (0, 0, picture.width % 2, picture.height % 2))  # H.264 needs even sides
+    def add(self, frame: Frame, image: Image.Image) -> None:
+        """Add `image`, to be shown at the time of the source's `frame`."""
+        image = ImageOps.expand(image, (0, 0, image.width % 2, image.height % 2))  # H.264 needs even sides
         if self._stream is None:
             self._stream = self._container.add_stream("h264", rate=frame.rate.limit_denominator(1001))
-            self._stream.width, self._stream.height = picture.size
+            self._stream.width, self._stream.height = image.size
             self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", TICK
-        encoded = _library().VideoFrame.from_image(picture)
+        encoded = _library().VideoFrame.from_image(image)
         encoded.pts = self._last = max(round(frame.seconds / TICK), self._last + 1)
         encoded.time_base = TICK
         self._container.mux(self._stream.encode(encoded))
 
     def flush(self) -> None:
+        """Encode the frames that the codec still holds back."""
         if self._stream is not None:
             self._container.mux(self._stream.encode())
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Writer]:
-    """An MP4 file with the source's timing, and no sound."""
+    """Write an MP4 file at `path`, atomically. It has the source's timing, and no sound."""
     with atomic.replacing(path) as file, _library().open(file, "w", format="mp4") as container:
         writer = Writer(container)
         yield writer

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.charts import new_figure, render
-from runner.engine.devices import choose_placement, kernels
+from runner.engine.devices import choose_placement, kernel_choice
 from runner.engine.distributed.group import SINGLE_PROCESS
 from runner.engine.job import TaskAndData
-from runner.engine.loading.loader import Fetcher, load_batches
-from runner.engine.loading.sampler import training_indices
+from runner.engine.loading.loader import TrainLoader
 from runner.engine.losses import final_weights
 from runner.engine.resolve import ResolvedConfig, missing_paths_explained
 from runner.engine.step import NonFiniteError, TrainStep
@@ -26,6 +25,8 @@ MARGIN = 10  # where the loss is lowest, the rate is already about to diverge
 
 @dataclass(frozen=True)
 class Sweep:
+    """The learning rates that were tried, in order, with the loss and the smoothed loss at each."""
+
     rates: list[float]
     losses: list[float]
     smoothed: list[float]
@@ -33,21 +34,24 @@ class Sweep:
 
     @property
     def suggestion(self) -> float | None:
-        """None if the loss never fell."""
+        """A tenth of the learning rate at which the smoothed loss was lowest, or None if the loss never fell."""
         lowest = min(range(SETTLING, len(self.rates)), key=self.smoothed.__getitem__, default=SETTLING)
         return float(f"{max(self.rates[lowest] / MARGIN, self.rates[0]):.2g}") if lowest > SETTLING else None
 
 
 def sweep(resolved: ResolvedConfig, least: float, most: float, steps: int) -> Sweep:
-    """On one device, with the run's global batch, first weights and sample order. Named groups keep their ratios."""
+    """Train the task of the `resolved` config for `steps` steps, with the learning rate rising from `least` to `most`.
+
+    It runs on one device, with the run's global batch, first weights and sample order. Named groups keep their ratios.
+    """
     config = resolved.config
     if config.finetune.source:
         raise InputError("lr-find starts from a task's own first weights, not a finetune's. Remove [finetune].")
     if not (least < most and config.optim.lr):
         raise InputError("lr-find needs --min-lr below --max-lr, and an optim/lr above 0.")
     placement = choose_placement(config.system, config.train.precision)
-    micro_batches = config.train.accumulate * placement.processes
-    train = config.train.model_copy(update={"steps": steps, "epochs": None, "accumulate": micro_batches})
+    accumulate = config.train.accumulate * placement.processes
+    train = config.train.model_copy(update={"steps": steps, "epochs": None, "accumulate": accumulate})
     resolved = dataclasses.replace(
         resolved, config=dataclasses.replace(config, train=train, loss=final_weights(config))
     )
@@ -61,16 +65,13 @@ def sweep(resolved: ResolvedConfig, least: float, most: float, steps: int) -> Sw
 
     losses: list[float] = []
     smoothed: list[float] = []
-    fetcher, indices = (
-        Fetcher(built.train, task.collate, train.seed),
-        training_indices(timeline, 0, SINGLE_PROCESS, task),
-    )
-    with kernels(config.system.deterministic), load_batches(fetcher, indices, placement.workers, False) as stream:
+    loader = TrainLoader(task, built.train, timeline, placement, train_step.device)
+    with kernel_choice(config.system.deterministic), loader.batches(0) as batches:
         mean = 0.0
-        for step, batch in enumerate(stream):
+        for step, batch in enumerate(batches):
             task.progress = timeline.progress(step)
             try:
-                losses.append(train_step.step(batch, step)["loss"])
+                losses.append(train_step(batch, step)["loss"])
             except NonFiniteError as error:
                 if step == 0:
                     raise RunFailedError(f"In the first step {error}, so no rate can help. Check the data.") from None
@@ -85,6 +86,7 @@ def sweep(resolved: ResolvedConfig, least: float, most: float, steps: int) -> Sw
 
 
 def plot(found: Sweep, path: Path) -> None:
+    """Draw the losses that were `found` against the learning rate, as a PNG file at `path`."""
     figure = new_figure(7, 4.5)
     axes = figure.subplots()
     axes.plot(found.rates, found.losses, color="0.8", label="each batch")

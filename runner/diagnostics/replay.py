@@ -26,6 +26,8 @@ TASK_ITSELF = "(the task's own forward)"
 
 @dataclass
 class Finding:
+    """What replaying a dumped step showed."""
+
     step: int
     error: str
     """What the run failed with."""
@@ -41,7 +43,10 @@ class Finding:
 
 
 def replay(run: RunDirectory, settings: Settings) -> Finding:
-    """An error that the step raises again is passed on, with its traceback."""
+    """Run the dumped step of `run` again, with `settings` laid over its config.
+
+    An error that the step raises again is passed on, with its traceback.
+    """
     if not run.dump_file.exists():
         raise InputError(f"Run {run.path.name} has no dump to replay. Only a step that fails leaves one.")
     trained = rebuild(run.dump_file, run, settings)
@@ -73,7 +78,7 @@ def replay(run: RunDirectory, settings: Settings) -> Finding:
 
 
 class Tracer:
-    """Watches each module's output, and each operation of the backward pass on behalf of the module that made it."""
+    """Hooks into `task` to find the first module whose output, or whose part of the backward pass, is not finite."""
 
     def __init__(self, task: nn.Module) -> None:
         self.reset()
@@ -82,6 +87,7 @@ class Tracer:
             module.register_forward_hook(self._leave)
 
     def reset(self) -> None:
+        """Forget what was found, before the next micro-batch."""
         self.first_output: str | None = None
         self.first_gradient: tuple[str, str] | None = None
         self._inside: list[str] = []
@@ -116,7 +122,7 @@ def _load_again(trained: Trained, indices: list[int]) -> Any:
     seed, progress = trained.config.train.seed, trained.task.progress
     split = open_split(trained.task, "train", seed)
     assert split
-    with torch.random.fork_rng([]):  # an earlier piece of this step has advanced the generator, and so it stays
+    with torch.random.fork_rng([]):  # an earlier micro-batch has advanced the generator, and so it stays
         return (
             Fetcher(split, trained.task.collate, seed)
             .fetch(BatchIndices(progress.step, progress.epoch, [(indices, 1)]))[0]

@@ -1,1 +1,1 @@
-"""Training and evaluation of any task. Nothing here knows of boxes or images."""
+"""The Task contract, and what trains a task. Start at loop.py, which calls step.py."""

@@ -1,4 +1,4 @@
-"""The contract of a user's observers."""
+"""The contract of a user's callbacks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,32 +10,39 @@ from runner.store.run import Run
 
 @dataclass(frozen=True)
 class Event:
+    """What a callback is told when it is called."""
+
     run: Run
-    """As of its latest checkpoint."""
+    """The run, as of its latest checkpoint."""
     task: Task
+    """The task that is being trained."""
     progress: Progress
+    """How much of the run is done."""
     metrics: Mapping[str, float]
-    """The step's `train/…` figures, or the evaluation's `val/…` scores."""
+    """The step's `train/…` metrics, or the evaluation's `val/…` scores."""
 
 
 class Callback:
-    """An observer. It runs on rank 0 only, and is no part of the run's id, so it must not change the weights."""
+    """Code of your own that observes a run. Subclass it, and name the class under `[callbacks]`.
+
+    It runs on rank 0 only, and is no part of the run's id, so it must not change the weights.
+    """
 
     every: str = "1 step"
-    """How often `after_step` is called."""
+    """The interval at which `after_step` is called, such as `100 steps` or `5 min`."""
 
     def after_step(self, event: Event) -> None:
-        """At each `every` interval."""
+        """Called at each `every` interval. The `event` holds the latest step's metrics."""
 
     def after_epoch(self, event: Event) -> None:
-        """After the last step of each epoch."""
+        """Called after the last step of each epoch. The `event` holds that step's metrics."""
 
     def after_eval(self, event: Event) -> None:
-        """After each evaluation, while the task holds the weights that were scored."""
+        """Called after each evaluation. The `event` holds the scores, and its task the weights that were scored."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Saved in each checkpoint: tensors, numbers, text, lists and dicts."""
+        """Return what to save in each checkpoint: tensors, numbers, text, lists and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """On resume."""
+        """Take back the `state` that `state_dict` gave, when the run resumes."""

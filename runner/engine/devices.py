@@ -1,4 +1,4 @@
-"""Where a run computes, in how many processes, and at what precision."""
+"""Where a run computes: the device, the number of processes and threads, the precision and the kernels."""
 
 import copy
 import dataclasses
@@ -16,42 +16,52 @@ from runner.engine.task import Task
 from runner.errors import InputError
 from runner.system.machine import JOBS, usable_cores, usable_memory
 
-_NOTHING = nullcontext()
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Placement:
+    """What the `auto` settings of `[system]` and `train/precision` came to on this machine."""
+
     kind: str
+    """`cpu`, `cuda` or `mps`."""
     processes: int
     workers: int
+    """The loader workers of each process."""
     precision: str
+    """`fp32`, `bf16` or `fp16`."""
 
     @property
-    def runs_ahead(self) -> bool:
-        """Whether the host should queue steps without waiting for their results."""
+    def fuses_optimizers(self) -> bool:
+        """Whether Adam, AdamW and SGD use their fused kernels."""
         return self.kind == "cuda"
 
     @property
     def threads(self) -> int:
-        """The most that torch should use in each process. It counts the machine's cores, whatever a quota says."""
+        """The most threads that torch should use in each process. torch's own default ignores a container's quota."""
         return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", self.processes)), 1)
 
     def device(self, local_rank: int) -> torch.device:
+        """Return the device of this machine's process number `local_rank`, and make it the current GPU."""
         if self.kind != "cuda":
             return torch.device(self.kind)
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.kind, _HALF[self.precision]) if self.precision in _HALF else _NOTHING
+        """A context in which operations run at this precision."""
+        return torch.autocast(self.kind, _HALF[self.precision]) if self.precision in _HALF else nullcontext()
 
     def gpus(self) -> list[str]:
+        """The names of the visible GPUs, or none if the run does not use them."""
         return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())] if self.kind == "cuda" else []
 
 
 def choose_placement(system: SystemSection, precision: str, processes: int | None = None) -> Placement:
-    """`processes` overrides the config where the number is settled already, as under torchrun."""
+    """Settle the `system` section and the `precision` for this machine, or refuse what it cannot do.
+
+    `processes` overrides the config where the number is settled already, as under torchrun.
+    """
     gpus = torch.cuda.device_count() if system.device in ("auto", "cuda") and torch.cuda.is_available() else 0
     kind = ("cuda" if gpus else "cpu") if system.device == "auto" else system.device
     if (kind == "cuda" and not gpus) or (kind == "mps" and not torch.backends.mps.is_available()):
@@ -70,13 +80,16 @@ def choose_placement(system: SystemSection, precision: str, processes: int | Non
 
 
 def cache_bytes(system: SystemSection) -> int:
-    """The share of `system/cache` of one of this machine's ranks."""
+    """One rank's share, in bytes, of the `cache` setting of `system`. Ranks and a sweep's jobs divide it."""
     whole = usable_memory() // 4 if system.cache == "auto" else 0 if system.cache == "off" else system.cache
     return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // int(os.environ.get(JOBS, 1))
 
 
-def lay_out(task: Task, system: SystemSection, placement: Placement) -> None:
-    """With their weights channels-last, convolutions make their outputs so."""
+def apply_memory_format(task: Task, system: SystemSection, placement: Placement) -> None:
+    """Make the convolutions of `task` channels-last, if `system` says so or, for `auto`, if it suits the `placement`.
+
+    A convolution whose weight is channels-last gives its output in that format too.
+    """
     suits = task.channels_last and placement.kind == "cuda" and placement.precision in _HALF
     if suits if system.channels_last == "auto" else system.channels_last:
         for module in task.modules():
@@ -84,37 +97,38 @@ def lay_out(task: Task, system: SystemSection, placement: Placement) -> None:
                 module.to(memory_format=torch.channels_last)
 
 
-def to_device(value: Any, device: torch.device, user: "torch.cuda.Stream | None" = None) -> Any:
-    """Move the tensors of nested lists, tuples, dicts and dataclasses, and whatever else has a `to` method.
+def to_device(value: Any, device: torch.device, consumer: "torch.cuda.Stream | None" = None) -> Any:
+    """Move the tensors in `value` to `device`: those in lists, tuples, dicts and dataclasses, and whatever has a `to`
+    method.
 
-    `user` is the stream that will use them, where another one copies them.
+    Where they are copied on one CUDA stream and used on another, `consumer` is the one that uses them.
     """
     if isinstance(value, Tensor):
         tensor = value.to(device, non_blocking=device.type == "cuda")
-        if user is not None and tensor.layout == torch.strided:
-            tensor.record_stream(user)
+        if consumer is not None and tensor.layout == torch.strided:
+            tensor.record_stream(consumer)
         return tensor
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        moved.update({key: to_device(item, device, user) for key, item in value.items()})
+        moved.update({key: to_device(item, device, consumer) for key, item in value.items()})
         return moved
     if isinstance(value, list | tuple):
-        items = [to_device(item, device, user) for item in value]
+        items = [to_device(item, device, consumer) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
+        clone = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(twin, field.name, to_device(getattr(value, field.name), device, user))
-        return twin
+            object.__setattr__(clone, field.name, to_device(getattr(value, field.name), device, consumer))
+        return clone
     if not callable(getattr(value, "to", None)):
         return value
-    with nullcontext() if user is None else torch.cuda.stream(user):  # its tensors cannot be found to be marked
+    with nullcontext() if consumer is None else torch.cuda.stream(consumer):  # its tensors cannot be found to be marked
         return value.to(device)
 
 
 @contextmanager
 def threads_within(most: int) -> Iterator[None]:
-    """Unless OMP_NUM_THREADS has settled it."""
+    """Keep torch to at `most` this many threads inside the block, unless OMP_NUM_THREADS has settled the number."""
     before = torch.get_num_threads()
     lowered = before > most and "OMP_NUM_THREADS" not in os.environ
     if lowered:
@@ -127,8 +141,8 @@ def threads_within(most: int) -> Iterator[None]:
 
 
 @contextmanager
-def kernels(deterministic: bool) -> Iterator[None]:
-    """Repeatable kernels, or the fastest ones."""
+def kernel_choice(deterministic: bool) -> Iterator[None]:
+    """Use repeatable kernels inside the block if `deterministic`, and otherwise let cuDNN search for the fastest."""
     before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:

@@ -1,4 +1,4 @@
-"""Score a task on a split, each sample once and in order, and draw its pictures."""
+"""Score a task on a split, each sample once and in order, and draw its images."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,27 +15,28 @@ from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
 from runner.engine.loading.sampler import evaluation_indices
 from runner.engine.losses import as_terms, final_weights, weighted_sum
-from runner.engine.task import Task, defines
+from runner.engine.task import Scores, Task, defines
 from runner.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Scores = dict[str, float]
 CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of scoring one split."""
+
     scores: Scores
-    """The same on every rank."""
+    """They are the same on every rank."""
     records: list[dict[str, Any]]
-    """Only rank 0 has them."""
+    """What `predict` returned for each sample. Only rank 0 has them."""
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Leaves the task in eval mode."""
+    """Scores a task on one split, with the batches dealt out over the ranks. It leaves the task in eval mode."""
 
     task: Task
     split: Split
@@ -45,29 +46,34 @@ class Evaluator:
 
     @property
     def batch_size(self) -> int:
+        """`eval/batch_size`, or else the size of a micro-batch in training."""
         train = self.config.train
         return self.config.eval.batch_size or math.ceil(train.batch_size / self.placement.processes / train.accumulate)
 
     def score(self, limit: int | None = None) -> Scores:
+        """Return the scores on at most `limit` samples. Every rank must call it."""
         evaluation = self.evaluate(limit)
         assert evaluation
         return evaluation.scores
 
     def evaluate(self, limit: int | None = None, interrupted: Callable[[], int] = lambda: 0) -> Evaluation | None:
-        """None if a rank was interrupted."""
-        indices = evaluation_indices(self.split, self.batch_size, limit, self.group)
+        """Predict on at most `limit` samples, and score the records. Every rank must call it.
+
+        `interrupted` is asked before each batch. If it says yes on any rank, all of them return None.
+        """
+        indices = evaluation_indices(self.split.size, self.batch_size, limit, self.group.rank, self.group.world_size)
         self.task.eval()
         self.group.broadcast_buffers(self.task)
-        mine: list[tuple[int, float, list[dict[str, Any]]]] = []
+        own: list[tuple[int, float, list[dict[str, Any]]]] = []
         workers = min(self.placement.workers, len(indices))
-        with load_batches(self._fetcher(), indices, workers, self.placement.kind == "cuda") as stream:
-            for (micro_batch,) in stream:
+        with load_batches(self._fetcher(), indices, workers, self.placement.kind == "cuda") as loaded:
+            for (micro_batch,) in loaded:
                 if interrupted():
                     break
-                mine.append((micro_batch.indices[0], *self._examine(micro_batch)))
-        if self.group.all_reduce_max(len(mine) < len(indices))[0]:
+                own.append((micro_batch.indices[0], *self._evaluate_batch(micro_batch)))
+        if self.group.all_reduce_max(len(own) < len(indices))[0]:
             return None
-        batches = sorted(batch for rank in self.group.gather(mine) for batch in rank)
+        batches = sorted(batch for rank in self.group.gather(own) for batch in rank)
         scores, records = {}, [record for _, _, some in batches for record in some]
         if self._wants_loss:
             scores["loss"] = sum(loss for _, loss, _ in batches)
@@ -76,12 +82,12 @@ class Evaluator:
         return Evaluation(self.group.broadcast(scores), records)
 
     def draw(self) -> "dict[str, Image]":
-        """Always of the same samples, so that pictures can be compared over time."""
+        """Return the task's images of one batch. It is always the same one, so that they can be compared."""
         if not defines(type(self.task), "draw"):
             return {}
         self.task.eval()
         (micro_batch,) = self._fetcher().fetch(
-            evaluation_indices(self.split, self.batch_size, self.batch_size, SINGLE_PROCESS)[0]
+            evaluation_indices(self.split.size, self.batch_size, limit=self.batch_size)[0]
         )
         with torch.no_grad(), self.placement.autocast():
             return self.task.draw(self._on_device(micro_batch))
@@ -102,7 +108,7 @@ class Evaluator:
         seeding.seed_all(self.config.train.seed, "evaluate", micro_batch.indices[0], device=device)
         return to_device(micro_batch.batch, device)
 
-    def _examine(self, micro_batch: MicroBatch) -> tuple[float, list[dict[str, Any]]]:
+    def _evaluate_batch(self, micro_batch: MicroBatch) -> tuple[float, list[dict[str, Any]]]:
         """The batch's part of the split's loss, and its records."""
         batch, loss, records = self._on_device(micro_batch), 0.0, []
         with torch.no_grad(), self.placement.autocast():

@@ -1,4 +1,4 @@
-"""What the process that holds the lock hands to each rank."""
+"""What each rank needs to train: the job that it is handed, and the task that it builds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,20 +20,25 @@ from runner.store.record import Record
 
 @dataclass(frozen=True)
 class Job:
+    """What the process that holds the run's lock hands to each rank. It is pickled for ranks in other processes."""
+
     settings: Settings
     directory: RunDirectory
     record: Record
     info: dict[str, Any]
+    """What the task's `describe` returned."""
     checkpoint: Path | None
+    """The checkpoint to go on from, or None for a fresh start."""
     placement: Placement
     until: Interval | None
+    """When to pause."""
     logging: Logging
     profile: bool = False
 
 
 @dataclass(frozen=True)
 class TaskAndData:
-    """A built task and its data."""
+    """A built task with its training and validation splits."""
 
     resolved: ResolvedConfig
     task: Task
@@ -47,6 +52,7 @@ class TaskAndData:
 
     @classmethod
     def of(cls, resolved: ResolvedConfig, info: dict[str, Any]) -> "TaskAndData":
+        """Build the task of the `resolved` config with its `info`, and open its splits."""
         task_class, name = resolved.task_class, resolved.task_class.__name__
         for method in ("dataset", "forward", *(["predict"] if defines(task_class, "score") else [])):
             if not defines(task_class, method):
@@ -58,5 +64,6 @@ class TaskAndData:
         return cls(resolved, task, train, open_split(task, "val", seed))
 
     def load_pretrained(self) -> None:
+        """Let the task load its pretrained weights, with the generators seeded alike on every rank."""
         seeding.seed_all(self.resolved.config.train.seed, "pretrained")
         self.task.load_pretrained()

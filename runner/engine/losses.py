@@ -1,4 +1,4 @@
-"""From a task's named terms to the one loss."""
+"""From a task's named loss terms to the one loss."""
 
 import functools
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def as_terms(returned: Any) -> Mapping[str, Tensor]:
-    """What `forward` returned, checked."""
+    """Check what `forward` `returned`, and give it as scalar terms by name. A bare tensor is the term `loss`."""
     terms = {"loss": returned} if isinstance(returned, Tensor) else returned
     if not isinstance(terms, Mapping) or not terms:
         raise InputError(f"The task's forward returned {returned!r:.80}. Return a dict of named loss terms.")
@@ -39,21 +39,26 @@ def _warn_of_a_total(names: tuple[str, ...]) -> None:
 
 
 def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
+    """The loss: the sum of `terms`, each times its entry in `weights`, or 1 if it has none."""
     first, *rest = (term if (w := weights.get(name.lower(), 1)) == 1 else term * w for name, term in terms.items())
     return sum(rest, first)
 
 
 def weights_at(config: Config, timeline: Timeline, step: int) -> dict[str, float]:
+    """The `[loss]` weights of `config` after `step` steps of `timeline`, with each ramp at its value there."""
     lengths = timeline.steps_per_epoch, timeline.total_steps
     return {term: w.at(step, *lengths) if isinstance(w, Ramp) else w for term, w in config.loss.items()}
 
 
 def final_weights(config: Config) -> dict[str, float]:
-    """The validation loss takes each ramp's end, so that it means the same all through a run."""
+    """The `[loss]` weights of `config`, with each ramp at its end. So the validation loss means the same all through a
+    run.
+    """
     return {term: weight.end if isinstance(weight, Ramp) else weight for term, weight in config.loss.items()}
 
 
 def check_names(weights: Iterable[str], terms: Iterable[str]) -> None:
+    """Refuse a name among the `[loss]` `weights` that is none of the task's `terms`."""
     known = [term.lower() for term in terms]
     for name in weights:
         if name not in known:

@@ -1,8 +1,12 @@
-"""Undo what a failed step did to a module's buffers, and to other small tensors."""
+"""What becomes of a step that fails: it is skipped, or it is written to dump.pt and ends the run."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from runner.config.secrets import redact
 from runner.engine.checkpoint.format import save_checkpoint, weights_state
@@ -16,78 +20,123 @@ from runner.errors import RunFailedError
 log = logging.getLogger(__name__)
 
 
-def packed(micro_batches: list[MicroBatch]) -> list[dict[str, Any]]:
-    """A batch of a custom class is kept for reading only (`exact` is false), and loaded again to be replayed."""
-    return [
-        {"batch": to_serializable(batch, None), "exact": is_serializable(batch), "indices": indices, "weight": weight}
-        for batch, indices, weight, _ in micro_batches
-    ]
-
-
-def write(
-    job: Job, train_step: TrainStep, step: int, by_rank: dict[int, list[dict[str, Any]]], error: Exception
-) -> str:
-    """Returns a sentence that says where the dump is, or why there is none. `step` steps were finished."""
-    metrics = dict(train_step.metrics)
-    try:
-        state = weights_state(job.record, job.info, train_step.task, step) | {
-            "pieces": [
-                micro_batch | {"rank": rank} for rank, micro_batches in by_rank.items() for micro_batch in micro_batches
-            ],
-            "loss_weights": train_step.loss_weights,
-            "lr": metrics.pop("lr"),
-            "terms": metrics,
-            "error": redact(f"{type(error).__name__}: {error}"),
-        }
-        save_checkpoint(job.directory.dump_file, state)
-    except Exception as trouble:  # such as a GPU that is unusable by now; the first error is the one to show
-        return f"The step could not be dumped: {trouble}"
-    return f"The step is dumped in {job.directory.dump_file}; `runner replay {job.record.id}` runs it again."
-
-
 class NonFiniteGuard:
+    """Handles the errors of `train_step`, as `train/nonfinite` says. Dumps go to the run directory of `job`."""
+
     def __init__(self, job: Job, train_step: TrainStep) -> None:
         self.job, self.train_step, self.group, self.train = job, train_step, train_step.group, train_step.config.train
-        self.skipped = self.in_a_row = 0
+        self.skipped = self.skipped_in_a_row = 0
+        self._buffers = BufferBackup(train_step.task)
 
-    def step(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
-        try:
-            metrics = self.train_step.step(micro_batches, step)
-            self.in_a_row = 0
-        except NonFiniteError as error:
-            metrics = self._skip_or_fail(error, micro_batches, step)
-        except Exception as error:
-            self.explain(error, micro_batches, step)
-            raise
-        return self.counted(metrics)
+    def before_step(self) -> None:
+        """Back up the buffers: the forward pass changes BatchNorm's statistics before anyone knows the loss."""
+        self._buffers.save()
 
-    def counted(self, metrics: Metrics) -> Metrics:
-        return metrics | {"skipped": self.skipped} if self.train.nonfinite == "skip" else metrics
+    def after_good_step(self) -> None:
+        """End the count of steps that were skipped in a row."""
+        self.skipped_in_a_row = 0
 
-    def explain(self, error: Exception, micro_batches: list[MicroBatch], step: int) -> None:
-        """Dump the step that raised it, and say where."""
+    def skip_or_raise(self, error: Exception, micro_batches: list[MicroBatch], step: int) -> Metrics:
+        """Undo the step that raised `error` on these `micro_batches`, after `step` finished steps.
+
+        A step that may be skipped returns the few metrics that it has. Any other is dumped, and ends the run.
+        """
+        self._buffers.restore()
+        if not isinstance(error, NonFiniteError):
+            self._annotate(error, micro_batches, step)
+            raise error
+        skips = self.train.nonfinite == "skip"
+        self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
+        if skips and self.skipped_in_a_row < self.train.nonfinite_limit:
+            if self.group.is_main:
+                log.warning("Skipped step %d, because %s (%d skipped so far).", step + 1, error, self.skipped)
+            self.train_step.skip()
+            return {"lr": self.train_step.metrics["lr"]}
+        by_rank = self.group.gather(_serializable(micro_batches, self.group.rank))
+        where = self.group.broadcast(
+            self._dump(error, [one for rank in by_rank for one in rank], step) if by_rank else ""
+        )
+        in_a_row = f", {self.skipped_in_a_row} steps in a row" if skips else ""
+        raise RunFailedError(f"Training diverged in step {step + 1}: {error} (not finite{in_a_row}). {where}")
+
+    def metrics(self) -> Metrics:
+        """The number of steps skipped so far, in a run that skips them."""
+        return {"skipped": self.skipped} if self.train.nonfinite == "skip" else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint's entry for the counts of skipped steps."""
+        return {"skipped": (self.skipped, self.skipped_in_a_row)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore them from the checkpoint `state`."""
+        self.skipped, self.skipped_in_a_row = state.get("skipped", (0, 0))
+
+    def _annotate(self, error: Exception, micro_batches: list[MicroBatch], step: int) -> None:
+        """Add likely remedies and the dump's place to an error that this rank alone may have raised."""
         if "more than 1 value per channel" in str(error):
             error.add_note("BatchNorm got a lone sample. Set train/drop_last, or give each process a larger batch.")
         if "view size is not compatible" in str(error):
             error.add_note("If system/channels_last is on, switch it off, or use reshape in place of view.")
         if not self.group.lost_a_peer(error):
-            error.add_note(write(self.job, self.train_step, step, {self.group.rank: packed(micro_batches)}, error))
+            error.add_note(self._dump(error, _serializable(micro_batches, self.group.rank), step))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"skipped": (self.skipped, self.in_a_row)}
+    def _dump(self, error: Exception, micro_batches: list[dict[str, Any]], step: int) -> str:
+        """Write what `runner replay` needs. Returns a sentence that says where the dump is, or why there is none."""
+        job, metrics = self.job, dict(self.train_step.metrics)
+        try:
+            state = weights_state(job.record, job.info, self.train_step.task, step) | {
+                "pieces": micro_batches,
+                "loss_weights": self.train_step.loss_weights,
+                "lr": metrics.pop("lr"),
+                "terms": metrics,
+                "error": redact(f"{type(error).__name__}: {error}"),
+            }
+            save_checkpoint(job.directory.dump_file, state)
+        except Exception as trouble:  # such as a GPU that is unusable by now; the first error is the one to show
+            return f"The step could not be dumped: {trouble}"
+        return f"The step is dumped in {job.directory.dump_file}; `runner replay {job.record.id}` runs it again."
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.skipped, self.in_a_row = state.get("skipped", (0, 0))
 
-    def _skip_or_fail(self, error: NonFiniteError, micro_batches: list[MicroBatch], step: int) -> Metrics:
-        skips = self.train.nonfinite == "skip"
-        self.skipped, self.in_a_row = self.skipped + 1, self.in_a_row + 1
-        if skips and self.in_a_row < self.train.nonfinite_limit:
-            if self.group.is_main:
-                log.warning("Skipped step %d, because %s (%d skipped so far).", step + 1, error, self.skipped)
-            self.train_step.skip()
-            return {"lr": self.train_step.metrics["lr"]}
-        by_rank = dict(enumerate(self.group.gather(packed(micro_batches))))
-        where = self.group.broadcast(write(self.job, self.train_step, step, by_rank, error) if by_rank else "")
-        in_a_row = f", {self.in_a_row} steps in a row" if skips else ""
-        raise RunFailedError(f"Training diverged in step {step + 1}: {error} (not finite{in_a_row}). {where}")
+def _serializable(micro_batches: list[MicroBatch], rank: int) -> list[dict[str, Any]]:
+    """A batch of a custom class is kept for reading only (`exact` is false), and is loaded again to be replayed."""
+    return [
+        {
+            "batch": to_serializable(batch, None),
+            "exact": is_serializable(batch),
+            "indices": indices,
+            "weight": weight,
+            "rank": rank,
+        }
+        for batch, indices, weight, _ in micro_batches
+    ]
+
+
+class BufferBackup:
+    """A copy of the buffers of `task`, by which a failed step's changes to them are undone."""
+
+    def __init__(self, task: nn.Module) -> None:
+        self._places = [(module, name) for module in task.modules() for name, _ in module.named_buffers(recurse=False)]
+        self._buffers: list[Tensor | None] = []
+        self._by_type: list[tuple[list[Tensor], list[Tensor]]] = []  # buffers and copies, for one kernel per dtype
+
+    def save(self) -> None:
+        """Copy the buffers as they are now."""
+        buffers = [getattr(module, name) for module, name in self._places]
+        if list(map(id, buffers)) != list(map(id, self._buffers)):  # a module may replace one instead of updating it
+            groups = defaultdict(list)
+            for buffer in buffers:
+                if buffer is not None:
+                    groups[buffer.dtype, buffer.device].append(buffer.detach())
+            self._buffers = buffers
+            self._by_type = [(group, [torch.empty_like(buffer) for buffer in group]) for group in groups.values()]
+        for group, copies in self._by_type:
+            torch._foreach_copy_(copies, group)
+
+    def restore(self) -> None:
+        """Put the buffers back as they were at the latest `save`."""
+        for (module, name), buffer in zip(self._places, self._buffers, strict=True):
+            setattr(module, name, buffer)
+        for group, copies in self._by_type:
+            for buffer, before in zip(group, copies, strict=True):
+                if not torch.equal(buffer, before):  # an expanded constant cannot be written to
+                    buffer.copy_(before)

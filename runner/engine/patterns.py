@@ -8,7 +8,10 @@ from runner.errors import InputError, abridge
 
 
 def matching(patterns: Iterable[str], names: Collection[str], option: str) -> set[str]:
-    """The names that some pattern matches. A pattern that matches none is taken for a mistake."""
+    """Return the `names` that any of the regexes `patterns` matches from the start.
+
+    A pattern that matches none is taken for a mistake, and the error names `option`, the setting that it came from.
+    """
     chosen: set[str] = set()
     for pattern in patterns:
         if not (found := {name for name in names if re.match(pattern, name)}):

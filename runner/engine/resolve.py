@@ -1,4 +1,4 @@
-"""From settings to a checked config, with the classes that it names."""
+"""From settings to a validated config, with the classes that it names imported."""
 
 import dataclasses
 import functools
@@ -23,11 +23,13 @@ from runner.config.validation import Schema, effective, validate, written_text
 from runner.engine import seeding
 from runner.engine.callback import Callback
 from runner.engine.code import importer
+from runner.engine.code.changes import imported_files
 from runner.engine.optim import optimizers
-from runner.engine.optim.freezing import in_eval_mode
+from runner.engine.optim.freezing import modules_in_eval_mode
 from runner.engine.serialization import to_serializable
 from runner.engine.task import Task, defines, score_mode
 from runner.errors import InputError, suggest
+from runner.store.provenance import CodeFile
 
 BUILT_IN = {
     "centernet": "runner.tasks.centernet:CenterNet",
@@ -37,20 +39,24 @@ BUILT_IN = {
     "siamese": "runner.tasks.siamese:Siamese",
     "keypoints": "runner.tasks.keypoints:Keypoints",
 }
+"""The import path of each built-in task, by its `task/name`."""
 
 
 @dataclass(frozen=True)
 class ResolvedConfig:
+    """A validated config, with the task, optimizer and callback classes that it names."""
+
     config: Config
     task_class: type[Task]
     optimizer_classes: Mapping[str, type[Optimizer]]
-    """By section."""
+    """By section: `optim`, and each `optim.GROUP`."""
     callback_classes: Mapping[str, type[Callback]]
-    """By label."""
+    """By their label under `[callbacks]`."""
     callback_modules: frozenset[str]
-    """Those that only the callbacks brought in. They are no part of the run's code."""
+    """The modules that only the callbacks brought in. They are no part of the run's code."""
 
     def describe(self) -> dict[str, Any]:
+        """Call the task's `describe` with the arguments that it asks for, and return the result as it is saved."""
         if not defines(self.task_class, "describe"):
             return {}
         wanted = inspect.signature(self.task_class.describe).parameters
@@ -60,7 +66,10 @@ class ResolvedConfig:
         return dict(to_serializable(self.task_class.describe(**arguments), f"{self.task_class.__name__}.describe"))
 
     def build(self, info: dict[str, Any], needs_data: bool = True) -> Task:
-        """The task with its first weights, which depend on the seed alone."""
+        """Construct the task with its `info`. Its first weights depend on the seed alone.
+
+        Without `needs_data`, a path in the config need not lead anywhere on this machine.
+        """
         arguments = self._arguments(needs_data)
         for name, _, default in signatures.parameters(self.task_class):
             if name == "info" and (info or default is signatures.EMPTY):
@@ -69,7 +78,7 @@ class ResolvedConfig:
                 del arguments[name]  # a subclass that passes **kwargs on may be setting this one itself
         seeding.seed_all(self.config.train.seed, "build")
         task = self.task_class(**arguments)
-        task._built_in_eval_mode = tuple(in_eval_mode(task))
+        task._built_in_eval_mode = tuple(modules_in_eval_mode(task))
         if lazy := [name for name, weight in task.named_parameters() if isinstance(weight, UninitializedParameter)]:
             raise InputError(
                 f"{lazy[0]} is lazy and has no shape yet. Give its layer a size, or run it once in __init__."
@@ -77,7 +86,7 @@ class ResolvedConfig:
         return task
 
     def build_callbacks(self) -> dict[str, tuple[Callback, Interval]]:
-        """By label, each with the interval of its `after_step`."""
+        """Construct the callbacks. Returns each by its label, with the interval of its `after_step`."""
         built = {}
         for label, cls in self.callback_classes.items():
             arguments = dict(self.config.located(f"callbacks.{label}"))
@@ -89,12 +98,27 @@ class ResolvedConfig:
             to_serializable(callback.state_dict(), f"The state of callbacks/{label}")
         return built
 
+    def task_files(self, earlier: set[str]) -> list[CodeFile]:
+        """The code of a user's task: its module, and the project's modules that it imports, however late.
+
+        Loaded modules that are not among the `earlier` ones count too, since they were imported by a computed name.
+        """
+        if self.config.task.name in BUILT_IN:
+            return []
+        return imported_files(self.task_class, sorted(sys.modules.keys() - earlier - self.callback_modules))
+
+    def project_files(self) -> list[CodeFile]:
+        """All of the project's code that the run may import, for its callbacks and optimizers too."""
+        modules = sorted(sys.modules.keys() - {"__main__", "__mp_main__"})
+        return imported_files(self.task_class, modules, is_built_in=self.config.task.name in BUILT_IN)
+
     def _arguments(self, strict: bool) -> dict[str, Any]:
         plain = {key: value for key, value in self.config.located("task", strict) if key not in ("name", "version")}
         return plain | {name: self.config.located(name, strict) for name in self.config.own}
 
 
 def resolve_config(settings: Settings) -> ResolvedConfig:
+    """Import the classes that `settings` name, and validate the settings against their signatures."""
     settings = dict(settings)
     name = _normalise(settings, "task/name")
     if name is None:
@@ -129,11 +153,11 @@ def resolve_config(settings: Settings) -> ResolvedConfig:
 
 
 def _optimizer_classes(settings: Settings) -> dict[str, type[Optimizer]]:
-    main = optimizers.find(_normalise(settings, "optim/name") or "adamw", "optim/name", settings)
+    main = optimizers.find_optimizer(_normalise(settings, "optim/name") or "adamw", "optim/name", settings)
     classes = {"optim": main}
     for section in sorted({key.partition("/")[0] for key in effective(settings) if key.startswith("optim.")}):
         name = _normalise(settings, f"{section}/name")
-        classes[section] = optimizers.find(name, f"{section}/name", settings) if name else main
+        classes[section] = optimizers.find_optimizer(name, f"{section}/name", settings) if name else main
     return classes
 
 
@@ -157,7 +181,7 @@ def _callback_classes(settings: Settings) -> dict[str, type[Callback]]:
 
 @contextmanager
 def missing_paths_explained(config: Config) -> Iterator[None]:
-    """When a task trips over a path of the config that leads nowhere, name the key instead of the task's line."""
+    """If the block trips over a path of `config` that leads nowhere, name that key instead of the task's line."""
     try:
         yield
     except InputError:

@@ -1,5 +1,10 @@
-"""Every random number is a function of the run's seed and of what it is for, so no generator's state is ever saved."""
+"""Seeds for every use of randomness.
 
+Each is derived from labels: the run's seed, what the numbers are for, and a step or an index. So no generator's state
+is ever saved. The labels decide the weights of released runs, and must never change.
+"""
+
+import functools
 import hashlib
 import logging
 import random
@@ -10,26 +15,49 @@ from types import ModuleType
 import numpy as np
 import torch
 
-_CPU = torch.device("cpu")
+
+def derive(*labels: int | str) -> tuple[int, int, int]:
+    """Hash the labels into seeds for Python, NumPy and torch.
+
+    The three libraries use one algorithm, and would give like numbers from like seeds.
+    """
+    return struct.unpack("<QIQ", hashlib.blake2b(repr(labels).encode(), digest_size=20).digest())
 
 
-def derive(*parts: int | str) -> tuple[int, int, int]:
-    """Three unrelated seeds. The libraries all use one algorithm, and would give like numbers from like seeds."""
-    return struct.unpack("<QIQ", hashlib.blake2b(repr(parts).encode(), digest_size=20).digest())
-
-
-def seed_host(*parts: int | str) -> None:
-    """Seed Python, NumPy and torch on the CPU. With no parts, it is only to put them in a known state."""
-    for_python, for_numpy, for_torch = derive(*parts) if parts else (1, 2, 3)
+def seed_host(*labels: int | str) -> None:
+    """Seed the global generators of Python, NumPy and torch's CPU from the labels."""
+    for_python, for_numpy, for_torch = derive(*labels)
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)
 
 
-def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
-    seed_host(*parts)
-    if device is not None and device != _CPU:
-        torch.get_device_module(device).manual_seed(derive(*parts)[2])
+def seed_all(*labels: int | str, device: torch.device | None = None) -> None:
+    """Seed the host's generators from the labels, and that of `device` too."""
+    seed_host(*labels)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(derive(*labels)[2])
+
+
+def reset_host() -> None:
+    """Put the host's global generators into one known state, for `was_drawn_from`."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+def was_drawn_from() -> bool:
+    """Whether any of the host's global generators has been used since `reset_host`. Asking uses them."""
+    return (random.random(), np.random.random_sample(), _draw(torch.default_generator)) != _first_draws()
+
+
+@functools.cache
+def _first_draws() -> tuple[float, float, float]:
+    return random.Random(0).random(), np.random.RandomState(0).random_sample(), _draw(torch.Generator().manual_seed(0))
+
+
+def _draw(generator: torch.Generator) -> float:
+    return torch.rand((), generator=generator, dtype=torch.float64, device="cpu").item()
 
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
@@ -38,7 +66,7 @@ SEARCH_WIDTH = 64  # a longer list holds data, not transforms
 
 
 def find_generators(owner: object) -> list[Generator]:
-    """The generators among an object's attributes, such as a data set's `self.rng` or its transforms'."""
+    """Find the random generators among the attributes of `owner`, such as a data set's `self.rng`."""
     found: dict[int, Generator] = {}
     level = [owner]
     for _ in range(SEARCH_DEPTH):
@@ -55,9 +83,10 @@ def find_generators(owner: object) -> list[Generator]:
     return list(found.values())
 
 
-def seed_generators(generators: Sequence[Generator], *parts: int | str) -> None:
+def seed_generators(generators: Sequence[Generator], *labels: int | str) -> None:
+    """Seed each of `generators` from the labels and its place in the list."""
     for number, generator in enumerate(generators):
-        seed = derive(*parts, number)[1]
+        seed = derive(*labels, number)[1]
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
         elif isinstance(generator, torch.Generator):

@@ -1,4 +1,4 @@
-"""Values in the forms that `torch.load(weights_only=True)` accepts."""
+"""Convert values to the types that `torch.load(weights_only=True)` accepts, or that JSON does."""
 
 import dataclasses
 import math
@@ -14,6 +14,7 @@ from runner.errors import InputError
 
 
 def is_serializable(value: Any) -> bool:
+    """Whether `value` is made only of plain tensors, numbers, text, lists, tuples and dicts."""
     if type(value) is dict:
         return all(is_serializable(key) and is_serializable(item) for key, item in value.items())
     if type(value) in (list, tuple):
@@ -22,9 +23,9 @@ def is_serializable(value: Any) -> bool:
 
 
 def to_serializable(value: Any, source: str | None) -> Any:
-    """A copy made of tensors, numbers, text, lists and dicts.
+    """Return a copy of `value` made of CPU tensors, numbers, text, lists and dicts.
 
-    Anything else is an error that names `source`, or without one becomes its `repr`.
+    Anything else is an error that names `source`, the value's origin. Without a source it becomes its `repr`.
     """
     if isinstance(value, Tensor):
         return value.detach().as_subclass(Tensor).to("cpu", copy=True)
@@ -48,7 +49,7 @@ def to_serializable(value: Any, source: str | None) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """A copy that JSON can hold: tensors become lists, and NaN and infinity null."""
+    """Return a copy of `value` that JSON can hold: tensors become lists, and NaN and infinity become null."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return as_json(value.tolist())
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""One optimizer step."""
+"""One optimizer step: forward and backward over the micro-batches, clip, check, update."""
 
 import functools
 import math
@@ -12,12 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.ramps import Ramp
 from runner.engine import seeding
-from runner.engine.buffers import BufferBackup, buffer_slots
-from runner.engine.devices import Placement, lay_out
+from runner.engine.devices import Placement, apply_memory_format
 from runner.engine.distributed.group import Group
 from runner.engine.loading.loader import MicroBatch
 from runner.engine.losses import as_terms, weighted_sum, weights_at
-from runner.engine.metrics import Metrics, Unread, read
+from runner.engine.metrics import Metrics, reduce_metrics
 from runner.engine.optim.freezing import freeze, train_mode
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.optim.schedules import lr_factor
@@ -25,125 +24,124 @@ from runner.engine.resolve import ResolvedConfig
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
 
-_NOTHING = nullcontext()
-
 
 class NonFiniteError(Exception):
-    """The step's loss or gradient is NaN or infinite. Every rank raises it, before any weight has changed."""
+    """The step's loss or gradient is NaN or infinite. Every rank raises it, before any parameter has changed."""
 
 
 class TrainStep:
+    """Takes optimizer steps on a task. It needs no run directory, so `lr-find` uses it as the loop does.
+
+    Args:
+        task: The task to train. It is moved to the device, frozen and compiled in place.
+        resolved: The config, with its optimizer classes.
+        timeline: The run's length, for the schedules.
+        placement: The kind of device and the precision.
+        group: The ranks that take each step together.
+    """
+
     def __init__(
         self, task: Task, resolved: ResolvedConfig, timeline: Timeline, placement: Placement, group: Group
     ) -> None:
         self.config, self.timeline, self.placement, self.group = resolved.config, timeline, placement, group
         self.device = placement.device(group.local_rank)
         self.task = task.to(self.device)
-        lay_out(task, self.config.system, placement)
+        apply_memory_format(task, self.config.system, placement)
         freeze(task, self.config.train.freeze)
-        self.module = group.wrap(task, self.device, self.config.train.sync_batchnorm)
+        self.model = group.wrap(task, self.device, self.config.train.sync_batchnorm)
         if self.config.system.compile:
             task.compile()
-        self.optimizers = Optimizers(resolved.optimizer_classes, self.config, task, fused=placement.runs_ahead)
+        self.optimizers = Optimizers(resolved.optimizer_classes, self.config, task, placement.fuses_optimizers)
         self.scaler = torch.GradScaler(self.device.type, enabled=placement.precision == "fp16")
         self.lr_factor: Callable[[int], float] = functools.partial(lr_factor, self.config.schedule, timeline)
-        self.metrics: Metrics = {}
-        """Of the latest step, as far as it got."""
+        """Gives, for a step, what the configured learning rates are multiplied by."""
         self.loss_weights: dict[str, float] = {}
-        self._ramped = [term for term, weight in self.config.loss.items() if isinstance(weight, Ramp)]
-        self._weights = [weight for weight in task.parameters() if weight.requires_grad]
-        self._buffers = BufferBackup(buffer_slots(task))
-        self._scales = self.scaler.is_enabled()
+        """The weight of each loss term in the latest step."""
+        self.metrics: Metrics = {}
+        """The latest step's metrics, as far as it got. A dump records them if the step fails."""
+        self._parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
         self.train_mode()
 
-    def step(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
-        """Take the step that follows `step` finished ones, and look at its loss before any weight changes."""
-        self._set_rates(step)
-        self._buffers.take()
-        try:
-            (self.metrics,) = read([self._gradient(micro_batches, step)], self.group)
-            overflowed = not math.isfinite(self.metrics["grad_norm"])
-            if not math.isfinite(self.metrics["loss"]):
-                raise NonFiniteError(f"the loss is {self.metrics['loss']}")
-            # With fp16, an overflow is how the scaler finds its scale, unless no scale helps.
-            if overflowed and not (self._scales and self.scaler.get_scale() > 1):
-                raise NonFiniteError(f"the gradient's norm is {self.metrics['grad_norm']}")
-        except Exception:
-            self._buffers.put_back()  # the forward pass has already changed BatchNorm's statistics
-            raise
-        if not overflowed:
-            self.optimizers.step(lambda: read([self._gradient(micro_batches, step)], self.group)[0]["loss"])
+    def __call__(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
+        """Train on this rank's `micro_batches` of one global batch, after `step` finished steps.
+
+        Returns the global batch's metrics, which are the same on every rank.
+        """
+        self.metrics = scheduled = self._apply_schedules(step)
+        self.metrics = self._compute_gradients(micro_batches, step) | scheduled
+        loss, grad_norm = self.metrics["loss"], self.metrics["grad_norm"]
+        if not math.isfinite(loss):
+            raise NonFiniteError(f"the loss is {loss}")
+        if math.isfinite(grad_norm):
+            self.optimizers.step(closure=lambda: self._compute_gradients(micro_batches, step)["loss"])
+        elif self.scaler.get_scale() <= 1:  # otherwise it is an overflow of fp16, by which the scaler finds its scale
+            raise NonFiniteError(f"the gradient's norm is {grad_norm}")
         self.scaler.update()
         return self.metrics
 
-    def step_ahead(self, micro_batches: list[MicroBatch], step: int, halted: Tensor) -> Unread:
-        """The same step, without waiting for the device. If it is not finite it sets `halted`, which stops updates."""
-        self._set_rates(step)
-        unread = self._gradient(micro_batches, step, spread_nan=True)
-        halted.masked_fill_(~unread.norm.isfinite(), 1)
-        self.optimizers.step_unless(halted)
-        self.scaler.update()
-        return unread
-
-    def _set_rates(self, step: int) -> None:
+    def _apply_schedules(self, step: int) -> Metrics:
+        """Set the step's learning rates and loss weights. Returns the rates and the ramped weights, as metrics."""
         self.loss_weights = weights_at(self.config, self.timeline, step)
-        self.metrics = self.optimizers.scale_rates(self.lr_factor(step))
-        for term in self._ramped:
-            self.metrics[f"weight/{term}"] = float(self.loss_weights[term])
+        ramped = [term for term, weight in self.config.loss.items() if isinstance(weight, Ramp)]
+        learning_rates = self.optimizers.scale_learning_rates(self.lr_factor(step))
+        return learning_rates | {f"weight/{term}": float(self.loss_weights[term]) for term in ramped}
 
-    def _gradient(self, micro_batches: list[MicroBatch], step: int, spread_nan: bool = False) -> Unread:
-        """Leave the global batch's clipped gradient in the weights."""
+    def _compute_gradients(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
+        """Leave the global batch's clipped gradient in the parameters. Returns its losses and the gradient's norm."""
         seeding.seed_all(self.config.train.seed, "step", step, self.group.rank, device=self.device)
-        for weight in self._weights:
-            weight.grad = None
-        mine, attributes = [], vars(self.task)  # a module's own __setattr__ is slow
-        for number, micro_batch in enumerate(micro_batches, 1):
-            with self._synchronised(number == len(micro_batches)):
-                logged = attributes["_logged"] = {}
+        for parameter in self._parameters:
+            parameter.grad = None
+        outputs = []
+        for micro_batch in micro_batches:
+            with self._gradient_sync(enabled=micro_batch is micro_batches[-1]):
+                logged = self.task._logged = {}
                 with self.placement.autocast():
-                    terms = as_terms(self.module(micro_batch.on(self.device)))
+                    terms = as_terms(self.model(micro_batch.on(self.device)))
                     loss = weighted_sum(terms, self.loss_weights)
-                attributes["_logged"] = None
-                share = micro_batch.weight * self.group.world_size  # DDP divides by the number of ranks
-                scaled = loss if share == 1 else loss * share
-                if spread_nan:  # through the gradient, every rank's device learns of one rank's loss
-                    scaled = scaled * (loss.detach() * 0 + 1)
-                (self.scaler.scale(scaled) if self._scales else scaled).backward()
-            mine.append((micro_batch.weight, {"loss": loss, **logged, **terms} | {"loss": loss}))
-        for optimizer in self.optimizers if self._scales else ():
+                self.task._logged = None
+                weight = micro_batch.weight * self.group.world_size  # DDP divides by the world size
+                self.scaler.scale(loss if weight == 1 else loss * weight).backward()
+            outputs.append((micro_batch.weight, {"loss": loss, **logged, **terms} | {"loss": loss}))
+        for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        return Unread(mine, self._clip(), self.metrics)
+        return reduce_metrics(outputs, self._clip_gradients(), self.group)
 
-    def _synchronised(self, now: bool) -> AbstractContextManager[Any]:
-        """Ranks exchange gradients once a step, after the last piece."""
-        return self.module.no_sync() if not now and isinstance(self.module, DistributedDataParallel) else _NOTHING
+    def _gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
+        """Ranks exchange gradients once in a step, after its last micro-batch."""
+        if enabled or not isinstance(self.model, DistributedDataParallel):
+            return nullcontext()
+        return self.model.no_sync()
 
-    def _clip(self) -> Tensor:
+    def _clip_gradients(self) -> Tensor:
+        """Apply `train/clip`, and return the norm from before it."""
         gradients = []
-        for weight in self._weights:
-            if (gradient := weight.grad) is not None and gradient.is_sparse:
-                weight.grad = gradient.coalesce()
-                gradients.append(weight.grad.values())
+        for parameter in self._parameters:
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                parameter.grad = gradient.coalesce()
+                gradients.append(parameter.grad.values())
             elif gradient is not None:
                 gradients.append(gradient)
         if not gradients:
             return torch.zeros((), device=self.device)
-        norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norm = torch.nn.utils.get_total_norm(gradients)
         if self.config.train.clip is not None:
-            torch._foreach_mul_(gradients, (self.config.train.clip / (norm + 1e-6)).clamp(max=1.0))
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, self.config.train.clip, norm)
         return norm
 
     def skip(self) -> None:
-        """Carry on after a NonFiniteError."""
+        """Give up a step that raised `NonFiniteError`, so that the next one can be taken."""
         self.scaler.update()
 
     def train_mode(self) -> None:
+        """Switch the task to train mode, but for its frozen parts."""
         train_mode(self.task, self.config.train.freeze)
 
     def state_dict(self) -> dict[str, Any]:
+        """The checkpoint's entries for the optimizers and for fp16's gradient scaler."""
         return self.optimizers.state_dict() | {"scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore them from the checkpoint `state`."""
         if "optimizer" in state:  # a finetune's first checkpoint has only weights
             self.optimizers.load_state_dict(state)
             if state["scaler"]:  # a fork's parent need not have used fp16

@@ -12,9 +12,15 @@ from pydantic.fields import FieldInfo
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Scores = dict[str, float]
+"""What an evaluation gives: a number for each name, such as `map` or `accuracy`."""
+
 
 def elementwise_errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
-    """Absolute for small values, and relative for large ones."""
+    """How far each value of `actual` is from `expected`: absolute for small values, relative for large ones."""
     pairs = [(a.double(), b.double()) for a, b in zip(expected, actual, strict=True)]
     if any(a.shape != b.shape for a, b in pairs):
         return torch.tensor([torch.inf])
@@ -23,11 +29,14 @@ def elementwise_errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> 
 
 @dataclass(frozen=True)
 class Graph:
+    """What a task offers for export to ONNX: a module, and example inputs to trace it with."""
+
     module: nn.Module
     """Takes the inputs in order, and returns a tensor or a tuple of them."""
     example: Mapping[str, Tensor]
-    """By name, the inputs to trace with. Their shapes are fixed in the file."""
+    """The inputs to trace with, by name. Their shapes are fixed in the file."""
     outputs: Sequence[str]
+    """The names of the module's outputs, in order."""
     from_batch: Callable[..., Sequence[Tensor]] | None = None
     """Gives the inputs for a batch of one validation sample, so that the file is also checked on real data."""
     errors: Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor] = elementwise_errors
@@ -36,35 +45,47 @@ class Graph:
     """For each input or output whose first dimension varies, that dimension's name."""
 
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-
 @dataclass(frozen=True)
 class Progress:
-    """How much of the run is done. During the first step all three are 0."""
+    """How much of the run is done. During the first step all three fields are 0."""
 
     step: int = 0
+    """The number of finished optimizer steps."""
     epoch: int = 0
+    """The number of finished epochs."""
     fraction: float = 0.0
+    """The finished share of all steps, from 0 to 1."""
 
 
 class Task(nn.Module):
-    """A model with its data, losses and scores. The constructor's signature is the schema of its config."""
+    """A model with its data, losses and scores. Subclass it, and name the class in `task/name`.
+
+    A task needs `dataset` and `forward`. With `predict` and `score` it is judged by scores of its own instead of the
+    validation loss. The other methods are optional. The constructor's signature is the schema of the task's config: a
+    plain argument is a key of `[task]`, and one annotated with a `Section` subclass is a section of that name.
+    """
 
     metric: ClassVar[str] = "loss"
     """The default of `eval/metric`: a key of what `score` returns, or `loss` for the validation loss."""
     mode: ClassVar[str] = "max"
-    """The default of `eval/mode`. `loss` and the scores in `lower_is_better` are minimised whatever this says."""
+    """The default of `eval/mode`: `max` or `min`. The loss and the scores in `lower_is_better` are minimised whatever
+    this says.
+    """
     lower_is_better: ClassVar[tuple[str, ...]] = ()
+    """The names of the scores that should fall, such as an error rate."""
     loss_weights: ClassVar[Mapping[str, float | str]] = {}
-    """The defaults of `[loss]`; other terms weigh 1. A task that lists its terms here must list them all."""
+    """The defaults of `[loss]`, by term. Without it each term weighs 1. A task that lists terms here must list them
+    all.
+    """
     channels_last: ClassVar[bool] = False
-    """Whether convolutions may give maps with the channels innermost, which is quicker on a GPU and breaks `.view`."""
+    """Whether convolutions may use the channels-last memory format. It is quicker on a GPU, but breaks `.view`."""
 
     progress = Progress()
+    """The `step`, `epoch` and `fraction` done so far. Read it in `forward`; loader workers do not see it change."""
     cache_bytes = 0
-    """The memory that this process's data sets may fill with decoded samples. It is set before `dataset` is called."""
+    """The memory, in bytes, that this process's data sets may fill with decoded samples. It is set before `dataset` is
+    called.
+    """
     _built_in_eval_mode: tuple[str, ...] = ()  # the parts that the constructor left so
     _logged: dict[str, Any] | None = None  # a dict only while the runner calls `forward`
 
@@ -88,93 +109,122 @@ class Task(nn.Module):
         cls.__init__ = with_defaults  # type: ignore[method-assign]
 
     def dataset(self, split: str) -> Dataset[Any] | None:
-        """The map-style data set of `train`, `val` or `test`, or None where there is no such split."""
+        """Return the map-style data set of `split` (`train`, `val` or `test`), or None if there is no such split."""
         raise NotImplementedError
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
-        """Named loss terms, each a mean over the batch."""
+        """Return the named loss terms of `batch`, each a scalar tensor that is a mean over the batch.
+
+        The batch is on the task's device already. The runner weighs the terms as `[loss]` says, and minimises their
+        sum.
+        """
         raise NotImplementedError
 
     def predict(self, batch: Any) -> list[dict[str, Any]]:
-        """One record for each sample of the batch."""
+        """Return one record, a dict, for each sample of `batch`. It runs in eval mode and without gradients."""
         raise NotImplementedError
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
-        """The scores of a whole split, from its records: each sample once, in the data set's order."""
+        """Return the named scores of a whole split. `records` come from `predict`: each sample once, in the data set's
+        order.
+        """
         raise NotImplementedError
 
     @classmethod
     def describe(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """What the constructor needs from the data. It may name any of the constructor's arguments.
+        """Return what the constructor needs to know of the data, such as the class names or anchors.
 
-        It is computed once for a run, checkpointed, and passed to the constructor as `info`.
+        It may take any of the constructor's arguments, by name. The result is computed once for a run, saved in its
+        checkpoints, and passed to the constructor as `info`. A trained model can thus be rebuilt without its data.
         """
         return {}
 
     def load_pretrained(self) -> None:
-        """Fetch starting weights. Only a run that starts from no other weights calls this."""
+        """Fetch and load starting weights. It is not called for a resume, a finetune or a fork, which have weights
+        already.
+        """
 
     def collate(self, samples: list[Any], step: int | None) -> Any:
-        """Make a batch, possibly in a loader worker. `step` is None outside training."""
+        """Make a batch of `samples`. It may run in a loader worker. `step` is the training step that the batch is for,
+        or None outside training.
+        """
         return default_collate(samples)
 
     def fingerprint(self, split: str) -> str | None:
-        """Text that changes whenever the split's samples or labels do."""
+        """Return text that changes whenever the samples or labels of `split` do.
+
+        With it, the runner notices changed data on a resume, and ranks together only runs that were scored on the same
+        data. Without it, only the split's length and the data settings are compared.
+        """
         return None
 
     def draw(self, batch: Any) -> "dict[str, Image]":
-        """Named pictures of the model's work on a validation batch."""
+        """Return named images of the model's work on `batch`, which holds the same validation samples each time."""
         return {}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> "dict[str, Image]":
-        """Named pictures of a whole split, such as a confusion matrix."""
+        """Return named images made from a whole split's `records`, such as a confusion matrix."""
         return {}
 
     def results(self, records: list[dict[str, Any]], split: str) -> Any:
-        """What `runner eval --predictions` writes as JSON."""
+        """Return what `runner eval --predictions` writes as JSON for the `records` of `split`. By default, the records
+        themselves.
+        """
         return records
 
     def read(self, path: Path) -> Any:
-        """One unlabelled sample, for `runner predict`."""
+        """Return one unlabelled sample from the file at `path`, for `runner predict`. By default it opens an image and
+        calls `read_image`.
+        """
         from PIL import Image, ImageOps
 
         with Image.open(path) as image:
             return self.read_image(ImageOps.exif_transpose(image).convert("RGB"), str(path))
 
     def read_image(self, image: "Image", name: str) -> Any:
-        """The sample of an upright RGB image. With this in place of `read`, the runner opens images and videos."""
+        """Return the sample of an upright RGB `image`, whose file is called `name`.
+
+        Define this in place of `read`, and the runner opens the images and videos for you.
+        """
         raise NotImplementedError
 
     def annotate(self, image: "Image", record: dict[str, Any], scores: Mapping[str, float]) -> "Image":
-        """A copy of an image with its prediction drawn on it. `scores` are the weights' validation scores, if known."""
+        """Return a copy of `image` with its prediction, `record`, drawn on it. `scores` are the weights' validation
+        scores, if known.
+        """
         raise NotImplementedError
 
     def evaluation_dataset(self, split: str) -> Dataset[Any] | None:
-        """The split without augmentation, for `runner eval`."""
+        """Return `split` without augmentation, for `runner eval`. By default it calls `dataset`."""
         return self.dataset(split)
 
     def embedding_dataset(self, split: str) -> Dataset[Any] | None:
-        """The samples whose features `runner extract` writes."""
+        """Return the samples of `split` whose features `runner extract` writes. By default it calls
+        `evaluation_dataset`.
+        """
         return self.evaluation_dataset(split)
 
     def sample_names(self, split: str) -> Sequence[str] | None:
-        """The names of those samples, in order. Without them they are numbered."""
+        """Return the names of the samples of `embedding_dataset(split)`, in order. Without them the samples are
+        numbered.
+        """
         return None
 
     def embed(self, batch: Any) -> Tensor:
-        """Features, with a row for each sample."""
+        """Return the features of `batch`, with a row for each sample, for `runner extract`."""
         raise NotImplementedError
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
-        """Weights by name, for `[optim.NAME]` to give settings of their own."""
+        """Return groups of parameters by name. A section `[optim.NAME]` gives a group optimizer settings of its own."""
         return {}
 
     def graph(self) -> Graph | None:
-        """What `runner export` writes as ONNX."""
+        """Return the `Graph` that `runner export` writes as ONNX, or None if there is none."""
         return None
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """What `system/compile` does: compile each part that has weights, in place, so that no weight is renamed.
+        """Compile each submodule that has parameters, in place, so that no weight is renamed. `system/compile` calls
+        it.
 
         `forward` itself stays as it is, because it sees the step and labels of every length.
         """
@@ -186,15 +236,16 @@ class Task(nn.Module):
                 part.compile(*args, **kwargs)
 
     def log(self, name: str, value: float | Tensor) -> None:
-        """Record a training figure that is no loss, as `train/<name>`. Call it from `forward`."""
+        """Record `value`, a number that is no loss, as the metric `train/<name>`. Call it from `forward`."""
         if self._logged is not None:
             self._logged[name] = value.detach().clone() if isinstance(value, Tensor) else value  # it is read later
 
 
 def score_mode(task: type[Task], score: str) -> str:
+    """Whether the `score` of this `task` is best at its `min` or its `max`."""
     return "min" if score == "loss" or score in task.lower_is_better else task.mode
 
 
 def defines(task: type[Task], method: str) -> bool:
-    """Whether the task has its own version of an optional part."""
+    """Whether `task` overrides the optional `method`."""
     return inspect.getattr_static(task, method) is not inspect.getattr_static(Task, method)

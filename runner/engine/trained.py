@@ -1,4 +1,4 @@
-"""Use a trained model: from a run, or from a checkpoint on its own."""
+"""Open a trained model: from a run, or from a checkpoint on its own."""
 
 import logging
 import sys
@@ -28,13 +28,17 @@ SPLITS = ("train", "val", "test")
 
 @dataclass(frozen=True)
 class Trained:
+    """A task with trained weights, in eval mode, and where they came from."""
+
     resolved: ResolvedConfig
     task: Task
     path: Path
+    """The checkpoint file."""
     state: State
     settings: Settings
-    """The command's own."""
+    """The command's own settings, which were laid over the stored config."""
     run: RunDirectory | None
+    """None for a checkpoint outside any run."""
     altered: set[str]
     """The settings of the id to which the command gave other values."""
 
@@ -44,7 +48,10 @@ class Trained:
         return self.resolved.config
 
     def placed(self, local_rank: int = 0) -> Placement:
-        """Move the task to this machine's device. On the CPU, half precision is used only if the config says bf16."""
+        """Move the task to the device of `local_rank`, and return the placement.
+
+        On the CPU, half precision is used only if the config says bf16.
+        """
         config = self.resolved.config
         precision: str = config.train.precision
         if precision != "bf16" and choose_placement(config.system, "auto", processes=1).kind == "cpu":
@@ -56,7 +63,7 @@ class Trained:
         return placement
 
     def open(self, name: str, method: str) -> Split:
-        """A split, through one of the task's data set methods."""
+        """Open the split called `name` through this `method` of the task, or explain that there is none."""
         try:
             with missing_paths_explained(self.resolved.config):
                 split = open_split(self.task, name, self.resolved.config.train.seed, method)
@@ -76,7 +83,15 @@ def open_trained(
     settings: Settings | None = None,
     trust: bool = False,
 ) -> Trained:
-    """`at` is a checkpoint's step, `last`, or None for the best weights."""
+    """Load a trained task.
+
+    Args:
+        root: Where runs are looked up.
+        reference: A run's id, name or directory, or a checkpoint file.
+        at: A checkpoint's step, `last`, or None for the best weights.
+        settings: Laid over the stored config, as for other data or another threshold.
+        trust: Allow a checkpoint outside any run to import the user's task that it names.
+    """
     path = Path(reference).expanduser()
     if not (path.is_file() or path.suffix == ".pt"):
         run = queries.find(root, str(reference))
@@ -87,6 +102,9 @@ def open_trained(
 
 
 def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: bool = False) -> Trained:
+    """Build the task of the checkpoint at `path`, which `run` holds, if any. `settings` and `trust` are as for
+    `open_trained`.
+    """
     try:
         state = load_checkpoint(path)
     except DamagedError as error:
@@ -102,11 +120,7 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
             "If you trust it, add --trust (from Python, trust=True)."
         )
     resolved = resolve_config(overlay(from_stored(config, str(path), bases), settings))
-    if record and (
-        edited := changes.compare(
-            record, record.fingerprints, changes.digests(changes.task_files(resolved, set(sys.modules)))
-        )
-    ):
+    if record and (edited := changes.code_changes(record.code, changes.digests(resolved.task_files(set(sys.modules))))):
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     task = resolved.build(state["info"], needs_data=False)
     try:
@@ -128,6 +142,9 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
 
 
 def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False) -> Path:
+    """The file of `run` that `at` names: a step, `last`, or `best` or None. `for_fork` words the error for `runner
+    fork`.
+    """
     saved = run.checkpoints()
     if at in (None, "best") and run.best_file.exists():
         return run.best_file
@@ -146,13 +163,13 @@ def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False
 
 
 def run_holding(file: Path) -> RunDirectory | None:
-    """The run whose best.pt or checkpoint this is."""
+    """The run whose best.pt or checkpoint `file` is, or None."""
     file = file.resolve()
     run = RunDirectory(file.parent.parent if file.parent.name == "checkpoints" else file.parent)
     return run if run.exists() and (file == run.best_file or file in run.checkpoints().values()) else None
 
 
 def names_foreign_code(config: dict[str, dict[str, Any]]) -> list[str]:
-    """The settings that would import something other than the runner's and torch's own classes."""
+    """The keys of `config` that would import something other than the runner's and torch's own classes."""
     named = {key: str(value) for key, value in flatten(config).items() if names_code(key.lower())}
     return [key for key, value in named.items() if ":" in value and not outside_the_id(key)]

@@ -24,7 +24,14 @@ _OF_ONE_DATA_SET = ("data/classes", "data/splits", "data/format", "data/sha256")
 
 
 def finetuning(root: Path, reference: str | None, settings: Settings, has_files: bool) -> Request:
-    """`reference` is a run, a file, or None for the best finished run that is no finetune."""
+    """The request of `runner finetune`.
+
+    Args:
+        root: Where the runs are.
+        reference: A run, a file, or None for the best finished run that is no finetune.
+        settings: The command's own, to be laid over the source's config.
+        has_files: Whether the command named config files. If not, a file that holds no config gets ./config.ini.
+    """
     path, run = _locate(root, reference) if reference else (None, None)
     parent = run.read().id if run else str(path) if path else None
     # A file can be replaced under its name, so for a file only its digest says which child is meant.
@@ -77,7 +84,7 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Reso
 
 
 def superseded(stored: Settings, settings: Settings) -> list[str]:
-    """The inherited settings that belong to an optimizer, a schedule, a metric or a task that is being replaced."""
+    """The keys of `stored` that belong to an optimizer, a schedule, a metric or a task which `settings` replace."""
     dropped = []
     for section in ("optim", "schedule"):  # the old one's arguments mean something else, or nothing, to a new one
         name = f"{section}/name"

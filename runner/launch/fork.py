@@ -21,7 +21,10 @@ _THE_PARENTS_OWN = ("run/name", "run/tags", "run/note", "run/sweep", "finetune/"
 
 
 def forking(root: Path, reference: str, at: str | None, settings: Settings) -> Request:
-    """`at` is a checkpoint's step, `best`, or `last` or None for the newest."""
+    """The request of `runner fork`, from the run `reference` under `root`, with `settings` laid over its config.
+
+    `at` is a checkpoint's step, `best`, or `last` or None for the newest.
+    """
     parent = queries.find(root, reference)
     record = parent.read()
     step = _step(record, at)

@@ -19,12 +19,15 @@ from runner.errors import InputError, abridge
 
 log = logging.getLogger(__name__)
 
-RATE_JUMP = 0.01  # a smaller change, as a share of the rate, is not worth a warning
+LR_JUMP = 0.01  # a smaller change, as a share of the rate, is not worth a warning
 _NEED_STATE = ("amsgrad", "centered", "momentum")  # options whose state an optimizer makes only at its first step
 
 
 def first_step(source: dict[str, Any], parent_step: int, timeline: Timeline) -> int:
-    """The step whose batch holds the first sample that the parent had not come to."""
+    """The step of the fork's `timeline` whose batch holds the first sample that the parent had not come to.
+
+    `source` is the record's entry on the parent, whose checkpoint is of `parent_step`.
+    """
     before, samples = source["inherited"]["config"]["train"], source["samples"]
     train = timeline.train.model_copy(update={key: before[key] for key in ("batch_size", "drop_last")})
     epochs, steps = divmod(parent_step, Timeline.of(train, samples).steps_per_epoch)
@@ -32,8 +35,16 @@ def first_step(source: dict[str, Any], parent_step: int, timeline: Timeline) -> 
     return int(epoch * timeline.steps_per_epoch + position // timeline.train.batch_size)
 
 
-def take_over(state: State, source: dict[str, Any], built: TaskAndData, timeline: Timeline, step: int) -> State:
-    """Load the weights into the task, and return the rest of the fork's first checkpoint."""
+def inherit_state(state: State, source: dict[str, Any], built: TaskAndData, timeline: Timeline, step: int) -> State:
+    """Load the parent's weights into the task, and return the rest of the fork's first checkpoint.
+
+    Args:
+        state: The parent's checkpoint.
+        source: The record's entry on the parent, with its config.
+        built: The fork's task and data.
+        timeline: The fork's length.
+        step: The step at which the fork begins.
+    """
     resolved, task, config = built.resolved, built.task, built.config
     if step >= timeline.total_steps:
         longer = (
@@ -53,15 +64,17 @@ def take_over(state: State, source: dict[str, Any], built: TaskAndData, timeline
     parent = resolve_config(from_stored(config_then, "the parent", inherited["bases"]))
     optimizers = Optimizers(resolved.optimizer_classes, config, task)
     if "optimizer" in state:
-        twin = parent.build(state["info"], needs_data=False)  # an optimizer's state names no weight, only its place
-        freeze(twin, parent.config.train.freeze)
-        theirs = Optimizers(parent.optimizer_classes, parent.config, twin)
-        if fresh := _adopt(optimizers, task, theirs, twin, state):
+        parent_task = parent.build(
+            state["info"], needs_data=False
+        )  # an optimizer's state names no weight, only its place
+        freeze(parent_task, parent.config.train.freeze)
+        theirs = Optimizers(parent.optimizer_classes, parent.config, parent_task)
+        if fresh := _adopt_optimizer_state(optimizers, task, theirs, parent_task, state):
             log.warning("The optimizer starts afresh for %s: the parent's has no such state.", abridge(fresh, 3))
     old_timeline = Timeline.of(parent.config.train, source["samples"])
     before = parent.config.optim.lr * lr_factor(parent.config.schedule, old_timeline, state["step"])
     now = config.optim.lr * lr_factor(config.schedule, timeline, step)
-    if not math.isclose(before, now, rel_tol=RATE_JUMP):
+    if not math.isclose(before, now, rel_tol=LR_JUMP):
         log.warning("The learning rate jumps from %.3g to %.3g.", before, now)
 
     kept = ["callbacks", "skipped"]
@@ -71,28 +84,30 @@ def take_over(state: State, source: dict[str, Any], built: TaskAndData, timeline
     return optimizers.state_dict() | {"scaler": state.get("scaler", {})} | {k: state[k] for k in kept if k in state}
 
 
-def _adopt(own: Optimizers, task: Task, parent: Optimizers, parent_task: Task, state: State) -> list[str]:
-    """Take over each weight's state, by its name, and keep the own settings. Returns the weights that got none."""
+def _adopt_optimizer_state(
+    own: Optimizers, task: Task, parent: Optimizers, parent_task: Task, state: State
+) -> list[str]:
+    """Take over each parameter's state by its name, keeping the fork's settings. Returns those that got none."""
     settings = {id(optimizer): [dict(group) for group in optimizer.param_groups] for optimizer in parent}
     parent.load_state_dict(state)
-    names = {weight: name for one in (task, parent_task) for name, weight in one.named_parameters()}
+    names = {parameter: name for one in (task, parent_task) for name, parameter in one.named_parameters()}
     theirs = {
-        names[weight]: (optimizer, group, first, optimizer.state.get(weight))
+        names[parameter]: (optimizer, group, first, optimizer.state.get(parameter))
         for optimizer in parent
         for group, first in zip(optimizer.param_groups, settings[id(optimizer)], strict=True)
-        for weight in group["params"]
+        for parameter in group["params"]
     }
     fresh = []
     for optimizer in own:
         for group in optimizer.param_groups:
-            for weight in group["params"]:
-                old, old_group, first, kept = theirs.get(names[weight], (None, {}, {}, None))
+            for parameter in group["params"]:
+                old, old_group, first, kept = theirs.get(names[parameter], (None, {}, {}, None))
                 if type(old) is not type(optimizer) or any(group.get(k) and not first.get(k) for k in _NEED_STATE):
-                    fresh.append(names[weight])
+                    fresh.append(names[parameter])
                     continue
                 if kept:
-                    optimizer.state[weight] = kept
-                # Some optimizers keep running figures among their settings.
+                    optimizer.state[parameter] = kept
+                # Some optimizers keep running statistics among their settings.
                 group.update(
                     {k: v for k, v in old_group.items() if k not in ("params", "lr") and _moved(v, first.get(k))}
                 )

@@ -15,12 +15,13 @@ from runner.engine.code import changes, snapshot
 from runner.engine.devices import threads_within
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.job import Job
-from runner.engine.loop import Training, train_job
+from runner.engine.loop import train_job
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.launch import messages, preflight
 from runner.launch.options import Options
 from runner.launch.preflight import PreflightResult
+from runner.launch.ranks import train_on_ranks
 from runner.launch.request import Outcome, Request
 from runner.launch.torchrun import Torchrun
 from runner.store import lock, provenance
@@ -36,18 +37,21 @@ log = logging.getLogger(__name__)
 
 
 def launch(make_request: Callable[[], Request], options: Options) -> Outcome:
-    """Under torchrun every rank calls this, and only rank 0 makes the request, locks and writes."""
-    if not Group.is_waiting():
-        return _lead(make_request, options, None)
-    return Torchrun(Group.join()).take_part(lambda team: _lead(make_request, options, team))
+    """Train, resume or report as finished the run that `make_request` gives, as the flags in `options` say.
+
+    Under torchrun every rank calls this, and only rank 0 makes the request, locks and writes.
+    """
+    if not Group.is_launched():
+        return _launch_on_main(make_request, options, None)
+    return Torchrun(Group.join()).launch(lambda torchrun: _launch_on_main(make_request, options, torchrun))
 
 
-def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun | None) -> Outcome:
-    modules, processes = set(sys.modules), team.group.world_size if team else None
+def _launch_on_main(make_request: Callable[[], Request], options: Options, torchrun: Torchrun | None) -> Outcome:
+    modules, processes = set(sys.modules), torchrun.group.world_size if torchrun else None
     request = make_request()
     directory = request.directory
     lock.refuse_if_held(directory.path)
-    target = choose_target(directory.root, request.config.tracking.mlflow)
+    tracking = choose_target(directory.root, request.config.tracking.mlflow)
     stored = read_record(directory, options)
     checked = preflight.check(request, options, stored, processes, modules)
     if options.profile and checked.record.status == "finished":
@@ -55,29 +59,30 @@ def _lead(make_request: Callable[[], Request], options: Options, team: Torchrun 
     if (
         checked.record.status == "finished"
         and not checked.accepted
-        and recovery.has_its_best(directory, checked.record)
+        and recovery.best_is_intact(directory, checked.record)
     ):
-        return _already_finished(directory, checked.record, target)
-    create(directory)
+        return _already_finished(directory, checked.record, tracking)
+    create_directory(directory)
     with ExitStack() as afterwards, lock.holding(directory.path):
         afterwards.callback(database.update, directory.root)  # letting go of the lock is the directory's last change
         if (current := read_record(directory, options)) != stored:  # another launch got in between
             checked = preflight.check(request, options, current, processes, modules)
         if checked.record.status == "finished":
-            if not recovery.has_its_best(directory, checked.record):
+            if not recovery.best_is_intact(directory, checked.record):
                 recovery.recover(directory, checked.record)
             if checked.record != current:
                 directory.write(checked.record)
-            return _already_finished(directory, checked.record, target)
-        checked.record.tracking, checked.record.untracked = target.public_uri if target else None, target is None
+            return _already_finished(directory, checked.record, tracking)
+        checked.record.tracking, checked.record.untracked = tracking.public_uri if tracking else None, tracking is None
         try:
-            number = _attempt(request, options, checked, target, team)
+            number = _attempt(request, options, checked, tracking, torchrun)
         except atomic.WriteError as error:
             raise failures.explain(error) from None
     return Outcome(Run.read(directory), number)
 
 
-def create(directory: RunDirectory) -> None:
+def create_directory(directory: RunDirectory) -> None:
+    """Create the run's `directory`, or say why that cannot be done."""
     try:
         directory.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -85,10 +90,12 @@ def create(directory: RunDirectory) -> None:
 
 
 def write_config(directory: RunDirectory, record: Record) -> None:
+    """Write the config of `record` to config.yaml in `directory`."""
     atomic.write_text(directory.config_file, yaml.safe_dump(record.config, sort_keys=False, allow_unicode=True))
 
 
 def read_record(directory: RunDirectory, options: Options) -> Record | None:
+    """The record in `directory`, or None. Where `options` say --delete, a damaged one counts as none."""
     try:
         return directory.read() if directory.exists() else None
     except InputError as error:
@@ -97,27 +104,27 @@ def read_record(directory: RunDirectory, options: Options) -> Record | None:
         raise
 
 
-def _already_finished(directory: RunDirectory, record: Record, target: Target | None) -> Outcome:
+def _already_finished(directory: RunDirectory, record: Record, tracking: Target | None) -> Outcome:
     log.info("Run %s is already finished, so there is nothing to do. --delete starts it over.", record.id)
-    mirror.catch_up(directory, record, target)  # it may have been killed while MLflow caught up
+    mirror.catch_up(directory, record, tracking)  # it may have been killed while MLflow caught up
     database.update(directory.root)
     return Outcome(Run.read(directory))
 
 
 def _attempt(
-    request: Request, options: Options, checked: PreflightResult, target: Target | None, team: Torchrun | None
+    request: Request, options: Options, checked: PreflightResult, tracking: Target | None, torchrun: Torchrun | None
 ) -> int:
-    """One launch's work under the lock. Returns the number of the signal that paused it, or 0."""
+    """Do one launch's work under the lock. Returns the number of the signal that paused it, or 0."""
     directory = request.directory
     with ExitStack() as afterwards, signals.catching() as stop, threads_within(checked.placement.threads):
         if checked.starts_over:
             checked.record.retired = directory.delete()
         with logs.also_to(directory.log_file, checked.logged):
             job = _begin(request, options, checked)
-            afterwards.enter_context(mirror.following(directory, target))
+            afterwards.enter_context(mirror.following(directory, tracking))
             try:
                 messages.start(directory, checked)
-                number = _train(job, checked, team, stop)
+                number = _train(job, checked, torchrun, stop)
             except BaseException as error:
                 _record_failure(directory, error)
                 raise
@@ -129,10 +136,11 @@ def _attempt(
 
 
 def _begin(request: Request, options: Options, checked: PreflightResult) -> Job:
+    """Recover the run, record this attempt, and return the job for the ranks."""
     directory, record, config = request.directory, checked.record, request.config
     checkpoint = recovery.recover(directory, record)
     failures.forget(directory.path)
-    origin = snapshot.origin(changes.project_folder(request.resolved))
+    origin = snapshot.origin(changes.project_folder(request.resolved.task_class))
     attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, checked.code)
     attempt["hardware"] |= {"device": checked.placement.kind, "gpus": checked.placement.gpus()}
     step = max(record.step, record.first_step)
@@ -163,23 +171,12 @@ def _begin(request: Request, options: Options, checked: PreflightResult) -> Job:
     )
 
 
-def _train(job: Job, checked: PreflightResult, team: Torchrun | None, stop: signals.StopRequest) -> int:
-    if team:
-        return team.train(job, checked.built, stop)
+def _train(job: Job, checked: PreflightResult, torchrun: Torchrun | None, stop: signals.StopRequest) -> int:
+    if torchrun:
+        return torchrun.train(job, checked.built, stop)
     if job.placement.processes == 1:
         return train_job(job, SINGLE_PROCESS, stop, checked.built)
-    from runner.engine.distributed.spawn import (
-        RankDiedError,
-        run_on_ranks,  # the elastic launcher is slow to import
-    )
-
-    try:
-        return run_on_ranks(Training(job), job.placement, stop)
-    except RankDiedError:
-        # A rank may be signalled before it can install its handlers, or die when all is saved.
-        if stop.number or job.directory.read().status != "running":
-            return stop.number
-        raise
+    return train_on_ranks(job, stop)
 
 
 def _record_failure(directory: RunDirectory, error: BaseException) -> None:

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def start(directory: RunDirectory, checked: PreflightResult) -> None:
+    """Say which run in `directory` starts or resumes, and from `checked`, what it is made of."""
     record, built, placement = checked.record, checked.built, checked.placement
     if record.step and checked.inherited is None:
         log.info(
@@ -67,6 +68,7 @@ def start(directory: RunDirectory, checked: PreflightResult) -> None:
 
 
 def end(record: Record) -> None:
+    """Say whether the run of `record` is finished or paused."""
     if record.status == "finished":
         log.info("Run %s finished at step %d.", record.id, record.step)
     else:
@@ -79,7 +81,7 @@ def end(record: Record) -> None:
 
 
 def _neighbour(directory: RunDirectory, record: Record) -> None:
-    """So that an edited config never looks like lost work."""
+    """Name the most similar run, so that an edited config never looks like lost work."""
     others = queries.identities(directory.root, record.config["task"]["name"])
     others.pop(record.id, None)
     if others:

@@ -8,6 +8,8 @@ from runner.logs import Logging
 
 @dataclass(frozen=True)
 class Options:
+    """The flags that say how a run is launched. None of them enters its id. SLURM jobs pickle it, fields included."""
+
     delete: bool = False
     accept_changes: bool = False
     until: Interval | None = None

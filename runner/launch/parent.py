@@ -1,4 +1,4 @@
-"""The first state of a run that starts from another's: a finetune or a fork."""
+"""The first state of a run that starts from another's weights: a finetune or a fork."""
 
 import logging
 from pathlib import Path
@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def note_parent(request: Request, record: Record, stored: Record | None, is_fresh: bool) -> None:
+    """Put the source of `request` into `record`, or else keep that of the `stored` record.
+
+    A recorded source is replaced only while the run `is_fresh`, with no weights of its own.
+    """
     if (source := request.source) and (is_fresh or not record.source):
         record.parent = source.parent
         record.source = {"path": str(source.file.path), "inherited": source.inherited, "chosen": source.chosen}
@@ -26,7 +30,10 @@ def note_parent(request: Request, record: Record, stored: Record | None, is_fres
 
 
 def open_source(request: Request, stored: Record | None) -> WeightsFile | None:
-    """The file that a run with no weights of its own starts from, if it starts from one."""
+    """Open the file that a run with no weights of its own starts from, or return None if it starts from scratch.
+
+    The file is that of `request` or, on a resume, the one that the `stored` record names.
+    """
     config = request.config
     digest, command = (
         (config.fork.source, "fork") if config.fork.source else (config.finetune.source, "finetune --from")
@@ -46,7 +53,15 @@ def open_source(request: Request, stored: Record | None) -> WeightsFile | None:
 def start_from(
     file: WeightsFile, record: Record, built: TaskAndData, timeline: Timeline, info: dict[str, Any]
 ) -> State:
-    """Load the source's weights into the task. Returns what else the run's first checkpoint holds."""
+    """Load the source's weights into the task. Returns what else the run's first checkpoint holds.
+
+    Args:
+        file: The source.
+        record: The new run's, which is told which weights were loaded.
+        built: Its task and data.
+        timeline: Its length.
+        info: What its task's `describe` returned.
+    """
     assert record.source
     if record.is_fork:
         assert file.own
@@ -55,7 +70,7 @@ def start_from(
             log.warning(
                 "The code in %s is not the parent's. --code-of %s would import that.", abridge(edited), record.parent
             )
-        return fork_state.take_over(file.own, record.source, built, timeline, record.first_step)
+        return fork_state.inherit_state(file.own, record.source, built, timeline, record.first_step)
     record.source = record.source | transfer(file, built.task, built.config.finetune)
     before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")
     if isinstance(before, list) and isinstance(now, list) and before != now and not record.source["ignored"]:

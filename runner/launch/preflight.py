@@ -15,16 +15,17 @@ from runner.engine.checkpoint.checkpointer import require_metric
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint
 from runner.engine.code import changes, snapshot
 from runner.engine.devices import Placement, choose_placement, to_device
-from runner.engine.distributed.group import SINGLE_PROCESS, Group
+from runner.engine.distributed.group import SINGLE_PROCESS
 from runner.engine.evaluation import Evaluator
 from runner.engine.job import TaskAndData
+from runner.engine.loading.fingerprints import data_changes, fingerprint
 from runner.engine.loading.loader import Fetcher
 from runner.engine.loading.sampler import training_indices
 from runner.engine.losses import as_terms, check_names
 from runner.engine.monitoring.statistics import watched_parameters
 from runner.engine.optim.freezing import freeze
 from runner.engine.optim.optimizers import Optimizers
-from runner.engine.resolve import missing_paths_explained
+from runner.engine.resolve import ResolvedConfig, missing_paths_explained
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.launch import fork_state
@@ -41,23 +42,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PreflightResult:
-    """A run that is fit to start, resume or be called finished."""
+    """A run that passed the checks, and is fit to start, to resume or to be called finished."""
 
     built: TaskAndData
     info: dict[str, Any]
+    """What the task's `describe` returned."""
     placement: Placement
     record: Record
-    """As it should be written. For a run that exists, the stored one brought up to date."""
+    """The record as it should be written. For a run that exists, it is the stored one brought up to date."""
     accepted: list[str]
     """Changes of data or code that the user let through."""
     inherited: State | None
-    """Where the task holds a source's weights, which no checkpoint has yet: the rest of the first checkpoint."""
+    """For a new finetune or fork, what its first checkpoint holds besides the task's weights. Otherwise None."""
     starts_over: bool
-    """What the directory holds is to be deleted first."""
+    """Whether what the directory holds is to be deleted first."""
     logged: list[logging.LogRecord]
-    """What the task said about its data."""
+    """What was logged during the checks, to be copied into train.log."""
     code: list[CodeFile]
-    """Of a user's task."""
+    """The files of a user's task."""
 
 
 def check(
@@ -68,43 +70,43 @@ def check(
     modules: set[str],
     elsewhere: bool = False,
 ) -> PreflightResult:
-    """`processes` is the size of a group that exists already; `modules` names those loaded before the task's.
+    """Build the task, and raise `InputError` for whatever would stop the run. Nothing is written.
 
-    A run that is to train `elsewhere` is checked on the CPU.
+    Args:
+        request: The config, its run directory, and the source of a finetune or a fork.
+        options: The launch's flags.
+        stored: The run's record, if it has one.
+        processes: The size of a group of ranks that exists already, as under torchrun.
+        modules: The names of the modules that were loaded before the task's.
+        elsewhere: The run is to train on another machine, so it is checked on the CPU.
     """
     resolved, directory, config = request.resolved, request.directory, request.config
     keeps = not (options.delete or directory.half_deleted)
     old = stored if keeps else None
     has_weights = keeps and bool(directory.checkpoints() or (old and old.checkpoint))
-    finished = old is not None and old.status == "finished"
-    precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
-    placement = Placement("cpu", 1, 0, "fp32") if elsewhere else choose_placement(config.system, precision, processes)
-    if placement.processes > 1 and not processes and resolved.task_class.__module__ == "__main__":
-        raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
+    placement = Placement("cpu", 1, 0, "fp32") if elsewhere else _placement(resolved, old, has_weights, processes)
 
     source = None if has_weights else open_source(request, stored)
     with missing_paths_explained(config), logs.remembered() as lines:
         forked = source.own if source and config.fork.source else None
         info = _stored_info(directory) if has_weights else forked["info"] if forked else resolved.describe()
         built = TaskAndData.of(resolved, info)
-        data = changes.fingerprints(built)
-    files = changes.task_files(resolved, modules)
+        data = {split.name: fingerprint(built.task, split, config) for split in (built.train, built.val) if split}
+    files = resolved.task_files(modules)
     snapshot.require_recorded(files[:1])
     code = changes.digests(files)
-    changed = changes.compare(old, data, code) if old and old.fingerprints else []
+    changed = (
+        data_changes(old.fingerprints, data) + changes.code_changes(old.code, code) if old and old.fingerprints else []
+    )
     if changed and not has_weights and not any(read_metrics(directory.metrics_file)):
         keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
-    if changed and not options.accept_changes:
-        raise InputError(
-            f"Since run {config.id} began, {' and '.join(changed)}. Add --accept-changes to go on with the run all the "
-            "same, -m task/version=NEW to start another, or --delete to start it over."
-        )
+    _require_accepted(changed, config, options)
 
     record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.identity)
     record.fingerprints, record.code = data, (record.code if has_weights else {}) | code
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
-    if finished:
+    if record.status == "finished":
         return PreflightResult(built, info, placement, record, changed, None, False, lines, files)
 
     take_settings(record, config)
@@ -112,13 +114,11 @@ def check(
         record.precision = placement.precision
     timeline = Timeline.of(config.train, built.train.size)
     record.total_steps = timeline.total_steps
-    _check_points(config, timeline)
-    freeze(built.task, config.train.freeze)
-    watched_parameters(config, built.task)
-    resolved.build_callbacks()
+    _check_schedules(config, timeline)
+    _check_patterns_and_callbacks(built)
     if not has_weights:
-        Optimizers(resolved.optimizer_classes, config, built.task)
-        _rehearse(built, info, placement)
+        Optimizers(resolved.optimizer_classes, config, built.task)  # only to see that they can be built
+        _dry_run(built, info, placement)
     note_parent(request, record, stored, is_fresh=not has_weights)
     if config.fork.step is not None and record.source and not (has_weights and record.first_step):
         record.first_step = fork_state.first_step(record.source, config.fork.step, timeline)
@@ -130,12 +130,40 @@ def check(
 
 
 def take_settings(record: Record, config: Config) -> None:
-    """Those outside the id may differ from the last launch's. A label outlasts the flag that gave it."""
+    """Put `config` into `record`, since settings outside the id may differ from the last launch's.
+
+    A name, tag or note stays although the flag that gave it is not repeated.
+    """
     labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
     record.config, record.bases = config.values | {"run": config.values["run"] | labels}, config.bases
 
 
-def _check_points(config: Config, timeline: Timeline) -> None:
+def _placement(resolved: ResolvedConfig, old: Record | None, has_weights: bool, processes: int | None) -> Placement:
+    """A run that has weights keeps the precision that it began with. A finished one needs no particular device."""
+    config, finished = resolved.config, old is not None and old.status == "finished"
+    precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
+    placement = choose_placement(config.system, precision, processes)
+    if placement.processes > 1 and not processes and resolved.task_class.__module__ == "__main__":
+        raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
+    return placement
+
+
+def _require_accepted(changed: list[str], config: Config, options: Options) -> None:
+    if changed and not options.accept_changes:
+        raise InputError(
+            f"Since run {config.id} began, {' and '.join(changed)}. Add --accept-changes to go on with the run all the "
+            "same, -m task/version=NEW to start another, or --delete to start it over."
+        )
+
+
+def _check_patterns_and_callbacks(built: TaskAndData) -> None:
+    """Each of these raises for a pattern that matches nothing, or a callback that cannot be built."""
+    freeze(built.task, built.config.train.freeze)
+    watched_parameters(built.config.log, built.task)
+    built.resolved.build_callbacks()
+
+
+def _check_schedules(config: Config, timeline: Timeline) -> None:
     lengths = timeline.steps_per_epoch, timeline.total_steps
     if config.train.swa and config.train.swa.in_steps(*lengths) > timeline.total_steps:
         raise InputError(f"train/swa = {config.train.swa} is after the run's end, at step {timeline.total_steps}.")
@@ -151,8 +179,8 @@ def _stored_info(directory: RunDirectory) -> dict[str, Any]:
     raise InputError(f"None of the checkpoints of {directory.path} opens. Restore one, or start over with --delete.")
 
 
-def _rehearse(built: TaskAndData, info: dict[str, Any], placement: Placement) -> None:
-    """Only running a task shows its loss terms and scores, so a spare copy is run if the config names any."""
+def _dry_run(built: TaskAndData, info: dict[str, Any], placement: Placement) -> None:
+    """Try a spare copy of the task if the config names loss terms or a score: only running it shows them."""
     resolved, config = built.resolved, built.config
     check_terms = config.loss and not resolved.task_class.loss_weights
     check_metric = config.eval.metric not in (resolved.task_class.metric, "loss")
@@ -162,8 +190,8 @@ def _rehearse(built: TaskAndData, info: dict[str, Any], placement: Placement) ->
     task = resolved.build(info).to(device)
     if check_terms:
         timeline = Timeline.of(config.train, built.train.size)
-        order = next(training_indices(timeline, 0, Group(world_size=placement.processes), task))
-        micro_batch = Fetcher(built.train, task.collate, config.train.seed).fetch(order)[0]
+        first = next(training_indices(timeline, 0, task, world_size=placement.processes))
+        micro_batch = Fetcher(built.train, task.collate, config.train.seed).fetch(first)[0]
         with placement.autocast():
             check_names(config.loss, as_terms(task(to_device(micro_batch.batch, device))))
     if check_metric and built.val:

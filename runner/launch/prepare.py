@@ -4,7 +4,7 @@ import dataclasses
 import sys
 
 from runner.launch import preflight
-from runner.launch.launcher import create, read_record, write_config
+from runner.launch.launcher import create_directory, read_record, write_config
 from runner.launch.options import Options
 from runner.launch.parent import note_parent
 from runner.launch.request import Request
@@ -13,7 +13,10 @@ from runner.store.record import Record
 
 
 def check(request: Request, options: Options, modules: set[str] | None = None) -> Record:
-    """The record as it should be written. Nothing is touched. With `slurm/check` off, the data is not read."""
+    """Check `request` under `options` for another machine, and return its record as it should be written.
+
+    Nothing is touched. `modules` names those loaded before the task's. With `slurm/check` off, the data is not read.
+    """
     config, stored = request.config, read_record(request.directory, options)
     if config.slurm.check:
         return preflight.check(request, options, stored, None, modules or set(sys.modules), elsewhere=True).record
@@ -26,9 +29,12 @@ def check(request: Request, options: Options, modules: set[str] | None = None) -
 
 
 def prepare(request: Request, options: Options, record: Record) -> Record:
-    """Write the checked record, paused, so that `resume` is all that a job has to do, however often it is requeued."""
+    """Write the checked `record` of `request` as paused, after deleting the old run if `options` say so.
+
+    A job then only has to resume it, however often it is requeued.
+    """
     directory = request.directory
-    create(directory)
+    create_directory(directory)
     with lock.holding(directory.path):
         stored = read_record(directory, options)
         if stored and not options.delete and stored.updated != record.updated:  # as when trained since the check

@@ -25,13 +25,15 @@ class Source:
     inherited: dict[str, Any]
     """The `config` and `bases` that the command's own settings were laid over."""
     chosen: bool
-    """As the best run, or the newest checkpoint, because the command named none."""
+    """Whether the runner chose it, as the best run or the newest checkpoint, because the command named none."""
     details: dict[str, Any] = field(default_factory=dict)
-    """More for the record."""
+    """Further entries for the record's `source`."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A config to train, with its run directory and, for a new finetune or fork, its source."""
+
     resolved: ResolvedConfig
     directory: RunDirectory
     source: Source | None = None
@@ -44,20 +46,23 @@ class Request:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a launch ended."""
+
     run: Run
     signal: int = 0
-    """The number of the signal that paused it."""
+    """The number of the signal that paused it, or 0."""
     is_main: bool = True
     """False on the other ranks of a torchrun group, which leave the reporting to rank 0."""
 
 
 def training(root: Path, settings: Settings) -> Request:
+    """The request of `runner train`: the run that `settings` describe, under `root`."""
     resolved = resolve_config(settings)
     return Request(resolved, RunDirectory(root / resolved.config.id))
 
 
 def resumption(directory: RunDirectory, modifications: Settings) -> Request:
-    """The run again, from its stored config."""
+    """The request of `runner resume`: the run in `directory`, with `modifications` that must leave its id as it is."""
     record = directory.read()
     stored = from_stored(record.config, str(directory.config_file), record.bases)
     if record.tracking and record.config["tracking"]["mlflow"] is not None:

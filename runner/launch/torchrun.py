@@ -13,17 +13,22 @@ from runner.system import failures, signals
 
 
 class Torchrun:
-    """Rank 0 sends the others a job, if there is one to do, and then the outcome; or else its refusal."""
+    """One rank's part in a launch by torchrun's `group`.
+
+    Rank 0 sends the others a job, if there is one to do, and then the outcome. If it refuses the launch, it sends the
+    error.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self._job_sent = False
 
-    def take_part(self, lead: Callable[["Torchrun"], Outcome]) -> Outcome:
+    def launch(self, on_main: Callable[["Torchrun"], Outcome]) -> Outcome:
+        """Call `on_main` on rank 0, and follow what it sends on the others. Every rank returns the outcome."""
         if not self.group.is_main:
             return self._follow()
         try:
-            outcome = lead(self)
+            outcome = on_main(self)
         except RunnerError as error:
             if not self._job_sent:
                 self.group.broadcast(error)
@@ -31,7 +36,9 @@ class Torchrun:
         return self.group.broadcast(outcome)
 
     def train(self, job: Job, built: TaskAndData, stop: signals.StopRequest) -> int:
-        """Rank 0's part in the training."""
+        """On rank 0, send `job` to the others and train the `built` task with them. Returns the signal that `stop`
+        caught, or 0.
+        """
         self._job_sent = True
         try:
             return train_job(self.group.broadcast(job), self.group, stop, built)

@@ -92,7 +92,9 @@ def _check(request: Request, options: Options) -> Record:
 def _submit(submitit: ModuleType, request: Request, options: Options, after: QueuedJob | None) -> QueuedJob:
     directory, resolved, wanted = request.directory, request.resolved, request.config.slurm
     code = directory.slurm / "submission.json"
-    snapshot.Snapshot.of(snapshot.origin(changes.project_folder(resolved)), changes.project_files(resolved)).write(code)
+    snapshot.Snapshot.of(snapshot.origin(changes.project_folder(resolved.task_class)), resolved.project_files()).write(
+        code
+    )
 
     executor = submitit.SlurmExecutor(directory.slurm, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(**_parameters(request, after))

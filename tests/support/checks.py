@@ -39,6 +39,16 @@ def traced(path):
     return [steps[step] for step in sorted(steps)]
 
 
+def only_run(project):
+    (run,) = project.json("ls")
+    return run
+
+
+def calls(run, file="tally"):
+    """What the toy callback noted."""
+    return json.loads(Path(run["dir"], file).read_text())
+
+
 def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in Path(folder).rglob("*") if path.is_file()}
 

@@ -19,12 +19,6 @@ from torch import nn
 
 import runner
 
-if "TOY_STRIDE" in os.environ:  # ranks on the CPU take steps as they do on a GPU
-    from runner.engine import devices, strides
-
-    if "RANK" in os.environ:
-        devices.Placement.runs_ahead, strides.MOST_STEPS = True, int(os.environ["TOY_STRIDE"])
-
 
 def fault(place, step):
     """Returns the action if it is one that the caller carries out."""
@@ -60,6 +54,9 @@ class Points(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         fault("sample", index)
+        if loads := os.environ.get("TOY_LOADS"):
+            with Path(loads).open("a") as file:
+                print(index, file=file)
         if seconds := os.environ.get("TOY_SAMPLE_SECONDS"):
             time.sleep(float(seconds))
         x = self.x[index]
@@ -89,7 +86,8 @@ class Toy(runner.Task):
 
     def dataset(self, split):
         count = (self.data.train if split == "train" else self.data.val) + int(os.environ.get(f"TOY_MORE_{split}", 0))
-        return Points(split, count, self.data.noise) if count else None
+        mark = runner.deterministic if "TOY_MARKED" in os.environ else lambda dataset: dataset
+        return mark(Points(split, count, self.data.noise)) if count else None
 
     def forward(self, batch):
         x, y, index = batch

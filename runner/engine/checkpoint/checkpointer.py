@@ -1,6 +1,6 @@
-"""Everything that training writes to the run directory, in an order that a kill at any point leaves recoverable.
+"""Save checkpoints and best.pt, in an order that a kill at any point leaves recoverable.
 
-A checkpoint is the commit: it holds the evaluation of its step, and best.pt, the journal and run.json follow from it.
+A checkpoint is the commit: it holds the evaluation of its step. best.pt, the metrics log and run.json follow from it.
 """
 
 import logging
@@ -13,8 +13,7 @@ from runner.config.merged import Config
 from runner.config.values import digest
 from runner.engine.checkpoint.format import State, live_state, non_finite, save_best, save_checkpoint, weights_state
 from runner.engine.checkpoint.writer import BackgroundWriter
-from runner.engine.evaluation import Scores
-from runner.engine.task import Task, score_mode
+from runner.engine.task import Scores, Task, score_mode
 from runner.errors import InputError, RunFailedError, abridge, suggest
 from runner.store.directory import RunDirectory
 from runner.store.metrics import MetricsLog
@@ -27,73 +26,89 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Rank 0 has the only one."""
+    """Writes a run's checkpoints, and keeps its best weights and its record up to date. Only rank 0 has one.
+
+    Args:
+        directory: The run.
+        record: Its run.json, which is updated in place.
+        config: Says which score is best, and how many checkpoints are kept.
+        info: What the task's `describe` returned.
+        task: Whose weights are saved.
+        offset: The length of the metrics log at the checkpoint that training goes on from.
+    """
 
     def __init__(
         self, directory: RunDirectory, record: Record, config: Config, info: dict[str, Any], task: Task, offset: int
     ) -> None:
         self.directory, self.record, self.config, self.info, self.task = directory, record, config, info, task
-        self.journal = MetricsLog(directory.metrics_file, offset)
+        self.metrics_log = MetricsLog(directory.metrics_file, offset)
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
         self.writer = BackgroundWriter()
         self.best = record.best
-        """The record's own follows once it is on the disk."""
+        """The best evaluation so far. The record gets it once its weights are on the disk."""
 
-    def reserve(self, training: Mapping[str, Any]) -> None:
+    def reserve_memory(self, training: Mapping[str, Any]) -> None:
+        """Allocate the copy of the weights and of the `training` state now, so that the first save need not."""
         self.writer.reserve({"model": self.task.state_dict()} | dict(training))
 
-    def checkpoint(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
-        """Returns as soon as the state is copied, if it is large."""
+    def save(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
+        """Save the weights after `step` steps, with the `training` state and the `scores` of that step, if it has any.
+
+        For a large checkpoint it returns as soon as the state is copied, and the rest happens in the background.
+        """
         self.writer.wait()
         best = self.best
         # A step is evaluated a second time only after falling back from a damaged checkpoint; the first score stands.
-        if scores is not None and (best is None or not self.journal.has(f"val/{best.metric}", step)):
-            candidate = self.candidate(step, scores)
+        if scores is not None and (best is None or not self.metrics_log.has(f"val/{best.metric}", step)):
+            candidate = self._candidate(step, scores)
             best = candidate if candidate and candidate.beats(best) else best
         self.best = best
-        extras = {"journal": self.journal.length(), "scores": scores, "best": best and vars(best)}
+        extras = {"journal": self.metrics_log.length(), "scores": scores, "best": best and vars(best)}
         state = live_state(self.record, self.info, self.task, step) | dict(training) | extras
         self.writer.write(state, lambda snapshot: self._commit(snapshot, best))
 
     def close(self) -> None:
-        with closing(self.journal):
+        """Wait for the last write, and close the metrics log."""
+        with closing(self.metrics_log):
             self.writer.close()
 
     def _commit(self, state: State, best: Best | None) -> None:
         step, scores = state["step"], state["scores"]
-        if spoilt := non_finite(state["model"]) - self._never_finite:
+        if diverged := non_finite(state["model"]) - self._never_finite:
             raise RunFailedError(
-                f"By step {step} these weights are not finite, so they were not saved: {abridge(sorted(spoilt))}. "
+                f"By step {step} these weights are not finite, so they were not saved: {abridge(sorted(diverged))}. "
                 "Lower optim/lr, or set train/clip."
             )
         path = self.directory.checkpoint_file(step)
-        self.journal.sync()
+        self.metrics_log.sync()
         save_checkpoint(path, state)
         if best and best is not self.record.best:
             save_best(self.directory.best_file, state, best)
         if scores is not None:
-            self.scores(step, scores, best)
+            self.log_scores(step, scores, best)
         self.record.step, self.record.checkpoint, self.record.best = step, path.name, best
         self.directory.write(self.record)
         for old in list(self.directory.checkpoints().values())[: -self.config.save.keep]:
             old.unlink(missing_ok=True)
 
-    def scores(self, step: int, scores: Scores, best: Best | None) -> None:
-        self.journal.append(step, evaluation_metrics(scores, best))
+    def log_scores(self, step: int, scores: Scores, best: Best | None) -> None:
+        """Put the `scores` of `step` and the `best` so far in the metrics log, and print them."""
+        self.metrics_log.append(step, evaluation_metrics(scores, best))
         shown = "  ".join(f"{name} {value:.4g}" for name, value in list(scores.items())[:8])
         log.info("step %d  val: %s%s", step, shown, "  (new best)" if best and best.step == step else "")
 
     def rescore(self, step: int, scores: Scores) -> None:
-        """Give best.pt, whose weights the task holds, its scores on validation data that has changed."""
-        self.best = self.record.best = self.candidate(step, scores)
+        """Give best.pt, of `step`, its `scores` on validation data that has changed. The task must hold its weights."""
+        self.best = self.record.best = self._candidate(step, scores)
         if self.record.best:
-            save_best(self.directory.best_file, self.weights(step), self.record.best)
+            save_best(self.directory.best_file, self._weights(step), self.record.best)
         self.directory.write(self.record)
 
-    def weights(self, step: int) -> State:
+    def _weights(self, step: int) -> State:
         return weights_state(self.record, self.info, self.task, step)
 
-    def candidate(self, step: int, scores: Scores) -> Best | None:
+    def _candidate(self, step: int, scores: Scores) -> Best | None:
+        """These scores as a best, or None if the deciding one is not finite."""
         metric = self.config.eval.metric
         require_metric(metric, scores)
         finite = {name: value for name, value in scores.items() if math.isfinite(value)}
@@ -108,16 +123,18 @@ class Checkpointer:
 
 
 def validation_key(record: Record) -> str:
-    """Equal for runs that are scored on the same samples."""
+    """A digest of the samples on which the run of `record` is validated. Only runs with equal keys are compared."""
     val, limit = record.fingerprints["val"], record.config["eval"]["limit"]
     return digest([val["digest"], min(limit or val["samples"], val["samples"])])[:12]
 
 
 def require_metric(metric: str, scores: Scores) -> None:
+    """Refuse an `eval/metric` whose value, `metric`, is not among the task's `scores`."""
     if metric not in scores:
         raise InputError(f"eval/metric = {metric} is not among the task's scores. {suggest(metric, {*scores, 'loss'})}")
 
 
 def evaluation_metrics(scores: Scores, best: Best | None) -> dict[str, float]:
+    """The `scores` of an evaluation and the `best` so far, under their names in the metrics log."""
     metrics = {f"val/{name}": value for name, value in scores.items()}
     return metrics | ({f"best/{best.metric}": best.value} if best else {})

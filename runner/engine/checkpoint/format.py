@@ -14,6 +14,7 @@ from runner.store.record import FORMAT, Best, Record, check_format
 from runner.system import atomic
 
 State = dict[str, Any]
+"""What a checkpoint holds, by key."""
 
 
 class DamagedError(InputError):
@@ -21,8 +22,9 @@ class DamagedError(InputError):
 
 
 def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    """Write `state` and the format number to `path`, atomically."""
     with atomic.replacing(path) as file:
-        watched = _Watched(file)
+        watched = _ErrorKeepingFile(file)
         try:
             torch.save({"format": FORMAT, **state}, watched)  # type: ignore[arg-type]
         except RuntimeError as error:
@@ -30,7 +32,11 @@ def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
 
 
 def load_checkpoint(path: Path, verify: bool = True) -> State:
-    """torch.load would not notice a changed byte inside a tensor, so the archive's checksums are tested first."""
+    """Read the checkpoint at `path` on to the CPU, or raise `DamagedError`.
+
+    torch.load would not notice a changed byte inside a tensor, so with `verify` the archive's checksums are tested
+    first.
+    """
     try:
         if verify:
             with zipfile.ZipFile(path) as archive:
@@ -48,13 +54,17 @@ def load_checkpoint(path: Path, verify: bool = True) -> State:
 
 
 def live_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
-    """Enough to rebuild the task and predict, with no data set and no run directory. The tensors are the task's own."""
+    """The entries that are enough to rebuild `task` after `step` steps, with no data set and no run directory.
+
+    `record` gives the config, and `info` is what the task's `describe` returned. The tensors are the task's own, not
+    copies.
+    """
     described = {"id": record.id, "config": record.config, "bases": record.bases, "info": info}
     return {"model": task.state_dict(), "step": step, "progress": vars(task.progress), **described}
 
 
 def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int) -> State:
-    """The same on the CPU, so that it opens anywhere."""
+    """The `live_state` of `record`, `info`, `task` and `step`, on the CPU so that it opens anywhere."""
     state = live_state(record, info, task, step)
     for name, value in state["model"].items():  # the dict is kept, for the layers' version numbers that it carries
         if isinstance(value, torch.Tensor):
@@ -63,14 +73,14 @@ def weights_state(record: Record, info: Mapping[str, Any], task: Task, step: int
 
 
 def scored_weights(state: State) -> dict[str, Any]:
-    """The average of the weights, in a run that keeps one."""
+    """The weights of the checkpoint `state` that evaluations use: the averaged ones, in a run that keeps an average."""
     model: dict[str, Any] = copy.copy(state["model"])
     model.update(state.get("averaged", {}))
     return model
 
 
 def save_best(path: Path, state: State, best: Best) -> None:
-    """best.pt: the weights of a checkpoint without its optimizer, and their scores."""
+    """Write best.pt to `path`: the scored weights of the checkpoint `state`, the scores in `best`, and no optimizer."""
     kept = {key: state[key] for key in ("step", "progress", "id", "config", "bases", "info")}
     classes = {"classes": state["info"]["classes"]} if "classes" in state["info"] else {}
     save_checkpoint(
@@ -78,7 +88,7 @@ def save_best(path: Path, state: State, best: Best) -> None:
     )
 
 
-class _Watched:
+class _ErrorKeepingFile:
     """torch turns a failed write into an error about file positions; this keeps the real one, such as a full disk."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -95,6 +105,7 @@ class _Watched:
 
 
 def non_finite(model: Mapping[str, Any]) -> set[str]:
+    """The names of the tensors in the state dict `model` that hold a NaN or an infinity."""
     tensors = {name: value for name, value in model.items() if isinstance(value, torch.Tensor) and not value.is_sparse}
     # A sum is far quicker, and is finite only if every term is.
     suspects = [name for name, tensor in tensors.items() if tensor.is_floating_point() and not tensor.sum().isfinite()]

@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def recover(directory: RunDirectory, record: Record) -> Path | None:
-    """Bring best.pt, the journal and the record in line with the newest whole checkpoint, and return its path."""
+    """Return the newest whole checkpoint in `directory`, and bring best.pt, the metrics log and `record` in line with
+    it.
+    """
     path, state = _newest_whole(directory, record)
     if path is None:
         return None
@@ -28,12 +30,13 @@ def recover(directory: RunDirectory, record: Record) -> Path | None:
     record.step, record.checkpoint = state["step"], path.name
     record.best = _recover_best(directory, state)
     if state.get("scores") is not None:
-        with closing(MetricsLog(directory.metrics_file, state["journal"])) as journal:
-            journal.append(state["step"], evaluation_metrics(state["scores"], _best_of(state)))
+        with closing(MetricsLog(directory.metrics_file, state["journal"])) as metrics_log:
+            metrics_log.append(state["step"], evaluation_metrics(state["scores"], _best_of(state)))
     return path
 
 
-def has_its_best(directory: RunDirectory, record: Record) -> bool:
+def best_is_intact(directory: RunDirectory, record: Record) -> bool:
+    """Whether the best.pt in `directory` opens, or `record` says that there is none yet."""
     try:
         return record.best is None or bool(load_checkpoint(directory.best_file))
     except DamagedError:

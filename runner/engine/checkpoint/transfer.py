@@ -1,4 +1,4 @@
-"""Read weights from a file of anyone's making, and carry them into a task."""
+"""Read weights from a file of anyone's making, and load those that fit into a task."""
 
 import argparse
 import difflib
@@ -25,6 +25,8 @@ _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)")
 
 @dataclass(frozen=True)
 class WeightsFile:
+    """The tensors of a checkpoint, a bare state dict or a safetensors file."""
+
     path: Path
     tensors: dict[str, Tensor]
     own: State | None
@@ -32,6 +34,7 @@ class WeightsFile:
 
     @classmethod
     def read(cls, path: Path) -> "WeightsFile":
+        """Read the file at `path` without running any code that it holds."""
         content = _unpack(path)
         is_own = isinstance(content, dict) and {"format", "id", "model", "config", "info"} <= content.keys()
         own = load_checkpoint(path) if is_own else None
@@ -53,7 +56,7 @@ class WeightsFile:
         )
 
     def digest(self) -> str:
-        """Of the weights alone, so that it does not depend on the file's name, format or other contents."""
+        """The SHA-256 of the weights alone, so that it does not depend on the file's name, format or other contents."""
         hasher = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
@@ -62,7 +65,10 @@ class WeightsFile:
 
 
 def transfer(source: WeightsFile, task: nn.Module, settings: FinetuneSection) -> dict[str, list[str]]:
-    """Load what fits and is not ignored. Returns the names that were loaded, ignored, missing and unused."""
+    """Load the weights of `source` into `task`, renamed and ignored as the `[finetune]` `settings` say.
+
+    Returns the names that were `loaded`, `ignored`, `missing` from the source, and `unused` by the task.
+    """
     wanted = {name: value for name, value in task.state_dict().items() if isinstance(value, Tensor)}
     offered = _renamed({_unwrapped(name, wanted): tensor for name, tensor in source.tensors.items()}, settings.rename)
     ignore = settings.ignore
@@ -91,8 +97,8 @@ def transfer(source: WeightsFile, task: nn.Module, settings: FinetuneSection) ->
             f"Nothing in {source.path} loads, because no name matches the task's. It has {', '.join(pairs)}. "
             + _renaming_for(offered, wanted)
         )
-    if spoilt := sorted(non_finite({name: offered[name] for name in loaded}) - non_finite(wanted)):
-        raise InputError(f"In {source.path}, {abridge(spoilt)} is not finite. Choose another source, or --ignore it.")
+    if diverged := sorted(non_finite({name: offered[name] for name in loaded}) - non_finite(wanted)):
+        raise InputError(f"In {source.path}, {abridge(diverged)} is not finite. Choose another source, or --ignore it.")
     task.load_state_dict({name: offered[name] for name in loaded}, strict=False)
     return {
         "loaded": loaded,

@@ -17,7 +17,9 @@ Pairs = dict[tuple[Any, ...], tuple[Tensor, Tensor]]
 
 
 class BackgroundWriter:
-    """One write at a time, so that files appear in the order in which a kill can be recovered from."""
+    """Writes large checkpoints on a thread. It does one at a time, so that files appear in an order that survives a
+    kill.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -25,18 +27,20 @@ class BackgroundWriter:
         self._copies: dict[tuple[Any, ...], Tensor] = {}  # kept, because new memory is slower to get than to fill
 
     def reserve(self, state: State) -> None:
-        """Get the memory for the copies now, in the background, so that the first checkpoint does not wait for it."""
+        """Allocate the memory for a copy of `state` in the background, so that the first checkpoint does not wait for
+        it.
+        """
         pairs: Pairs = {}
-        self._twin(state, (), pairs)
+        self._with_copies(state, (), pairs)
         if _is_large(pairs) and not self._writing:  # only memory that has been written to is really there
             pages = [target.view(-1)[:: 4096 // target.itemsize] for _, target in pairs.values()]
             self._writing = self._thread.submit(lambda: torch._foreach_zero_(pages))
 
     def write(self, state: State, save: Callable[[State], None]) -> None:
-        """Call `save` with a copy of the state on the CPU."""
+        """Call `save` with a copy of `state` on the CPU: at once if it is small, and otherwise in the background."""
         self.wait()
         pairs: Pairs = {}
-        snapshot = self._twin(state, (), pairs)
+        snapshot = self._with_copies(state, (), pairs)
         with torch.no_grad():
             for source, target in pairs.values():
                 target.copy_(source, non_blocking=source.is_cuda)
@@ -47,12 +51,13 @@ class BackgroundWriter:
         else:
             save(snapshot)
 
-    def check(self) -> None:
-        """Raise the error of a write that has failed."""
+    def raise_if_failed(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that is under way."""
         if self._writing and self._writing.done():
             self.wait()
 
     def wait(self) -> None:
+        """Wait for the write that is under way, and raise its error if it fails."""
         if self._writing:
             error = self._writing.exception()
             self._writing = None
@@ -60,26 +65,29 @@ class BackgroundWriter:
                 raise error
 
     def close(self) -> None:
-        """No write may outlast the run's lock. A write's error comes before that of any later step."""
+        """Wait for the last write, since none may outlast the run's lock. Its error comes before that of any later
+        step.
+        """
         self._thread.shutdown()
         self.wait()
 
-    def _twin(self, value: Any, place: tuple[Any, ...], pairs: Pairs) -> Any:
+    def _with_copies(self, value: Any, path: tuple[Any, ...], pairs: Pairs) -> Any:
+        """The same structure with each tensor replaced by its copy's memory, which `pairs` lists to be filled."""
         if isinstance(value, dict):
-            twin = copy.copy(value)  # a state dict carries its layers' version numbers as an attribute
-            twin.update({key: self._twin(item, (*place, key), pairs) for key, item in value.items()})
-            return twin
+            clone = copy.copy(value)  # a state dict carries its layers' version numbers as an attribute
+            clone.update({key: self._with_copies(item, (*path, key), pairs) for key, item in value.items()})
+            return clone
         if type(value) in (list, tuple):
-            return type(value)(self._twin(item, (*place, number), pairs) for number, item in enumerate(value))
+            return type(value)(self._with_copies(item, (*path, number), pairs) for number, item in enumerate(value))
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         if value.layout != torch.strided or value.is_quantized:
             return value.detach().to("cpu", copy=True)
         same = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype  # tied weights are stored once
         if same not in pairs:
-            kept = self._copies.get(place)
+            kept = self._copies.get(path)
             if kept is None or (kept.shape, kept.dtype) != (value.shape, value.dtype):
-                kept = self._copies[place] = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
+                kept = self._copies[path] = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
             pairs[same] = value, kept
         return pairs[same][1]
 

@@ -1,4 +1,4 @@
-"""Notice data or task code that changed under a run's id."""
+"""Find the user's code and hash it, so that an edit under a run's id is noticed."""
 
 import ast
 import hashlib
@@ -6,55 +6,25 @@ import importlib.util
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
-from runner.config.merged import plain
-from runner.config.paths import paths_within
-from runner.config.values import digest
 from runner.engine.code import snapshot
-from runner.engine.job import TaskAndData
-from runner.engine.loading.datasets import Split
-from runner.engine.resolve import BUILT_IN, ResolvedConfig
 from runner.resources import PACKAGE
 from runner.store.provenance import CodeFile
-from runner.store.record import Record
 
 
-def fingerprints(built: TaskAndData) -> dict[str, dict[str, Any]]:
-    splits = [split for split in (built.train, built.val) if split]
-    return {split.name: {"samples": split.size, "digest": _fingerprint(built, split)} for split in splits}
+def imported_files(task_class: type, modules: Iterable[str], is_built_in: bool = False) -> list[CodeFile]:
+    """The project's files behind these loaded `modules` and behind `task_class`, with all that they import.
 
-
-def task_files(resolved: ResolvedConfig, earlier: set[str]) -> list[CodeFile]:
-    """The task's module and the project's modules that it imports, however late.
-
-    Modules that are loaded now but are not among the `earlier` ones count too: they were imported by a computed name.
+    Imports are read from the source, so one inside a function counts before it has run. Unless the task
+    `is_built_in`, its own file counts wherever it lies, and comes first.
     """
-    if resolved.config.task.name in BUILT_IN:
-        return []
-    return _with_imports(resolved, sorted(sys.modules.keys() - earlier - resolved.callback_modules))
-
-
-def project_files(resolved: ResolvedConfig) -> list[CodeFile]:
-    """All that a run may import of the project: for its callbacks and optimizers too."""
-    return _with_imports(resolved, sorted(sys.modules.keys() - {"__main__", "__mp_main__"}))
-
-
-def digests(files: Iterable[CodeFile]) -> dict[str, str]:
-    found = (
-        (file.label, hashlib.sha256(_without_prose(ast.parse(file.source)).encode()).hexdigest()[:16]) for file in files
-    )
-    return dict(sorted(found))
-
-
-def _with_imports(resolved: ResolvedConfig, names: Iterable[str]) -> list[CodeFile]:
-    modules = [sys.modules[resolved.task_class.__module__], *map(sys.modules.get, names)]
-    waiting = deque((str(vars(m).get("__name__", "")), Path(file)) for m in modules if (file := _source_file(m)))
-    own_file = waiting[0][1] if _source_file(modules[0]) and resolved.config.task.name not in BUILT_IN else None
+    roots = [sys.modules[task_class.__module__], *map(sys.modules.get, modules)]
+    waiting = deque((str(vars(m).get("__name__", "")), Path(file)) for m in roots if (file := _source_file(m)))
+    own_file = waiting[0][1] if _source_file(roots[0]) and not is_built_in else None
     found: dict[Path, CodeFile] = {}
     while waiting:
         name, path = waiting.popleft()
@@ -70,31 +40,24 @@ def _with_imports(resolved: ResolvedConfig, names: Iterable[str]) -> list[CodeFi
     return list(found.values())
 
 
-def project_folder(resolved: ResolvedConfig) -> Path:
-    """Where the git commit is looked up: at a user's task, else in the working directory."""
-    file = _source_file(sys.modules[resolved.task_class.__module__])
+def project_folder(task_class: type) -> Path:
+    """Where the git commit is looked up: beside the file of a user's `task_class`, else in the working directory."""
+    file = _source_file(sys.modules[task_class.__module__])
     return Path(file).parent if file and _is_project_file(Path(file)) else Path.cwd()
 
 
-def compare(record: Record, data: dict[str, dict[str, Any]], code: dict[str, str]) -> list[str]:
-    """What changed, in words."""
-    changes = []
-    for name in record.fingerprints | data:
-        before, now = (found.get(name, {"samples": 0, "digest": None}) for found in (record.fingerprints, data))
-        if before["samples"] != now["samples"]:
-            changes.append(f"the {name} data changed from {before['samples']} to {now['samples']} samples")
-        elif before != now:
-            changes.append(f"the {name} data changed (it still has {now['samples']} samples)")
+def code_changes(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """Say in words which of the `current` digests, by file, differ from the `recorded` ones."""
     # A module that comes or goes does so through an edit to one that stays.
-    return changes + [f"the code in {file} changed" for file in code if record.code.get(file, code[file]) != code[file]]
+    return [f"the code in {file} changed" for file, digest in current.items() if recorded.get(file, digest) != digest]
 
 
-def _fingerprint(built: TaskAndData, split: Split) -> str:
-    own, config = built.task.fingerprint(split.name), built.config
-    if own is not None:
-        return digest(str(own))[:16]
-    paths = {key: plain(value) for key, value in config.task if paths_within(value)}
-    return digest([config.task.name, config.identity.get("data"), paths, split.size])[:16]
+def digests(files: Iterable[CodeFile]) -> dict[str, str]:
+    """A digest of each of `files`, by its label. Comments, docstrings and layout do not count."""
+    found = (
+        (file.label, hashlib.sha256(_without_prose(ast.parse(file.source)).encode()).hexdigest()[:16]) for file in files
+    )
+    return dict(sorted(found))
 
 
 def _source_file(module: object) -> str | None:

@@ -19,7 +19,7 @@ _SOURCE = "__runner_source__"
 
 
 def normalise(reference: str) -> str:
-    """One spelling for each reference, since it is hashed."""
+    """Give `reference` its one spelling, since it enters the run's id."""
     where, colon, name = reference.rpartition(":")
     if not colon:
         return reference.lower()
@@ -27,6 +27,9 @@ def normalise(reference: str) -> str:
 
 
 def import_class(reference: str, base: Path, key: str) -> type:
+    """Import the class that `reference` names. A relative file is looked for from `base`, and errors name the setting
+    `key`.
+    """
     where, _, name = reference.rpartition(":")
     snapshot.current()  # a cluster job imports the code that was submitted
     try:

@@ -24,25 +24,33 @@ from runner.store.provenance import CodeFile, Origin
 from runner.system import atomic
 
 VARIABLE = "RUNNER_SUBMISSION"
-"""Names the submission's file, to a job and to the processes that it starts."""
+"""Names the snapshot's file, to a job and to the processes that it starts."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The source of the project's modules at one moment. It is also the import finder that serves them."""
+
     origin: Origin
+    """The command line, git commit and diff of that moment."""
     modules: dict[str, str]
-    """Each one's path, by its name."""
+    """Each module's path, by its name."""
     sources: dict[str, str]
-    """By path."""
+    """Each file's text, by its path."""
 
     @classmethod
     def of(cls, origin: Origin, files: Collection[CodeFile]) -> "Snapshot":
+        """A snapshot of these `files`, with their `origin`."""
         return cls(origin, {f.module: str(f.path) for f in files}, {str(f.path): f.source for f in files})
 
     def write(self, path: Path) -> None:
+        """Save it as JSON at `path`."""
         atomic.write_json(path, asdict(self))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Serve the module `name` if it is in the snapshot. `path` and `target` are the import protocol's, and are
+        unused.
+        """
         if (file := self.modules.get(name)) is None:
             return None
         return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))
@@ -58,20 +66,20 @@ class _Loader(SourceFileLoader):
 
 @functools.cache
 def current() -> Snapshot | None:
-    """In a job, its submission, from which imports are served after this call."""
+    """The snapshot that this process was started with, or None. From the first call on, imports are served from it."""
     if VARIABLE not in os.environ:
         return None
     stored = json.loads(Path(os.environ[VARIABLE]).read_bytes())
-    submission = Snapshot(Origin(**stored["origin"]), stored["modules"], stored["sources"])
-    sys.meta_path.insert(0, submission)
-    for path, source in submission.sources.items():  # so that tracebacks quote the lines that ran
+    snapshot = Snapshot(Origin(**stored["origin"]), stored["modules"], stored["sources"])
+    sys.meta_path.insert(0, snapshot)
+    for path, source in snapshot.sources.items():  # so that tracebacks quote the lines that ran
         linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
-    return submission
+    return snapshot
 
 
 @contextmanager
 def code_of(directory: RunDirectory) -> Iterator[None]:
-    """Inside the block, this process and its children import what that run recorded."""
+    """Inside the block, this process and its children import the code that the run in `directory` recorded."""
     files, attempts = provenance.sources(directory), directory.read().attempts
     if not files:
         raise InputError(f"Run {directory.path.name} has recorded no code of its own. Leave out --code-of.")
@@ -90,21 +98,26 @@ def code_of(directory: RunDirectory) -> Iterator[None]:
 
 
 def origin(project: Path) -> Origin:
-    return submission.origin if (submission := current()) else Origin.now(project)
+    """The command line and git state to record: the snapshot's, or else those of the `project` folder now."""
+    return snapshot.origin if (snapshot := current()) else Origin.now(project)
 
 
 def require_recorded(files: Sequence[CodeFile]) -> None:
-    """Recorded code is found by its path, so from another folder the files there would be run without a word."""
+    """Refuse `files` that the current snapshot lacks.
+
+    Recorded code is found by its path, so from another folder the files there would be run without a word.
+    """
     for file in files:
-        if (submission := current()) and str(file.path) not in submission.sources:
+        if (snapshot := current()) and str(file.path) not in snapshot.sources:
             raise InputError(
-                f"The task is {file.path}, and the recorded code is that of {next(iter(submission.sources), 'none')}. "
+                f"The task is {file.path}, and the recorded code is that of {next(iter(snapshot.sources), 'none')}. "
                 "Start in the folder where the run did."
             )
 
 
 def read_source(path: Path) -> str:
-    submission = current()
-    if submission and str(path) in submission.sources:
-        return submission.sources[str(path)]
+    """The text of the Python file at `path`: from the current snapshot if it has the file, else from the disk."""
+    snapshot = current()
+    if snapshot and str(path) in snapshot.sources:
+        return snapshot.sources[str(path)]
     return importlib.util.decode_source(path.read_bytes())

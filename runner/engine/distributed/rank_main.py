@@ -1,4 +1,4 @@
-"""The process of one rank that the runner started itself."""
+"""The entry point of a rank that the runner started itself."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from runner.system.processes import die_with
 
 
 def main() -> None:
+    """Perform the work that the launcher left in its scratch folder, then end the process."""
     parent, folder, threads = sys.argv[1:]
     die_with(int(parent))
     scratch = Path(folder)

@@ -35,22 +35,26 @@ class Work(Protocol):
     """What each rank is handed, pickled."""
 
     @property
-    def logging(self) -> Logging: ...
+    def logging(self) -> Logging:
+        """How the rank sets up its logging."""
 
     @property
     def reports(self) -> Path:
         """The folder in which a rank that fails leaves its error."""
 
     def perform(self, group: Group, stop: StopRequest) -> int:
-        """Returns the number of the signal that stopped it, or 0."""
+        """Do one rank's part, in `group`. Returns the signal that `stop` caught, or 0."""
 
 
 class RankDiedError(RunFailedError):
-    """A rank ended without a word."""
+    """A rank ended without reporting an error, as when it was killed."""
 
 
 def run_on_ranks(work: Work, placement: Placement, stop: StopRequest) -> int:
-    """Returns the number of the signal that stopped the work, or 0."""
+    """Perform `work` in as many new processes as `placement` says, and wait for them.
+
+    A signal that `stop` catches is passed on to them. Returns its number, or 0.
+    """
     with tempfile.TemporaryDirectory(prefix="runner-") as name, socket.create_server(("127.0.0.1", 0)) as listener:
         scratch, port = Path(name), listener.getsockname()[1]
         (scratch / "work").write_bytes(pickle.dumps(work))  # read only by our own children, from a private folder

@@ -1,13 +1,14 @@
-"""Load one batch, with every sample's randomness fixed by the seed."""
+"""Load micro-batches: seed each sample, collate, use workers if there are any, and copy to the GPU ahead of time."""
 
 import functools
 import itertools
+import logging
 import multiprocessing
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,118 +16,132 @@ from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from runner.engine import seeding
-from runner.engine.devices import to_device
-from runner.engine.loading import drawing
+from runner.engine.devices import Placement, to_device
 from runner.engine.loading.datasets import Split
-from runner.engine.loading.sampler import BatchIndices
+from runner.engine.loading.sampler import BatchIndices, training_indices
 from runner.engine.task import Task
+from runner.engine.timeline import Timeline
 from runner.errors import RunFailedError, RunnerError
 from runner.system import signals
 from runner.system.processes import die_with
 
-_CPU = torch.device("cpu")
+log = logging.getLogger(__name__)
 
 
 class MicroBatch(NamedTuple):
     """What one call of `forward` or `predict` gets."""
 
     batch: Any
+    """What `collate` returned, on the host."""
     indices: list[int]
     weight: float
     """Its samples' share of the global batch."""
-    moved: Any = None
-    """The batch on the device, if it was copied ahead."""
+    prefetched: Any = None
+    """The batch on the GPU, if it was copied ahead."""
 
     def on(self, device: torch.device) -> Any:
-        if self.moved is not None:
-            return self.moved
-        return self.batch if device == _CPU else to_device(self.batch, device)
+        """The batch, with its tensors on `device`."""
+        if self.prefetched is not None:
+            return self.prefetched
+        return self.batch if device.type == "cpu" else to_device(self.batch, device)
+
+
+@dataclass(frozen=True)
+class TrainLoader:
+    """Gives one rank its micro-batches of each training step."""
+
+    task: Task
+    split: Split
+    timeline: Timeline
+    placement: Placement
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+
+    @contextmanager
+    def batches(self, first_step: int, count: int | None = None) -> Iterator[Iterator[list[MicroBatch]]]:
+        """Load the steps from `first_step` on: `count` of them, or all that are left. Workers end with the block."""
+        fetcher = Fetcher(self.split, self.task.collate, self.timeline.train.seed)
+        indices = training_indices(self.timeline, first_step, self.task, self.rank, self.world_size)
+        workers = self.placement.workers if count is None else min(self.placement.workers, count)
+        on_gpu = self.placement.kind == "cuda"
+        with load_batches(fetcher, itertools.islice(indices, count), workers, pin=on_gpu) as batches:
+            yield _prefetch_to_gpu(batches, self.device) if on_gpu else batches
 
 
 class Fetcher(Dataset[Any]):
-    """Seeding three generators takes longer than a sample in memory does, so it is left out while nothing draws."""
+    """Loads samples of `split` and batches them with `collate`.
+
+    The random generators are seeded for each sample from the run's `seed`, the epoch and the sample's index. So a
+    sample is the same whichever process loads it, and whatever was loaded before.
+    """
 
     def __init__(self, split: Split, collate: Callable[[list[Any], int | None], Any], seed: int) -> None:
         self.split, self.collate, self.seed = split, collate, seed
-        self._collate_may_draw = getattr(collate, "__func__", None) is not Task.collate
-        self._draws: bool | None = True if split.generators else None  # None until a batch has been watched
-        self._untouched: object = None
-        self._watch = drawing.StateWatch()
-        self._tensors = split.dataset.tensors if type(split.dataset) is TensorDataset else ()
+        self._default_collate = getattr(collate, "__func__", None) is Task.collate
+        self._seeds_samples = not split.is_deterministic
 
-    def fetch(self, order: BatchIndices) -> list[MicroBatch]:
-        if self._tensors and not self._collate_may_draw:  # the same batch, without taking it apart first
-            return [
-                MicroBatch([t[torch.tensor(some)] for t in self._tensors], some, weight) for some, weight in order.parts
-            ]
-        micro_batches = []
-        for indices, weight in order.parts:
-            samples = self._samples(indices, order.epoch)
-            if self._collate_may_draw:
-                seeding.seed_host(self.seed, "collate", -1 if order.step is None else order.step)
-            micro_batches.append(MicroBatch(self.collate(samples, order.step), indices, weight))
-        return micro_batches
+    def fetch(self, indices: BatchIndices) -> list[MicroBatch]:
+        """Load the micro-batches that `indices` lists."""
+        return [
+            MicroBatch(self._batch(some, indices.step, indices.epoch), some, weight)
+            for some, weight in indices.micro_batches
+        ]
 
-    def __getitem__(self, order: BatchIndices) -> list[MicroBatch] | RunnerError:
+    def __getitem__(self, indices: BatchIndices) -> list[MicroBatch] | RunnerError:
         try:
-            return self.fetch(order)
+            return self.fetch(indices)
         except RunnerError as error:
             return error  # raised in a worker, its message would be buried in a traceback
 
+    def _batch(self, indices: list[int], step: int | None, epoch: int) -> Any:
+        if type(self.split.dataset) is TensorDataset and self._default_collate:  # no need to take it apart first
+            return [tensor[torch.tensor(indices)] for tensor in self.split.dataset.tensors]
+        samples = self._samples(indices, epoch)
+        if not self._default_collate:
+            seeding.seed_host(self.seed, "collate", -1 if step is None else step)
+        return self.collate(samples, step)
+
     def _samples(self, indices: list[int], epoch: int) -> list[Any]:
-        if self._draws is False:
-            seeding.seed_host()
-            with self._watch:
-                samples = self._load(indices)
-            if drawing.next_draws() == self._untouched and not self._watch.was_read:
+        if not self._seeds_samples:
+            seeding.reset_host()
+            samples = [self._sample(index) for index in indices]
+            if not seeding.was_drawn_from():
                 return samples
-            self._draws = True  # only some samples do, so this batch is loaded again
-        samples = [self._seeded(index, epoch) for index in indices]
-        if self._draws is None:
-            seeding.seed_host()
-            self._draws, self._untouched = False, drawing.next_draws()
+            log.warning(
+                "The %s split is marked runner.deterministic, but draws random numbers. Remove the mark.",
+                self.split.name,
+            )
+            self._seeds_samples = True
+        samples = []
+        for index in indices:
+            labels = self.seed, self.split.name, epoch, index
+            seeding.seed_host(*labels)
+            seeding.seed_generators(self.split.generators, *labels)
+            samples.append(self._sample(index))
         return samples
 
-    def _seeded(self, index: int, epoch: int) -> Any:
-        parts = self.seed, self.split.name, epoch, index
-        seeding.seed_host(*parts)
-        seeding.seed_generators(self.split.generators, *parts)
-        if self._draws:
-            return self._load([index])[0]
-        with drawing.state_readers() as readers:
-            (sample,) = self._load([index])
-        after = drawing.next_draws()
-        seeding.seed_host(*parts)
-        if readers or after != drawing.next_draws():
-            self._draws = True
-        return sample
-
-    def _load(self, indices: list[int]) -> list[Any]:
-        dataset, samples = self.split.dataset, []
+    def _sample(self, index: int) -> Any:
         try:
-            for index in indices:
-                samples.append(dataset[index])
+            return self.split.dataset[index]
         except RunnerError as error:
             raise RunFailedError(f"Sample {index} of the {self.split.name} split failed to load: {error}") from None
         except Exception as error:
             error.add_note(f"Sample {index} of the {self.split.name} split failed to load.")
             raise
-        return samples
-
-
-BURST_SECONDS = 0.001
 
 
 @contextmanager
 def load_batches(
     fetcher: Fetcher, indices: Iterable[BatchIndices], workers: int, pin: bool
 ) -> Iterator[Iterator[list[MicroBatch]]]:
-    """The pieces of each order. One set of workers serves them all, across epochs."""
+    """Iterate over what `fetcher` loads for each of `indices`, in order.
+
+    With no `workers` it loads in this process. One set of workers serves all epochs, and ends with the block. With
+    `pin`, their batches arrive in pinned memory, from which a GPU copies without waiting.
+    """
     if not workers:
-        epochs = itertools.groupby(
-            indices, lambda order: order.epoch
-        )  # a callback may change the data set between them
-        yield (micro_batches for _, some in epochs for micro_batches in _in_bursts(fetcher, some))
+        yield (_fetch_on_one_thread(fetcher, some) for some in indices)
         return
     others = set(multiprocessing.active_children())
     with signals.blocked(), warnings.catch_warnings():
@@ -152,22 +167,19 @@ def load_batches(
             worker.kill()
 
 
-def prefetch_to_device(stream: Iterator[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
-    """Each batch goes to the GPU on a stream of its own, while the GPU works on the step before."""
-    copier, worker = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+def _prefetch_to_gpu(batches: Iterator[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
+    """Copy each batch on a CUDA stream of its own, while the GPU works on the step before."""
+    copy_stream, compute_stream = torch.cuda.Stream(device), torch.cuda.current_stream(device)
     ready: list[MicroBatch] | None = None
-    for micro_batches in stream:
-        worker.wait_stream(copier)  # for `ready`, and not for the copy that begins now
-        with torch.cuda.stream(copier):
-            following = [
-                micro_batch._replace(moved=to_device(micro_batch.batch, device, worker))
-                for micro_batch in micro_batches
-            ]
+    for micro_batches in batches:
+        compute_stream.wait_stream(copy_stream)  # for `ready`, and not for the copy that begins now
+        with torch.cuda.stream(copy_stream):
+            following = [one._replace(prefetched=to_device(one.batch, device, compute_stream)) for one in micro_batches]
         if ready is not None:
             yield ready
         ready = following
     if ready is not None:
-        worker.wait_stream(copier)
+        compute_stream.wait_stream(copy_stream)
         yield ready
 
 
@@ -181,30 +193,15 @@ def _unwrap(loaded: list[MicroBatch] | RunnerError) -> list[MicroBatch]:
     return loaded
 
 
-def _in_bursts(fetcher: Fetcher, indices: Iterator[BatchIndices]) -> Iterator[list[MicroBatch]]:
-    """Batches that load in no time are loaded several in a row, while the code for it is in the processor's cache."""
-    for first in indices:
-        until, burst = time.perf_counter() + BURST_SECONDS, []
-        try:
-            for order in itertools.chain([first], indices):
-                burst.append(_fetch_as_a_worker_would(fetcher, order))
-                if time.perf_counter() > until:
-                    break
-        except Exception:
-            yield from burst  # the steps before a sample that fails are still taken
-            raise
-        yield from burst
-
-
-def _fetch_as_a_worker_would(fetcher: Fetcher, order: BatchIndices) -> list[MicroBatch]:
-    """On one thread: a sum over a large tensor rounds differently on two, and `system/workers` must change nothing."""
+def _fetch_on_one_thread(fetcher: Fetcher, indices: BatchIndices) -> list[MicroBatch]:
+    """As a worker does. A large sum rounds differently on two threads, and `system/workers` must change nothing."""
     threads = torch.get_num_threads()
     if threads == 1:
-        return fetcher.fetch(order)
+        return fetcher.fetch(indices)
     for pool in _thread_pools():
         pool.set_num_threads(1)
     try:
-        return fetcher.fetch(order)
+        return fetcher.fetch(indices)
     finally:
         for pool in _thread_pools():
             pool.set_num_threads(threads)

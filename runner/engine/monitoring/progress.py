@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.engine.timeline import Timeline
 from runner.logs import FILE_ONLY
@@ -16,22 +16,33 @@ LINE_SECONDS = 10.0
 BAR_SECONDS = 0.15
 
 
+class StepTime(NamedTuple):
+    """How long one step took."""
+
+    samples: int
+    data_seconds: float
+    """Spent waiting for the batch."""
+    compute_seconds: float
+
+
 @dataclass
-class Speed:
-    """Where the time of some steps went."""
+class Throughput:
+    """Adds up where the time of some steps went."""
 
     steps: int = 0
     samples: int = 0
     data_seconds: float = 0.0
     compute_seconds: float = 0.0
 
-    def add(self, samples: int, data_seconds: float, compute_seconds: float) -> None:
+    def add(self, step_time: StepTime) -> None:
+        """Count one more step, which took `step_time`."""
         self.steps += 1
-        self.samples += samples
-        self.data_seconds += data_seconds
-        self.compute_seconds += compute_seconds
+        self.samples += step_time.samples
+        self.data_seconds += step_time.data_seconds
+        self.compute_seconds += step_time.compute_seconds
 
     def metrics(self) -> dict[str, float]:
+        """The `time/…` metrics: mean seconds for a step, and samples a second."""
         return {
             "time/data": self.data_seconds / self.steps,
             "time/compute": self.compute_seconds / self.steps,
@@ -41,10 +52,13 @@ class Speed:
 
 @dataclass
 class ProgressDisplay:
+    """Shows the losses, the speed and the time left. Use it as a context manager around the loop."""
+
     timeline: Timeline
     first_step: int
     bar: bool
-    _speed: Speed = field(default_factory=Speed)
+    """Whether to draw a bar, if stderr is a terminal."""
+    _throughput: Throughput = field(default_factory=Throughput)
     _live: Any = None
     _started: float = 0.0
     _next_line: float = 0.0
@@ -66,9 +80,10 @@ class ProgressDisplay:
         if self._live:
             self._live.stop()
 
-    def update(self, step: int, metrics: dict[str, float], timing: tuple[int, float, float]) -> None:
+    def update(self, step: int, metrics: dict[str, float], step_time: StepTime) -> None:
+        """Note that `step` steps are done, the last with these `metrics` and `step_time`. Redraw if it is due."""
         now = time.monotonic()
-        self._speed.add(*timing)
+        self._throughput.add(step_time)
         self._started = self._started or now  # the first step is slow, and would spoil the ETA
         last = step == self.timeline.total_steps
         if self._live and (now >= self._next_bar or last):
@@ -77,12 +92,12 @@ class ProgressDisplay:
         if now >= self._next_line or last:
             self._next_line = now + LINE_SECONDS
             log.info("%s  %s  %s", *self._texts(step, metrics, now), extra=FILE_ONLY if self._live else None)
-            self._speed = Speed()
+            self._throughput = Throughput()
 
     def _texts(self, step: int, metrics: dict[str, float], now: float) -> tuple[str, str, str]:
         total, per_epoch, timed = self.timeline.total_steps, self.timeline.steps_per_epoch, step - self.first_step - 1
         eta = timedelta(seconds=round((now - self._started) / timed * (total - step))) if timed else "?"
-        speed = self._speed.metrics()
+        speed = self._throughput.metrics()
         return (
             f"step {step}/{total}  epoch {-(-step // per_epoch)}/{-(-total // per_epoch)}",
             "  ".join(

@@ -1,4 +1,4 @@
-"""What the journal records besides losses and scores: the weights and gradients, and the machine."""
+"""Metrics besides losses and scores: the parameters and gradients, and the machine."""
 
 import math
 from contextlib import suppress
@@ -9,55 +9,70 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from runner.config.merged import Config
-from runner.engine.checkpoint.checkpointer import Checkpointer
+from runner.config.standard import LogSection
+from runner.engine.devices import Placement
 from runner.engine.patterns import matching
 from runner.engine.timeline import Timeline, Trigger
-from runner.store.directory import save_images
+from runner.store.directory import RunDirectory, save_images
+from runner.store.metrics import MetricsLog
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MEGABYTE = 1e6
 BINS = 50
-ON_A_SHEET = 12
-MOST_SHEETS = 4  # the norms of further weights are still recorded
+PER_IMAGE = 12  # histograms
+MOST_IMAGES = 4  # the norms of further parameters are still recorded
 
 
-def watched_parameters(config: Config, task: nn.Module) -> dict[str, nn.Parameter]:
-    weights = dict(task.named_parameters())
-    chosen = matching(config.log.parameters or [""], weights, "log/parameters") if config.log.histogram_interval else ()
-    return {name: weight for name, weight in weights.items() if name in chosen}
+def watched_parameters(settings: LogSection, task: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters of `task` whose norms and histograms the `[log]` `settings` ask for."""
+    parameters = dict(task.named_parameters())
+    chosen = matching(settings.parameters or [""], parameters, "log/parameters") if settings.histogram_interval else ()
+    return {name: parameter for name, parameter in parameters.items() if name in chosen}
 
 
 class Statistics:
-    """Only rank 0 has them, so the figures are those of its machine."""
+    """Records norms and histograms of parameters and gradients, and the load of rank 0's machine.
 
-    def __init__(self, checkpointer: Checkpointer, timeline: Timeline, gpus: int) -> None:
-        self.checkpointer, self.gpus, settings = checkpointer, gpus, checkpointer.config.log
-        self._weights = watched_parameters(checkpointer.config, checkpointer.task)
-        self._weights_alarm = Trigger(
-            settings.histogram_interval, timeline, at_the_end=bool(settings.histogram_interval)
-        )
-        self._machine_alarm = Trigger(settings.system, timeline, at_the_end=bool(settings.system))
+    Args:
+        task: Whose parameters are watched.
+        settings: The `[log]` section, with the intervals.
+        timeline: The run's length.
+        placement: Says whether there are GPUs to report on.
+        directory: The run, which gets the histograms as images.
+        metrics_log: Gets the numbers.
+    """
+
+    def __init__(
+        self,
+        task: nn.Module,
+        settings: LogSection,
+        timeline: Timeline,
+        placement: Placement,
+        directory: RunDirectory,
+        metrics_log: MetricsLog,
+    ) -> None:
+        self.directory, self.metrics_log, self.gpus = directory, metrics_log, len(placement.gpus())
+        self._parameters, histograms = watched_parameters(settings, task), settings.histogram_interval
+        self._parameters_trigger = Trigger(histograms, timeline, at_the_end=bool(histograms))
+        self._machine_trigger = Trigger(settings.system, timeline, at_the_end=bool(settings.system))
         psutil.cpu_percent()  # each later call gives the mean since the one before
 
-    def next_due(self, step: int) -> float:
-        return min(self._weights_alarm.next_due(step), self._machine_alarm.next_due(step))
-
     def after_step(self, step: int, seconds: float) -> None:
-        if self._machine_alarm.is_due(step, seconds):
-            self.checkpointer.journal.append(step, _machine(self.gpus))
-        if self._weights_alarm.is_due(step, seconds):
-            gradients = {name: w.grad.to_dense() for name, w in self._weights.items() if w.grad is not None}
-            for kind, tensors in (("weights", self._weights), ("gradients", gradients)):
+        """Record whatever is due after `step` steps in all, and `seconds` of this launch."""
+        if self._machine_trigger.is_due(step, seconds):
+            self.metrics_log.append(step, _machine(self.gpus))
+        if self._parameters_trigger.is_due(step, seconds):
+            gradients = {name: p.grad.to_dense() for name, p in self._parameters.items() if p.grad is not None}
+            for kind, tensors in (("weights", self._parameters), ("gradients", gradients)):
                 norms = {f"{kind}/{name}": tensor.detach().float().norm().item() for name, tensor in tensors.items()}
-                self.checkpointer.journal.append(step, norms)
-                save_images(self.checkpointer.directory, step, _histograms(kind, list(tensors.items())))
+                self.metrics_log.append(step, norms)
+                save_images(self.directory, step, _histograms(kind, list(tensors.items())))
 
 
 def _machine(gpus: int) -> dict[str, float]:
-    """Under the names that MLflow's own system metrics have, so that its tab for them shows these."""
+    """The machine's load, under the names of MLflow's own system metrics, so that its tab for them shows these."""
     memory = psutil.virtual_memory()
     metrics = {
         "cpu_utilization_percentage": psutil.cpu_percent(),
@@ -77,9 +92,9 @@ def _machine(gpus: int) -> dict[str, float]:
 def _histograms(kind: str, tensors: list[tuple[str, Tensor]]) -> "dict[str, Image]":
     from runner.charts import new_figure, render  # matplotlib is slow to import
 
-    sheets = {}
-    for number in range(min(math.ceil(len(tensors) / ON_A_SHEET), MOST_SHEETS)):
-        some = tensors[number * ON_A_SHEET : (number + 1) * ON_A_SHEET]
+    images = {}
+    for number in range(min(math.ceil(len(tensors) / PER_IMAGE), MOST_IMAGES)):
+        some = tensors[number * PER_IMAGE : (number + 1) * PER_IMAGE]
         columns = min(len(some), 3)
         rows = math.ceil(len(some) / columns)
         figure = new_figure(3.6 * columns, 2.2 * rows)
@@ -90,5 +105,5 @@ def _histograms(kind: str, tensors: list[tuple[str, Tensor]]) -> "dict[str, Imag
             axes.set_title(name[-45:], fontsize=9, parse_math=False)
             axes.tick_params(labelsize=8)
             axes.locator_params(nbins=4)
-        sheets[f"histograms_{kind}" + (f"_{number + 1}" if number else "")] = render(figure)
-    return sheets
+        images[f"histograms_{kind}" + (f"_{number + 1}" if number else "")] = render(figure)
+    return images

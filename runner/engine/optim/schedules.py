@@ -7,7 +7,7 @@ from runner.engine.timeline import Timeline
 
 
 def lr_factor(schedule: standard.ScheduleSection, timeline: Timeline, step: int) -> float:
-    """What `optim/lr` is multiplied by in the step that follows `step` finished ones."""
+    """What `schedule` multiplies `optim/lr` by, in the step that follows `step` finished ones of `timeline`."""
     warmup = timeline.steps(schedule.warmup)
     rising = min((step + 1) / warmup, 1.0) if warmup else 1.0
     match schedule:

@@ -74,9 +74,9 @@ def test_each_epoch_takes_every_sample_once_in_a_new_order(project):
 
 
 def test_accumulation_equals_the_whole_batch(project):
-    whole, pieces = project.train("data/noise=0.1"), project.train("data/noise=0.1", "train/accumulate=3")
-    torch.testing.assert_close(weights(pieces), weights(whole))
-    assert curve(pieces, "train/loss") == pytest.approx(curve(whole, "train/loss"), rel=1e-5)
+    whole, micro_batches = project.train("data/noise=0.1"), project.train("data/noise=0.1", "train/accumulate=3")
+    torch.testing.assert_close(weights(micro_batches), weights(whole))
+    assert curve(micro_batches, "train/loss") == pytest.approx(curve(whole, "train/loss"), rel=1e-5)
 
 
 def test_settings_outside_the_id_never_change_the_weights(project):
@@ -215,20 +215,20 @@ def test_precision_is_chosen_once(project):
 
 
 def test_an_overflow_in_fp16_is_skipped_and_is_no_failure(project):
-    recipe = resolve_config(read_layers(["config.ini"]))
-    task = recipe.build({})
+    resolved = resolve_config(read_layers(["config.ini"]))
+    task = resolved.build({})
     train_step = TrainStep(
-        task, recipe, Timeline.of(recipe.config.train, 50), Placement("cpu", 1, 0, "fp16"), SINGLE_PROCESS
+        task, resolved, Timeline.of(resolved.config.train, 50), Placement("cpu", 1, 0, "fp16"), SINGLE_PROCESS
     )
     train_step.load_state_dict(
         {**train_step.state_dict(), "scaler": train_step.scaler.state_dict() | {"scale": 2.0**24}}
     )
     before = task.head.weight.clone()
-    pieces = [MicroBatch((*points("train", 8), torch.arange(8)), list(range(8)), 1.0)]
-    assert not math.isfinite(train_step.step(pieces, 0)["grad_norm"])
+    micro_batches = [MicroBatch((*points("train", 8), torch.arange(8)), list(range(8)), 1.0)]
+    assert not math.isfinite(train_step(micro_batches, 0)["grad_norm"])
     assert torch.equal(task.head.weight, before)
     assert train_step.state_dict()["scaler"]["scale"] == 2.0**23
-    assert math.isfinite([train_step.step(pieces, step) for step in range(1, 12)][-1]["grad_norm"])
+    assert math.isfinite([train_step(micro_batches, step) for step in range(1, 12)][-1]["grad_norm"])
     assert not torch.equal(task.head.weight, before)
 
 

@@ -1,6 +1,5 @@
 """Averages, ramps, groups, monitors, callbacks, lr-find and extract."""
 
-import json
 import signal
 from pathlib import Path
 
@@ -9,15 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_identical, assert_same_run, curve, journal, load, snapshot, traced, weights
-from PIL import Image
+from checks import assert_identical, assert_same_run, calls, curve, load, traced, weights
 from torch.optim import swa_utils
 from toys import points
 
 import runner
 from runner.config.layers import read_layers
 from runner.config.ramps import parse_weight
-from runner.engine.distributed.group import Group, synchronise_batchnorm
+from runner.engine.distributed.group import synchronise_batchnorm
 from runner.engine.loading.sampler import training_indices
 from runner.engine.resolve import resolve_config
 from runner.engine.timeline import Timeline
@@ -126,10 +124,10 @@ def test_a_loss_with_parameters_is_trained_alike_on_two_processes_with_one_excha
     assert set(curve(two, "train/exchanges").values()) == {1 / 4}
 
 
-def test_synchronised_batchnorm_gets_as_many_pieces_on_every_rank(project):
+def test_synchronised_batchnorm_gets_as_many_micro_batches_on_every_rank(project):
     train = resolve_config(read_layers(["config.ini"], ["train/accumulate=2"])).config.train
     task = torch.nn.SyncBatchNorm.convert_sync_batchnorm(fresh("task/norm=true"))
-    short = [next(training_indices(Timeline.of(train, 11), 1, Group(rank, 2), task)).parts for rank in (0, 1)]
+    short = [next(training_indices(Timeline.of(train, 11), 1, task, rank, 2)).micro_batches for rank in (0, 1)]
     assert [[weight for _, weight in parts] for parts in short] == [[1 / 3, 1 / 3], [1 / 3, 0]]
 
 
@@ -147,10 +145,6 @@ def test_synchronising_batchnorm_keeps_what_a_layer_computes():
     assert [isinstance(layer, torch.nn.SyncBatchNorm) for layer in (net[0], net[1][0], net[2])] == [True, True, False]
     assert torch.equal(net(x), before)
     assert list(net.state_dict()) == names
-
-
-def calls(run, file="tally"):
-    return json.loads(Path(run["dir"], file).read_text())
 
 
 @pytest.mark.parametrize("average", ["train/ema=0.7", "train/swa=25%"])
@@ -172,63 +166,3 @@ def test_every_method_resumes_on_two_processes(project):
     run = project.train(*settings)
     assert_same_run(run, unbroken)
     assert calls(run) == calls(unbroken)
-
-
-def test_callbacks_observe_at_their_own_intervals_and_change_nothing(project):
-    noisy = ["task/dropout=0.3", "task/norm=true"]
-    plain = project.train(*noisy, flags=["--root", "plain"])
-    Path("watch.py").write_text("from my_toys import Tally\nclass Mine(Tally): pass")
-    Path("my_toys.py").write_text(Path("toys.py").read_text())
-    both = ["callbacks/a=toys.py:Tally", "callbacks/b=watch.py:Mine", "callbacks.b/every=1 epoch", "callbacks.b/file=b"]
-    project.train(*noisy, *both, flags=["--until", "6 steps"])
-    Path("watch.py").write_text(Path("watch.py").read_text() + "\nEDITED = True")
-    run = project.json("resume", plain["id"])
-    assert_same_run(run, plain)
-    loss, score = curve(run, "train/loss"), curve(run, "val/accuracy")
-    expected = [("eval", 4), ("step", 5), ("epoch", 7), ("eval", 8), ("step", 10), ("eval", 12)]
-    assert calls(run) == [[kind, step, (score if kind == "eval" else loss)[step]] for kind, step in expected]
-    assert [step for kind, step, _ in calls(run, "b") if kind == "step"] == [7]
-
-
-def test_norms_histograms_and_system_metrics(project):
-    run = project.train("log/parameters=head", "train/clip=0.001", "log/system=5 steps")
-    assert curve(run, "weights/head.weight")[12] == pytest.approx(weights(run)["head.weight"].norm().item())
-    assert 0 < curve(run, "gradients/head.weight")[7] <= 0.001
-    assert {key for key, _, _ in journal(run) if key.startswith("weights/")} == {
-        "weights/head.weight",
-        "weights/head.bias",
-    }
-    assert np.asarray(Image.open(Path(run["dir"], "artifacts/images/histograms_gradients/00000007.png"))).std() > 10
-    assert list(curve(run, "system/cpu_utilization_percentage")) == [5, 10, 12]
-    assert curve(run, "system/process_memory_megabytes")[12] > 50
-
-
-def test_lr_find_suggests_a_rate_that_learns_and_touches_no_run(project):
-    settings = ["optim/name=sgd", "train/batch_size=50"]
-    paused = project.train(*settings, flags=["--until", "3 steps"])
-    before = snapshot(project.root)
-    found = project.json("lr-find", "-m", *settings, "--max-lr", "1e4")
-    assert snapshot(project.root) == before
-    assert found["diverged"]
-    assert len(found["rates"]) == len(found["smoothed"]) < 100
-    assert np.diff(np.log(found["rates"])) == pytest.approx(np.log(1e10) / 99)
-    assert found["losses"][0] == curve(paused, "train/loss")[1]
-    assert Image.open(found["plot"]).size == (700, 450)
-    final = [
-        curve(project.train(*settings, f"optim/lr={found['suggestion'] * k}"), "train/loss")[12] for k in (0.01, 1, 300)
-    ]
-    assert final[1] < min(final[0], final[2])
-    assert "--min-lr" in project.refuses("lr-find", "--min-lr", "20")
-
-
-def test_extract_gives_each_sample_once_in_order(project):
-    run = project.train()
-    expected = runner.load(run["id"]).backbone(points("test", 21)[0]).detach().numpy()
-    project("extract", run["id"], "--split", "test", "-o", "one.npy")
-    assert np.load("one.npy") == pytest.approx(expected, abs=1e-6)
-    result = project.json("extract", run["id"], "--split", "test", "-o", "out/two.bin", "-m", "system/processes=2")
-    assert np.array_equal(np.fromfile("out/two.bin", "<f4").reshape(result["shape"]), np.load("one.npy"))
-    assert Path(result["names"]).read_text().splitlines() == [f"test {index}" for index in range(21)]
-    assert ".npy or .bin" in project.refuses("extract", run["id"], "-o", "a.txt")
-    project("extract", run["id"], "-o", "one.npy", code=1, TOY_FAULT="sample:20:raise")
-    assert np.load("one.npy").shape == (21, 16)
