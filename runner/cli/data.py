@@ -92,9 +92,9 @@ def _outside_the_data(path: Path, flag: str, survey: "Survey") -> Path:
 
 
 def _write_sheet(survey: "Survey", path: Path | None, notes: list[str]) -> Path | None:
-    from runner.data.detection.report import contact_sheet
     from runner.resources import cache_folder
     from runner.system.atomic import replacing
+    from runner.vision.draw.dataset import contact_sheet
 
     root = survey.data.root
     key = hashlib.sha256(os.fsencode(root.resolve() if isinstance(root, Path) else root)).hexdigest()[:12]

@@ -17,6 +17,7 @@ Corners = tuple[float, float, float, float]
 
 PER_IMAGE = ("names", "file_bytes", "sizes", "image_ids")
 PER_BOX = ("corners", "class_ids", "difficult", "crowd", "areas")
+UNLABELLED = -1
 
 
 class Box(NamedTuple):
@@ -128,14 +129,6 @@ class Labels:
         return digest.hexdigest()
 
 
-def _area(box: Box) -> float:
-    left, top, right, bottom = box.corners
-    return (right - left) * (bottom - top) if box.area is None else box.area
-
-
-UNLABELLED = -1
-
-
 @dataclass(frozen=True, eq=False)
 class Photos:
     """Flat arrays, which forked loader workers can read without copying them."""
@@ -178,3 +171,8 @@ def digest(rows: Iterable[object]) -> str:
     for row in rows:
         hashed.update(ascii(row).encode())
     return hashed.hexdigest()
+
+
+def _area(box: Box) -> float:
+    left, top, right, bottom = box.corners
+    return (right - left) * (bottom - top) if box.area is None else box.area

@@ -18,6 +18,8 @@ from runner.data.images import SUFFIXES
 LABEL_SUFFIXES = (".xml", ".json", ".txt", ".yaml", ".yml", ".data", ".names", ".labels")
 FOREIGN_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".tfrecord", ".parquet", ".mat", ".zip", ".tar", ".gz", ".tgz")
 MAX_FOLDERS = 20_000  # the root might be someone's home
+SAMPLED = 200  # names that decide where the images are
+DEEPEST = 4  # folders at the end of a written path that may still be right
 
 
 class Folder:
@@ -138,14 +140,6 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-SAMPLED = 200  # names that decide where the images are
-DEEPEST = 4  # folders at the end of a written path that may still be right
-
-
 def locate_images(
     disk: Disk, written: Sequence[str], bases: Sequence[Path], origin: Path, ranked: bool = True
 ) -> list[File | None]:
@@ -168,6 +162,10 @@ def locate_images(
     if not ranked and (rivals := [other for other in bases if other != base and hits[other, kept] == hits[base, kept]]):
         raise InputError(f"{origin} fits the images of both {base} and {rivals[0]}. Put it beside its own.")
     return [_find(disk, steps, base, kept) for steps in paths]
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _steps(text: str) -> list[str]:

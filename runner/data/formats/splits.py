@@ -19,6 +19,13 @@ from runner.data.section import SPLITS
 from runner.errors import abridge, suggest
 
 WHOLE = "all"  # the name of a part that has none of its own
+HELD_OUT = 0.2
+WORDS = {
+    "trainval": "train[_-]?val(id)?",
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?|eval",
+    "test": "test(ing)?",
+}
 _SAYS_NOTHING = re.compile(r"annotations?|annots|labels?|xmls?|(jpeg|png)?images?|imgs?", re.IGNORECASE)
 
 
@@ -47,15 +54,6 @@ def named_parts(top: Path, parts: Sequence[tuple[Path, Part]]) -> dict[str, Part
         unique = name if counts[name] == 1 else path.as_posix()
         named[unique if unique not in named else f"{unique}.{len(named)}"] = part
     return named
-
-
-HELD_OUT = 0.2
-WORDS = {
-    "trainval": "train[_-]?val(id)?",
-    "train": "train(ing)?",
-    "val": "val(id(ation)?)?|eval",
-    "test": "test(ing)?",
-}
 
 
 class Choice(NamedTuple):
@@ -108,6 +106,19 @@ def held_out(labels: Labels) -> NDArray[np.bool_]:
     return np.asarray(lots <= line)
 
 
+def divide(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
+    """The split of each name. `val_share` is of what `test` leaves, and copies of one photo stay together.
+
+    Photos are ranked by a hash and the ranking is cut, so the shares are exact, and a new photo moves at most one
+    other across each cut.
+    """
+    ranked = sorted({photo(name) for name in names}, key=_hash)
+    test = _count(len(ranked), test_share)
+    val = _count(len(ranked) - test, val_share)
+    splits = {name: "test" if i < test else "val" if i < test + val else "train" for i, name in enumerate(ranked)}
+    return [splits[photo(name)] for name in names]
+
+
 def photo(name: str) -> str:
     """A file's name, or for Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) the name that they share."""
     return name.rpartition("/")[2].partition(".rf.")[0]
@@ -149,19 +160,6 @@ def _covered(names: Sequence[str], roles: Mapping[str, str | None]) -> set[str]:
         for other, role in roles.items()
         if role in overlapping.get(roles[name] or "", ()) and other.rpartition("/")[0] == name.rpartition("/")[0]
     }
-
-
-def divide(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
-    """The split of each name. `val_share` is of what `test` leaves, and copies of one photo stay together.
-
-    Photos are ranked by a hash and the ranking is cut, so the shares are exact, and a new photo moves at most one
-    other across each cut.
-    """
-    ranked = sorted({photo(name) for name in names}, key=_hash)
-    test = _count(len(ranked), test_share)
-    val = _count(len(ranked) - test, val_share)
-    splits = {name: "test" if i < test else "val" if i < test + val else "train" for i, name in enumerate(ranked)}
-    return [splits[photo(name)] for name in names]
 
 
 def _hash(name: str) -> bytes:

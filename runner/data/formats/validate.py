@@ -13,10 +13,10 @@ from runner.errors import abridge
 
 log = logging.getLogger(__name__)
 
-
 NOTICEABLE = 10_000  # images, which take some seconds
 SLIGHTLY = 0.05  # of an image's side; clipping more than this, and more than 2 pixels, is reported
 THINNEST = 0.001  # pixels; anything less has no width once it is stored as float32
+REPORTED = 20  # problems that are warnings; the rest are logged at debug level
 
 
 class UnlabelledError(InputError):
@@ -104,6 +104,14 @@ class Checker:
         return box._replace(corners=inside)
 
 
+@functools.cache  # a command may build its task several times
+def report(where: Path | str, problems: tuple[str, ...], rest: str = "are logged at debug level") -> None:
+    for number, problem in enumerate(problems):
+        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
+    if len(problems) > REPORTED:
+        log.warning("%s has %d more problems, which %s", where, len(problems) - REPORTED, rest)
+
+
 def _scaled(corners: Corners, width: int, height: int) -> Corners:
     return corners[0] * width, corners[1] * height, corners[2] * width, corners[3] * height
 
@@ -124,14 +132,3 @@ def _upright(stored: Corners, header: images.Header) -> Corners:
     if header.orientation in (7, 8):
         top, bottom = height - bottom, height - top
     return left, top, right, bottom
-
-
-REPORTED = 20  # problems that are warnings; the rest are logged at debug level
-
-
-@functools.cache  # a command may build its task several times
-def report(where: Path | str, problems: tuple[str, ...], rest: str = "are logged at debug level") -> None:
-    for number, problem in enumerate(problems):
-        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
-    if len(problems) > REPORTED:
-        log.warning("%s has %d more problems, which %s", where, len(problems) - REPORTED, rest)
