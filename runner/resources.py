@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 PACKAGE = Path(__file__).resolve().parent
 
 SHIPPED = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.parent
@@ -12,4 +10,6 @@ SHIPPED = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.par
 
 
 def cache_folder() -> Path:
+    import platformdirs  # `runner --help` loads this module, and has no use for it
+
     return Path(os.environ.get("RUNNER_CACHE") or platformdirs.user_cache_path("runner")).expanduser().absolute()

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.errors import InputError, RunnerError
-from runner.system import memory
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
+STATUSES = ["running", "finished", "paused", "failed", "crashed"]
 _SHORTHANDS = {
     "batch_size": "train/batch_size",
     "learning_rate": "optim/lr",
@@ -167,9 +167,6 @@ class Layers:
         return overlay(read_layers(files, self.modify), flags)
 
 
-STATUSES = ["running", "finished", "paused", "failed", "crashed"]
-
-
 def filters(function: Function) -> Function:
     """The function gets them as `where`."""
 
@@ -197,6 +194,8 @@ def filters(function: Function) -> Function:
     )
     @functools.wraps(function)
     def narrowed(root: Path, like: str | None, conditions: tuple[str, ...], **others: Any) -> Any:
+        from runner.system import memory
+
         with memory.gc_paused("sqlalchemy"):
             from runner.store.index import queries
             from runner.store.index.filters import Condition, Filter

@@ -17,13 +17,8 @@ from runner.system import atomic
 Charts = Mapping[str, Mapping[str, list[Point]]]
 """By metric, and by each run's label."""
 
-
 COLOURS = ("blue", "red", "green", "yellow", "magenta", "cyan", "white")
-
-
 MARKS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-
-
 ROWS = 12
 
 

@@ -16,8 +16,6 @@ from runner.sweep.plan import Plan, Trial
 from runner.sweep.pool import Pool
 
 REFRESH_SECONDS = 1.0
-
-
 STARTING = ("new", "crashed")  # what a run looks like until its process has taken the lock
 
 

@@ -13,7 +13,7 @@ import click
 from runner.cli import options
 from runner.cli.options import Function, Layers
 from runner.cli.output import note, print_json, print_run
-from runner.system import memory, signals
+from runner.system import signals
 
 if TYPE_CHECKING:
     from runner.launch.options import Options
@@ -75,6 +75,8 @@ def launches(function: Function) -> Function:
     @launch_options
     @functools.wraps(function)
     def launch_it(how: "Options", slurm: bool, as_json: bool, **rest: Any) -> None:
+        from runner.system import memory
+
         make_request = function(**rest)
         if slurm:
             _submit(make_request, how, as_json)

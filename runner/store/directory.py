@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from runner.errors import InputError
 from runner.store import lock
 from runner.store.record import Record, Status
+from runner.store.tags import with_edits
+from runner.system import atomic
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-from runner.store.tags import with_edits
-from runner.system import atomic
 
 
 def resolve_root(root: str | Path | None) -> Path:

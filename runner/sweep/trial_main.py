@@ -12,9 +12,8 @@ from runner.system.processes import die_with
 
 def main() -> None:
     report = Path(sys.argv[1])
-    parent, sys.argv, root, settings, options, slot = pickle.load(
-        sys.stdin.buffer
-    )  # the run records the sweep's command
+    # sys.argv is replaced, so that the run records the sweep's command.
+    parent, sys.argv, root, settings, options, slot = pickle.load(sys.stdin.buffer)
     die_with(parent)
     slot.occupy()
     options.logging.apply()
