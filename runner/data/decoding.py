@@ -16,6 +16,7 @@ from runner.data.images import JPEG_SUFFIXES, Pixels, Sizes
 
 log = logging.getLogger(__name__)
 
+REDUCTIONS = 2, 4, 8  # the divisors of a side that libjpeg offers
 
 _told: set[tuple[str, int, bool]] = set()  # a command may build its task several times
 
@@ -86,14 +87,6 @@ class ImageCache:
         return self._held.get(name)
 
 
-def _checksum(pixels: Pixels) -> int:
-    """Never 0, which marks a place that was not filled."""
-    return zlib.crc32(pixels.data) + 1
-
-
-REDUCTIONS = 2, 4, 8  # the divisors of a side that libjpeg offers
-
-
 class Demand(NamedTuple):
     """What samples can ask of each image."""
 
@@ -124,3 +117,8 @@ class Decoder:
         """`read` takes a reduction, as `read_image` does. The result may be read-only."""
         decode = functools.partial(read, 1 if self.reductions is None else int(self.reductions[index]))
         return decode() if self.shared is None else self.shared.get(index, decode)
+
+
+def _checksum(pixels: Pixels) -> int:
+    """Never 0, which marks a place that was not filled."""
+    return zlib.crc32(pixels.data) + 1

@@ -49,6 +49,9 @@ def _one_entry_a_split(splits: Any) -> list[str]:
 
 Names = Annotated[tuple[str, ...], AfterValidator(_distinct)]
 Parts = Annotated[tuple[str, ...], BeforeValidator(_one_entry_a_split)]
+ViewSide = Annotated[int, Field(ge=32, le=4096)]
+Sides = Annotated[tuple[ViewSide, ViewSide], BeforeValidator(width_and_height)]
+Framing = Literal["crop", "stretch", "letterbox"]
 
 
 class DetectionData(Section):
@@ -83,11 +86,6 @@ class DetectionData(Section):
         if digest is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
             raise ValueError("write the 64 hex digits that `sha256sum FILE` prints")
         return digest and digest.lower()
-
-
-ViewSide = Annotated[int, Field(ge=32, le=4096)]
-Sides = Annotated[tuple[ViewSide, ViewSide], BeforeValidator(width_and_height)]
-Framing = Literal["crop", "stretch", "letterbox"]
 
 
 class FolderData(Section):

@@ -106,11 +106,6 @@ def join(scenes: Sequence[Scene], axis: int) -> Scene:
     return Scene(image, torch.cat(boxes), torch.cat([scene.labels for scene in scenes]))
 
 
-def _window(image: Tensor, start: tuple[int, int], size: Size) -> Tensor:
-    (left, top), (width, height) = start, size
-    return F.pad(image, (-left, left + width - image.shape[2], -top, top + height - image.shape[1]), value=PADDING)
-
-
 def recolour(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
     """Apply three gains, for each of which 1 changes nothing."""
     gain = brightness * contrast
@@ -139,6 +134,11 @@ def blur(image: Tensor, sigma: float) -> Tensor:
         for view, weight in zip(views, weights, strict=True):
             pixels.add_(view, alpha=weight)
     return _as_bytes(pixels)
+
+
+def _window(image: Tensor, start: tuple[int, int], size: Size) -> Tensor:
+    (left, top), (width, height) = start, size
+    return F.pad(image, (-left, left + width - image.shape[2], -top, top + height - image.shape[1]), value=PADDING)
 
 
 def _as_bytes(pixels: Tensor) -> Tensor:

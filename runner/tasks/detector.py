@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +25,9 @@ from runner.vision.metrics.boxes import at_best_threshold, coco_results, detecti
 
 log = logging.getLogger(__name__)
 
-
 PICTURED = 4  # images on a sheet
 UNTUNED_THRESHOLD = 0.3  # for drawing, when no validation has found a better one
+CLEAR_MARGIN = 0.002  # a score this near the cut-off may be kept by one runtime and dropped by the other
 
 
 class Detections(NamedTuple):
@@ -172,14 +172,8 @@ class Detector(Task):
         return truth_and_predictions(images, records, self.classes, threshold, notes)
 
 
-if TYPE_CHECKING:
-    pass
-
-CLEAR_MARGIN = 0.002  # a score this near the cut-off may be kept by one runtime and dropped by the other
-
-
 class DetectionGraph(nn.Module):
-    def __init__(self, detector: "Detector") -> None:
+    def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
 

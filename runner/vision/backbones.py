@@ -1,15 +1,12 @@
 """Networks that turn uint8 images into feature maps: a small built-in one, or any of timm's."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runner import InputError
-from runner.errors import suggest
+from runner.vision import timm_models
 
 SMALL = "small"
 
@@ -72,8 +69,8 @@ class SmallBackbone(Backbone):
 class TimmBackbone(Backbone):
     def __init__(self, name: str, size: tuple[int, int], stride: int, built_in: Sequence[str] = (SMALL,)) -> None:
         """`built_in` are the task's own backbones, which a misspelt name may have meant."""
-        check_name(name, built_in)
-        net = _create(name, size, pretrained=False)
+        timm_models.check_name(name, built_in)
+        net = timm_models.create_model(name, size, features_only=True, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
         self.name, self.size, self.net = name, size, net
         reductions = net.feature_info.reduction()
@@ -87,7 +84,8 @@ class TimmBackbone(Backbone):
         return [maps[i].permute(0, 3, 1, 2) if self.channels_at_end else maps[i] for i in self.levels]
 
     def load_pretrained(self) -> None:
-        self.net.load_state_dict(_create(self.name, self.size, pretrained=True).state_dict())
+        pretrained = timm_models.create_model(self.name, self.size, features_only=True, pretrained=True)
+        self.net.load_state_dict(pretrained.state_dict())
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -96,58 +94,10 @@ class TimmBackbone(Backbone):
 
         Some models keep parts of their classifier, which would count as weights to train.
         """
-        with trial_image(self.name, self.size, self.net) as image:
+        with timm_models.trial_image(self.name, self.size, self.net) as image:
             maps = self.eval()(image)
         self.train()
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         gradients = torch.autograd.grad([level.sum() for level in maps], weights, allow_unused=True)
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.requires_grad_(gradient is not None)
-
-
-@contextmanager
-def trial_image(name: str, size: tuple[int, int], net: Any) -> Iterator[Tensor]:
-    """A batch of one blank image. If timm's `net` fails on it, the error says which size it was made for."""
-    width, height = size
-    try:
-        yield torch.zeros(1, 3, height, width, dtype=torch.uint8)
-    except (AssertionError, RuntimeError, ValueError) as error:
-        _, rows, columns = net.pretrained_cfg["input_size"]
-        raise InputError(
-            f"model/backbone {name} cannot take data/size {width}x{height} ({error}). "
-            f"It was made for {columns}x{rows}; try that, a multiple of 32, or another backbone."
-        ) from error
-
-
-def check_name(name: str, built_in: Sequence[str]) -> None:
-    import timm  # takes seconds, and imports torchvision
-
-    architecture, _, tag = name.partition(".")
-    if not timm.is_model(architecture):
-        raise InputError(f"model/backbone {name} is unknown. {suggest(architecture, [*built_in, *timm.list_models()])}")
-    tagged = timm.list_pretrained(f"{architecture}.*")
-    if tag and name not in tagged:
-        raise InputError(f"model/backbone {name} has an unknown tag. {suggest(name, tagged or [architecture])}")
-
-
-def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
-    import timm
-
-    fixed = timm.models.get_pretrained_cfg_value(name, "fixed_input_size")
-    options: dict[str, Any] = {"img_size": size[::-1]} if fixed else {}
-    try:
-        return timm.create_model(name, pretrained=pretrained, features_only=True, **options)
-    except Exception as error:  # each model family, and the hub's client, has errors of its own
-        if pretrained:
-            raise no_pretrained_weights(name, error) from error
-        raise InputError(
-            f"model/backbone {name} gives no feature maps at data/size {size[0]}x{size[1]} ({error}). "
-            "Choose one that does, such as resnet18 or convnext_tiny."
-        ) from error
-
-
-def no_pretrained_weights(name: str, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot get the pretrained weights of {name} ({error}). "
-        "Check the network or the Hugging Face cache, or set model/pretrained=false."
-    )

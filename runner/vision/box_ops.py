@@ -29,11 +29,6 @@ def shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return shared, _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
 
 
-def _area(top_left: Tensor, bottom_right: Tensor) -> Tensor:
-    width, height = (bottom_right - top_left).clamp(min=0).unbind(-1)
-    return width * height
-
-
 def padded(parts: Sequence[Tensor], fill: int = 0) -> Tensor:
     """Parts of (objects, ...) as (parts, most objects, ...), with room for at least one object.
 
@@ -42,3 +37,8 @@ def padded(parts: Sequence[Tensor], fill: int = 0) -> Tensor:
     shape = max(1, *map(len, parts)), *parts[0].shape[1:]
     filler = parts[0].new_full(shape, fill)
     return torch.cat([piece for part in parts for piece in (part, filler[len(part) :])]).view(-1, *shape)
+
+
+def _area(top_left: Tensor, bottom_right: Tensor) -> Tensor:
+    width, height = (bottom_right - top_left).clamp(min=0).unbind(-1)
+    return width * height

@@ -1,23 +1,16 @@
 """Networks that turn each uint8 image into one vector, and what every `model` section says of its backbone."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import InputError, Section
-from runner.vision.backbones import (
-    SMALL,
-    Backbone,
-    SmallBackbone,
-    TimmBackbone,
-    check_name,
-    no_pretrained_weights,
-    trial_image,
-)
+from runner import Section
+from runner.vision import timm_models
+from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
 
 SMALL_DEPTH = 1
 
@@ -64,8 +57,8 @@ class TimmEncoder(Backbone):
     """A whole model less its classifier, so that it pools as it was trained to."""
 
     def __init__(self, name: str, size: tuple[int, int]) -> None:
-        check_name(name, [SMALL])
-        net = _create(name, size, pretrained=False)
+        timm_models.check_name(name, [SMALL])
+        net = timm_models.create_model(name, size, features_only=False, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
         self.name, self.size, self.net = name, size, net
         self.length = self._try_out()
@@ -75,12 +68,13 @@ class TimmEncoder(Backbone):
         return pooled
 
     def load_pretrained(self) -> None:
-        self.net.load_state_dict(_create(self.name, self.size, pretrained=True).state_dict())
+        pretrained = timm_models.create_model(self.name, self.size, features_only=False, pretrained=True)
+        self.net.load_state_dict(pretrained.state_dict())
 
     @torch.no_grad()
     def _try_out(self) -> int:
         """The length of the vector, which not every model states rightly."""
-        with trial_image(self.name, self.size, self.net) as image:
+        with timm_models.trial_image(self.name, self.size, self.net) as image:
             features = self.eval().features(image)
         self.train()
         return features.shape[1]
@@ -100,19 +94,3 @@ def backbone_and_head(task: nn.Module) -> dict[str, Iterable[nn.Parameter]]:
         "backbone": [weight for name, weight in weights.items() if name.startswith("backbone.")],
         "head": [weight for name, weight in weights.items() if not name.startswith("backbone.")],
     }
-
-
-def _create(name: str, size: tuple[int, int], pretrained: bool) -> Any:
-    import timm  # takes seconds, and imports torchvision
-
-    fixed = timm.models.get_pretrained_cfg_value(name, "fixed_input_size")
-    options: dict[str, Any] = {"img_size": size[::-1]} if fixed else {}
-    try:
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
-    except Exception as error:  # each model family, and the hub's client, has errors of its own
-        if pretrained:
-            raise no_pretrained_weights(name, error) from error
-        raise InputError(
-            f"model/backbone {name} cannot be built for data/size {size[0]}x{size[1]} ({error}). "
-            "Try the size that it was made for, or another backbone."
-        ) from error

@@ -13,7 +13,7 @@ from runner.vision.metrics.box_matching import Integers, Matches
 from runner.vision.metrics.boxes import envelope
 
 COUNTED_ROWS = 21  # with more, the cells are too small for numbers
-NAMED_POINTS = 10  # as many as there are colours
+MAX_NAMED_CURVES = 10  # as many as there are colours; with more, only the weakest are coloured and named
 
 
 def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
@@ -33,6 +33,11 @@ def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str
     return render(figure)
 
 
+def confusion_matrix(counts: Integers, classes: Sequence[str], threshold: float) -> Image.Image:
+    title = f"Score {threshold:.2f} or more (best F1), IoU 0.5"
+    return confusion(counts, [*classes, "(background)"], [*classes, "(missed)"], title)
+
+
 def distances(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
     """Histograms of the distances within pairs."""
     figure = new_figure(7, 4.2)
@@ -50,23 +55,15 @@ def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Im
     figure = new_figure(7.5, 4.5)
     axes = figure.subplots()
     limits = np.linspace(0, 3 * tolerance, 121)
-    weakest = sorted(errors, key=lambda name: (errors[name] <= tolerance).mean())[:NAMED_POINTS]
+    weakest = sorted(errors, key=lambda name: (errors[name] <= tolerance).mean())[:MAX_NAMED_CURVES]
     lines = [axes.plot(limits, (errors[name][:, None] <= limits).mean(0))[0] for name in weakest]
     names = [f"{literal(name)}  {(errors[name] <= tolerance).mean():.3f}" for name in weakest]
-    title = f"PCK at {tolerance:g}" + (f", the weakest {NAMED_POINTS}" if len(errors) > NAMED_POINTS else "")
+    title = f"PCK at {tolerance:g}" + (f", the weakest {MAX_NAMED_CURVES}" if len(errors) > MAX_NAMED_CURVES else "")
     figure.legend(lines, names, loc="outside right upper", title=title)
     axes.axvline(tolerance, color="black", linestyle="--")
     axes.set(xlabel="error, as a fraction of the box's longer side", ylabel="share of points", ylim=(0, 1.02))
     axes.grid(alpha=0.3)
     return render(figure)
-
-
-def literal(name: str) -> str:
-    """Between two dollar signs, matplotlib would read a class's name as a formula."""
-    return name[:30].encode(errors="replace").decode().replace("$", r"\$")
-
-
-NAMED_CURVES = 10  # with more classes, only the weakest are coloured and named
 
 
 def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, float]) -> Image.Image:
@@ -81,19 +78,19 @@ def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, f
     lines: list[Artist] = []
     names: list[str] = []
     for rank, (ap, name, recall, precision) in enumerate(sorted(curves, key=lambda curve: curve[0])):
-        colour, layer = (f"C{rank}", 2) if rank < NAMED_CURVES else ("0.85", 1)
+        colour, layer = (f"C{rank}", 2) if rank < MAX_NAMED_CURVES else ("0.85", 1)
         (line,) = axes.step([*recall, recall[-1]], [*precision, 0], where="pre", color=colour, zorder=layer)
-        if rank < NAMED_CURVES:
+        if rank < MAX_NAMED_CURVES:
             lines, names = [line, *lines], [f"{literal(name)}  {ap:.3f}", *names]
     lines += axes.plot(best["recall"], best["precision"], "ko")
     names.append(f"all: F1 {best['f1']:.3f} at score {best['threshold']:.2f}")
-    weakest = f", the weakest {NAMED_CURVES}" if len(curves) > NAMED_CURVES else ""
+    weakest = f", the weakest {MAX_NAMED_CURVES}" if len(curves) > MAX_NAMED_CURVES else ""
     figure.legend(lines, names, loc="outside right upper", title=f"AP at IoU 0.5{weakest}")
     axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.02))
     axes.grid(alpha=0.3)
     return render(figure)
 
 
-def confusion_matrix(counts: Integers, classes: Sequence[str], threshold: float) -> Image.Image:
-    title = f"Score {threshold:.2f} or more (best F1), IoU 0.5"
-    return confusion(counts, [*classes, "(background)"], [*classes, "(missed)"], title)
+def literal(name: str) -> str:
+    """Between two dollar signs, matplotlib would read a class's name as a formula."""
+    return name[:30].encode(errors="replace").decode().replace("$", r"\$")

@@ -42,36 +42,6 @@ class Found:
     scores: Floats
 
 
-def columns(records: Sequence[Record], classes: Sequence[str]) -> tuple[Objects, Found]:
-    truths = [record["truth"] for record in records]
-    objects = Objects(
-        *_labelled_boxes(truths, classes),
-        areas=np.fromiter(_joined(truths, "areas"), np.float64),
-        difficult=np.fromiter(_joined(truths, "difficult"), bool),
-        crowd=np.fromiter(_joined(truths, "crowd"), bool),
-    )
-    return objects, Found(*_labelled_boxes(records, classes), np.fromiter(_joined(records, "scores"), np.float64))
-
-
-def _labelled_boxes(parts: Sequence[Record], classes: Sequence[str]) -> tuple[Integers, Integers, Floats]:
-    ids = {name: number for number, name in enumerate(classes)}
-    images = np.repeat(np.arange(len(parts)), [len(part["boxes"]) for part in parts])
-    labels = np.fromiter(map(ids.__getitem__, _joined(parts, "labels")), np.int64)
-    # Faster than np.array, which first walks nested lists to learn their shape.
-    corners = np.fromiter(chain.from_iterable(_joined(parts, "boxes")), np.float64)
-    return images, labels, corners.reshape(len(images), 4)
-
-
-def _joined(parts: Sequence[Record], key: str) -> Iterator[Any]:
-    for position, part in enumerate(parts):
-        if len(part[key]) != len(part["boxes"]):  # it would shift the rows of every later record
-            raise ValueError(f"Record {position} has {len(part['boxes'])} boxes but {len(part[key])} in {key!r}.")
-    return chain.from_iterable(part[key] for part in parts)
-
-
-__all__ = ["Floats", "Integers", "Matches", "Record", "confusion", "match", "match_columns"]
-
-
 @dataclass(frozen=True)
 class Matches:
     """A split's detections, best first, without those that fell on a difficult object or a crowd."""
@@ -92,6 +62,17 @@ class Matches:
         kept, count = self.scores >= threshold, len(self.objects)
         found, false = (np.bincount(self.images[kept & (self.hits == hit)], minlength=count) for hit in (True, False))
         return self.objects.sum(1) - found, false
+
+
+def columns(records: Sequence[Record], classes: Sequence[str]) -> tuple[Objects, Found]:
+    truths = [record["truth"] for record in records]
+    objects = Objects(
+        *_labelled_boxes(truths, classes),
+        areas=np.fromiter(_joined(truths, "areas"), np.float64),
+        difficult=np.fromiter(_joined(truths, "difficult"), bool),
+        crowd=np.fromiter(_joined(truths, "crowd"), bool),
+    )
+    return objects, Found(*_labelled_boxes(records, classes), np.fromiter(_joined(records, "scores"), np.float64))
 
 
 def match(records: Sequence[Record], classes: Sequence[str], iou: float = 0.5) -> Matches:
@@ -138,6 +119,22 @@ def confusion(records: Sequence[Record], classes: Sequence[str], threshold: floa
         np.add.at(counts[:, nothing], true_labels[unfound], 1)
         np.add.at(counts[nothing], labels[unused & ~excused], 1)
     return counts
+
+
+def _labelled_boxes(parts: Sequence[Record], classes: Sequence[str]) -> tuple[Integers, Integers, Floats]:
+    ids = {name: number for number, name in enumerate(classes)}
+    images = np.repeat(np.arange(len(parts)), [len(part["boxes"]) for part in parts])
+    labels = np.fromiter(map(ids.__getitem__, _joined(parts, "labels")), np.int64)
+    # Faster than np.array, which first walks nested lists to learn their shape.
+    corners = np.fromiter(chain.from_iterable(_joined(parts, "boxes")), np.float64)
+    return images, labels, corners.reshape(len(images), 4)
+
+
+def _joined(parts: Sequence[Record], key: str) -> Iterator[Any]:
+    for position, part in enumerate(parts):
+        if len(part[key]) != len(part["boxes"]):  # it would shift the rows of every later record
+            raise ValueError(f"Record {position} has {len(part['boxes'])} boxes but {len(part[key])} in {key!r}.")
+    return chain.from_iterable(part[key] for part in parts)
 
 
 def _nearest(truth: Objects, found: Found, shape: tuple[int, int], iou: float) -> tuple[Integers, Flags]:
