@@ -31,23 +31,27 @@ POLYGON = json.dumps([[round(100 + 7.31 * i, 2) for i in range(48)]])  # COCO's 
 VAL_SHARE = 1 / 24
 
 
-def generate(root, kind, images, boxes):
-    rng, picture = np.random.default_rng(0), io.BytesIO()
-    Image.new("L", (WIDTH, HEIGHT)).save(picture, "JPEG", optimize=True)
+def generate(root, label_format, images, boxes):
+    rng, jpeg = np.random.default_rng(0), io.BytesIO()
+    Image.new("L", (WIDTH, HEIGHT)).save(jpeg, "JPEG", optimize=True)
     for split, share in (("train", 1 - VAL_SHARE), ("val", VAL_SHARE)):
         counts = rng.multinomial(round(boxes * share), np.full(round(images * share), 1 / round(images * share)))
-        scenes = {}
+        boxes_by_image = {}
         (root / split).mkdir(parents=True)
         for number, count in enumerate(counts):
             name = f"{split}{number:012}"
-            (root / split / f"{name}.jpg").write_bytes(picture.getvalue())
-            scenes[name] = rng.integers((0, 0, 0, 5, 5), (len(CLASSES), 400, 300, 240, 180), (count, 5)).tolist()
-        WRITERS[kind](root, split, scenes)
+            (root / split / f"{name}.jpg").write_bytes(jpeg.getvalue())
+            boxes_by_image[name] = rng.integers(
+                (0, 0, 0, 5, 5), (len(CLASSES), 400, 300, 240, 180), (count, 5)
+            ).tolist()
+        WRITERS[label_format](root, split, boxes_by_image)
 
 
-def write_coco(root, split, scenes):
-    images = [{"id": i, "file_name": f"{n}.jpg", "width": WIDTH, "height": HEIGHT} for i, n in enumerate(scenes)]
-    rows = ((image, row) for image, scene in enumerate(scenes.values()) for row in scene)
+def write_coco(root, split, boxes_by_image):
+    images = [
+        {"id": i, "file_name": f"{n}.jpg", "width": WIDTH, "height": HEIGHT} for i, n in enumerate(boxes_by_image)
+    ]
+    rows = ((image, row) for image, image_boxes in enumerate(boxes_by_image.values()) for row in image_boxes)
     annotations = ",".join(
         f'{{"segmentation": {POLYGON}, "area": {w * h / 2}, "iscrowd": 0, "image_id": {image}, '
         f'"bbox": [{x}.25, {y}.5, {w}.0, {h}.0], "category_id": {label}, "id": {number}}}'
@@ -60,21 +64,22 @@ def write_coco(root, split, scenes):
     )
 
 
-def write_yolo(root, split, scenes):
+def write_yolo(root, split, boxes_by_image):
     (root / "data.yaml").write_text(json.dumps({"train": "train", "val": "val", "names": CLASSES}))
-    for name, scene in scenes.items():
+    for name, image_boxes in boxes_by_image.items():
         rows = (
-            f"{c} {(x + w / 2) / WIDTH} {(y + h / 2) / HEIGHT} {w / WIDTH} {h / HEIGHT}\n" for c, x, y, w, h in scene
+            f"{c} {(x + w / 2) / WIDTH} {(y + h / 2) / HEIGHT} {w / WIDTH} {h / HEIGHT}\n"
+            for c, x, y, w, h in image_boxes
         )
         (root / split / f"{name}.txt").write_text("".join(rows))
 
 
-def write_voc(root, split, scenes):
-    for name, scene in scenes.items():
+def write_voc(root, split, boxes_by_image):
+    for name, image_boxes in boxes_by_image.items():
         objects = "".join(
             f"<object><name>{CLASSES[c]}</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
             f"<xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
-            for c, x, y, w, h in scene
+            for c, x, y, w, h in image_boxes
         )
         (root / split / f"{name}.xml").write_text(f"<annotation>{objects}</annotation>")
 
@@ -127,15 +132,18 @@ def main():
     parser.add_argument("--boxes", type=int, default=900_000)
     arguments = parser.parse_args()
     print("| format | first time | peak memory | later | peak memory | arrays | a worker adds |\n" + "|---" * 7 + "|")
-    for kind in arguments.formats:
+    for label_format in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["RUNNER_CACHE"], root = f"{folder}/cache", Path(folder) / "set"
-            in_a_new_process(generate, root, kind, arguments.images, arguments.boxes)
-            time.sleep(cache.SETTLED)
+            in_a_new_process(generate, root, label_format, arguments.images, arguments.boxes)
+            time.sleep(cache.MIN_AGE)
             first, later = (in_a_new_process(open_labels, root) for _ in range(2))
         assert first["fingerprints"] == later["fingerprints"] and abs(later["boxes"] - arguments.boxes) <= 1
         times = [f"{r['seconds']:.1f} s ({r['cpu']:.1f} s of CPU) | {r['peak']:.0f} MB" for r in (first, later)]
-        print(f"| {kind} | {' | '.join(times)} | {later['arrays']:.0f} MB | {later['worker']:.1f} MB |", flush=True)
+        print(
+            f"| {label_format} | {' | '.join(times)} | {later['arrays']:.0f} MB | {later['worker']:.1f} MB |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -13,10 +13,10 @@ from runner.cli.output import print_json, print_table
 from runner.errors import InputError, abridge
 
 if TYPE_CHECKING:
-    from runner.data.detection.report import Survey
+    from runner.data.detection.report import DatasetReport
     from runner.data.section import DetectionData
 
-SHOWN = 30  # problems; --json has them all
+MAX_PROBLEMS_SHOWN = 30  # problems; --json has them all
 
 
 @options.command()
@@ -49,14 +49,14 @@ def data(
 
     PATH is anything that data/root takes, and -m takes the other keys of [data].
     """
-    from runner.data.detection.report import Survey
+    from runner.data.detection.report import DatasetReport
 
-    survey = Survey.of(_section(path, modify))
-    export_coco = export_coco and _outside_the_data(export_coco, "--export-coco", survey)
-    sheet = sheet and _outside_the_data(sheet, "--sheet", survey)
-    report = survey.report(anchors, decode)
-    report["sheet"] = _write_sheet(survey, sheet, report["notes"])
-    report["exported"] = _export(survey, export_coco) if export_coco else []
+    dataset = DatasetReport.of(_section(path, modify))
+    export_coco = export_coco and _outside_the_data(export_coco, "--export-coco", dataset)
+    sheet = sheet and _outside_the_data(sheet, "--sheet", dataset)
+    report = dataset.as_json(anchors, decode)
+    report["sheet"] = _write_grid(dataset, sheet, report["notes"])
+    report["exported"] = _export(dataset, export_coco) if export_coco else []
     if as_json:
         print_json(report)
     else:
@@ -82,29 +82,29 @@ def _section(path: str, modify: tuple[str, ...]) -> "DetectionData":
     return section
 
 
-def _outside_the_data(path: Path, flag: str, survey: "Survey") -> Path:
+def _outside_the_data(path: Path, flag: str, dataset: "DatasetReport") -> Path:
     from runner.data.detection.source import FileSource
 
     target = path.expanduser().resolve()
-    if isinstance(survey.source, FileSource) and target.is_relative_to(top := survey.source.layout.top.resolve()):
+    if isinstance(dataset.source, FileSource) and target.is_relative_to(top := dataset.source.layout.top.resolve()):
         raise InputError(f"{flag} {path} is inside the data set, which is only ever read. Name a place outside {top}.")
     return target
 
 
-def _write_sheet(survey: "Survey", path: Path | None, notes: list[str]) -> Path | None:
+def _write_grid(dataset: "DatasetReport", path: Path | None, notes: list[str]) -> Path | None:
     from runner.resources import cache_folder
     from runner.system.atomic import replacing
-    from runner.vision.draw.dataset import contact_sheet
+    from runner.vision.draw.dataset import draw_dataset_grid
 
-    root = survey.data.root
+    root = dataset.data.root
     key = hashlib.sha256(os.fsencode(root.resolve() if isinstance(root, Path) else root)).hexdigest()[:12]
     target = path or cache_folder() / "sheets" / f"{key}.png"
-    kind = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}.get(target.suffix.lower())
-    if kind is None:
+    image_format = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}.get(target.suffix.lower())
+    if image_format is None:
         raise InputError(f"--sheet {path} is no image's name. End it with .jpg or .png.")
     try:
         with replacing(target) as file:
-            contact_sheet(survey.source, survey.splits).save(file, kind, quality=90)
+            draw_dataset_grid(dataset.source, dataset.splits).save(file, image_format, quality=90)
     except OSError as error:
         problem = f"Cannot write the contact sheet {target}: {error.strerror}. Name another place with --sheet."
         if path:
@@ -114,14 +114,14 @@ def _write_sheet(survey: "Survey", path: Path | None, notes: list[str]) -> Path 
     return target
 
 
-def _export(survey: "Survey", folder: Path) -> list[Path]:
+def _export(dataset: "DatasetReport", folder: Path) -> list[Path]:
     from runner.data.formats.coco import as_coco
     from runner.system.atomic import write_text
 
-    paths = {split: folder / f"{split}.json" for split in survey.splits}
+    paths = {split: folder / f"{split}.json" for split in dataset.splits}
     try:
         for split, path in paths.items():
-            write_text(path, json.dumps(as_coco(survey.splits[split]), separators=(",", ":")))
+            write_text(path, json.dumps(as_coco(dataset.splits[split]), separators=(",", ":")))
     except OSError as error:
         raise InputError(f"Cannot write into {folder}: {error.strerror}. Give --export-coco another folder.") from None
     return list(paths.values())
@@ -147,8 +147,13 @@ def _print(report: dict[str, Any]) -> None:
     rows += [("note", note) for note in report["notes"]]
     click.echo()
     print_table(None, rows)
-    more = [f"and {len(problems) - SHOWN} more, which --json lists"] if len(problems) > SHOWN else []
+    more = (
+        [f"and {len(problems) - MAX_PROBLEMS_SHOWN} more, which --json lists"]
+        if len(problems) > MAX_PROBLEMS_SHOWN
+        else []
+    )
     click.echo()
     print_table(
-        [f"{len(problems) or 'no'} problem{'s' * (len(problems) != 1)}"], ([p] for p in problems[:SHOWN] + more)
+        [f"{len(problems) or 'no'} problem{'s' * (len(problems) != 1)}"],
+        ([p] for p in problems[:MAX_PROBLEMS_SHOWN] + more),
     )

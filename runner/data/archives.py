@@ -18,8 +18,8 @@ SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_BYTES = 200 * 10**9  # of an archive, and of all that it holds
 MAX_ENTRIES = 2_000_000
 MAX_GROWTH = 100  # times the archive's size; images hardly shrink at all
-ALWAYS_FINE = 10**8  # bytes, to which the smallest archive may grow
-BY_HAND = "Unpack it yourself, and give the folder as data/root."
+MIN_LIMIT = 10**8  # bytes, to which the smallest archive may grow
+UNPACK_YOURSELF = "Unpack it yourself, and give the folder as data/root."
 _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
 
 
@@ -29,69 +29,71 @@ class _Entry(NamedTuple):
     kind: str  # file, folder or other
 
 
-def unpack(archive: Path, into: Path, shown: str, advance: Callable[[int], None]) -> None:
+def unpack(archive: Path, destination: Path, display_name: str, on_progress: Callable[[int], None]) -> None:
     """`shown` is what errors call the archive; `advance` is told the bytes of each file that is written."""
-    into.mkdir(parents=True)
-    budget = _Budget(archive, into, shown)
+    destination.mkdir(parents=True)
+    limits = _Limits(archive, destination, display_name)
     try:
-        for entry, content in _zip(archive, budget) if _is_zip(archive, shown) else _tar(archive, budget):
-            target = into.joinpath(*PureWindowsPath(entry.name).parts)
+        for entry, content in _zip(archive, limits) if _is_zip(archive, display_name) else _tar(archive, limits):
+            target = destination.joinpath(*PureWindowsPath(entry.name).parts)
             target.parent.mkdir(parents=True, exist_ok=True)
             with content, target.open("wb") as file:
                 shutil.copyfileobj(content, file)
-            advance(entry.size)
+            on_progress(entry.size)
     except (*_DAMAGED, RuntimeError) as error:  # the last: a password, or a compression that Python lacks
-        raise InputError(f"Cannot unpack {shown}: {error}. Get it again, or unpack it yourself.") from None
+        raise InputError(f"Cannot unpack {display_name}: {error}. Get it again, or unpack it yourself.") from None
 
 
-class _Budget:
+class _Limits:
     """Refuses an entry from its header, before any of it is written."""
 
-    def __init__(self, archive: Path, into: Path, shown: str) -> None:
-        self.shown, self.entries, self.bytes = shown, 0, 0
-        self.limit = min(MAX_BYTES, max(ALWAYS_FINE, MAX_GROWTH * archive.stat().st_size))
-        self.free = shutil.disk_usage(into).free
+    def __init__(self, archive: Path, destination: Path, display_name: str) -> None:
+        self.name, self.entries, self.bytes = display_name, 0, 0
+        self.limit = min(MAX_BYTES, max(MIN_LIMIT, MAX_GROWTH * archive.stat().st_size))
+        self.free = shutil.disk_usage(destination).free
 
-    def admit(self, entry: _Entry) -> None:
+    def check(self, entry: _Entry) -> None:
         path = PureWindowsPath(entry.name)  # knows both kinds of slash, and drives
         self.entries, self.bytes = self.entries + 1, self.bytes + entry.size
         if path.anchor or ".." in path.parts:
-            raise InputError(f"{self.shown} holds {entry.name!r}, which leads out of its folder. Do not trust it.")
+            raise InputError(f"{self.name} holds {entry.name!r}, which leads out of its folder. Do not trust it.")
         if entry.kind == "other":
-            raise InputError(f"{self.shown} holds {entry.name!r}, which is a link or a device. {BY_HAND}")
+            raise InputError(f"{self.name} holds {entry.name!r}, which is a link or a device. {UNPACK_YOURSELF}")
         if self.entries > MAX_ENTRIES:
-            raise InputError(f"{self.shown} is over the limit of {MAX_ENTRIES:,} files. {BY_HAND}")
+            raise InputError(f"{self.name} is over the limit of {MAX_ENTRIES:,} files. {UNPACK_YOURSELF}")
         if self.bytes > self.limit:
             rule = f"{MAX_GROWTH} times its size, and {naturalsize(MAX_BYTES)} at most"
-            raise InputError(f"{self.shown} unpacks to over the limit of {naturalsize(self.limit)} ({rule}). {BY_HAND}")
+            raise InputError(
+                f"{self.name} unpacks to over the limit of {naturalsize(self.limit)} ({rule}). {UNPACK_YOURSELF}"
+            )
         if self.bytes > self.free:
-            raise InputError(f"{self.shown} needs over the {naturalsize(self.free)} that are free. Set RUNNER_CACHE.")
+            raise InputError(f"{self.name} needs over the {naturalsize(self.free)} that are free. Set RUNNER_CACHE.")
 
 
-def _is_zip(archive: Path, shown: str) -> bool:
+def _is_zip(archive: Path, display_name: str) -> bool:
     if tarfile.is_tarfile(archive):  # asked first, as a tar that ends with a zip file passes for a zip
         return False
     if zipfile.is_zipfile(archive):
         return True
-    raise InputError(f"{shown} is not a whole zip or tar archive. Give the archive itself, not a page about it.")
+    raise InputError(f"{display_name} is not a whole zip or tar archive. Give the archive itself, not a page about it.")
 
 
-def _zip(archive: Path, budget: _Budget) -> Iterator[tuple[_Entry, IO[bytes]]]:
+def _zip(archive: Path, limits: _Limits) -> Iterator[tuple[_Entry, IO[bytes]]]:
     with zipfile.ZipFile(archive) as opened:
         files = []
         for info in opened.infolist():
             is_link, is_folder = stat.S_ISLNK(info.external_attr >> 16), info.filename.endswith(("/", "\\"))
             entry = _Entry(info.filename, info.file_size, "other" if is_link else "folder" if is_folder else "file")
-            budget.admit(entry)
+            limits.check(entry)
             files += [(entry, info)] if entry.kind == "file" else []
         for entry, info in files:
             yield entry, opened.open(info)
 
 
-def _tar(archive: Path, budget: _Budget) -> Iterator[tuple[_Entry, IO[bytes]]]:
+def _tar(archive: Path, limits: _Limits) -> Iterator[tuple[_Entry, IO[bytes]]]:
     with tarfile.open(archive) as opened:
         for info in opened:
             entry = _Entry(info.name, info.size, "file" if info.isfile() else "folder" if info.isdir() else "other")
-            budget.admit(entry)
+            limits.check(entry)
             if entry.kind == "file" and (content := opened.extractfile(info)):
                 yield entry, content

@@ -17,7 +17,7 @@ Sizes = NDArray[np.int64]
 
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 SUFFIXES = (*JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff")
-KINDS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # whatever the suffix says
+PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # whatever the suffix says
 MAX_PIXELS = 80_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)  # Pillow raises each of these for damaged files
 
@@ -38,9 +38,9 @@ def read_image(path: Path, reduction: int = 1) -> Pixels:
     """The whole image, with its sides divided by `reduction` and rounded up."""
     try:
         with path.open("rb") as file, _open(file) as opened:
-            turned = _orientation(opened) != 1
+            needs_transpose = _orientation(opened) != 1
             image = opened if reduction == 1 else _reduced(opened, reduction)
-            if turned:
+            if needs_transpose:
                 ImageOps.exif_transpose(image, in_place=True)
             return _rgb(image)
     except UNREADABLE as error:
@@ -52,11 +52,11 @@ def _open(file: BinaryIO) -> Image.Image:
     too_large = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file, formats=KINDS)
+            image = Image.open(file, formats=PILLOW_FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(too_large) from None
     except UnidentifiedImageError:
-        raise ValueError(f"it is none of {', '.join(KINDS)}") from None
+        raise ValueError(f"it is none of {', '.join(PILLOW_FORMATS)}") from None
     if image.width * image.height > MAX_PIXELS or image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range" if image.mode == "F" else too_large)
     return image

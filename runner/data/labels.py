@@ -74,16 +74,18 @@ class Labels:
         )
 
     @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
+    def join(cls, subsets: Sequence[Self]) -> Self:
         """The images of each in turn, with classes matched by name. Ids are kept as they are, even if they clash."""
-        classes = sorted({name for part in parts for name in part.classes})
-        parts = [part.select(classes) for part in parts]
-        arrays = {field: np.concatenate([getattr(part, field) for part in parts]) for field in PER_IMAGE + PER_BOX}
+        classes = sorted({name for subset in subsets for name in subset.classes})
+        subsets = [subset.select_classes(classes) for subset in subsets]
+        arrays = {
+            field: np.concatenate([getattr(subset, field) for subset in subsets]) for field in PER_IMAGE + PER_BOX
+        }
         return cls(
             classes=tuple(classes),
-            starts=np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)])),
-            category_ids={name: i for part in reversed(parts) for name, i in part.category_ids.items()},
-            problems=tuple(problem for part in parts for problem in part.problems),
+            starts=np.cumsum(np.concatenate([[0], *(np.diff(subset.starts) for subset in subsets)])),
+            category_ids={name: i for subset in reversed(subsets) for name, i in subset.category_ids.items()},
+            problems=tuple(problem for subset in subsets for problem in subset.problems),
             **arrays,
         )
 
@@ -94,16 +96,16 @@ class Labels:
         """Where the boxes of one image lie."""
         return slice(self.starts[index], self.starts[index + 1])
 
-    def only(self, images: NDArray[np.bool_]) -> Self:
+    def filter_images(self, keep: NDArray[np.bool_]) -> Self:
         """The marked images, and the classes that occur in them."""
         counts = np.diff(self.starts)
-        boxes = np.repeat(images, counts)
-        arrays = {field: getattr(self, field)[images] for field in PER_IMAGE}
+        boxes = np.repeat(keep, counts)
+        arrays = {field: getattr(self, field)[keep] for field in PER_IMAGE}
         arrays |= {field: getattr(self, field)[boxes] for field in PER_BOX}
-        kept = replace(self, starts=np.concatenate([[0], np.cumsum(counts[images])]), **arrays)
-        return kept.select([self.classes[i] for i in np.unique(kept.class_ids)])
+        kept = replace(self, starts=np.concatenate([[0], np.cumsum(counts[keep])]), **arrays)
+        return kept.select_classes([self.classes[i] for i in np.unique(kept.class_ids)])
 
-    def select(self, classes: Sequence[str]) -> Self:
+    def select_classes(self, classes: Sequence[str]) -> Self:
         """The same images with only the boxes of `classes`, numbered in that order."""
         ids = {name: i for i, name in enumerate(classes)}
         class_ids = np.array([ids.get(name, -1) for name in self.classes], np.int64)[self.class_ids]
@@ -121,7 +123,7 @@ class Labels:
 
     def digest(self) -> str:
         """A hash of the file names, file sizes and boxes. Neither folders nor the order of the classes enter it."""
-        used = self.select(sorted(self.classes[i] for i in np.unique(self.class_ids)))
+        used = self.select_classes(sorted(self.classes[i] for i in np.unique(self.class_ids)))
         files = [name.rpartition("/")[2] for name in used.names.tolist()]
         digest = hashlib.sha256(json.dumps([used.classes, files]).encode())
         for array in (used.file_bytes, used.starts, used.corners, used.class_ids, used.difficult, used.crowd):
@@ -157,7 +159,7 @@ class Photos:
         return path.name, path.stat().st_size
 
 
-def size_or_fault(path: Path) -> tuple[int, int] | str:
+def size_or_problem(path: Path) -> tuple[int, int] | str:
     """An image's width and height, or why it cannot be read, judged by its header."""
     try:
         return images.read_header(path).size

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from label_files import TRAIN, VAL, devkit, opened, scenes_of, voc
+from label_files import TRAIN, VAL, boxes_by_image, devkit, opened, voc
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -57,13 +57,13 @@ def test_a_set_without_objects_is_refused(project, root):
     assert "has no objects" in project.refuses("data", root)
 
 
-def test_the_sheet_draws_a_box_where_it_lies(project, tmp_path):
+def test_the_image_grid_draws_a_box_where_it_lies(project, tmp_path):
     devkit(tmp_path / "one", val={"a": [("dog", (50, 40, 75, 70))]})
-    sheet = np.array(Image.open(project.json("data", "one", "--sheet", "sheet.png")["sheet"])).astype(int)
-    rows, columns = np.where(sheet[..., 2] - sheet[..., 0] > 100)
-    photo = sheet[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
-    rows, columns = np.where(photo[..., 0] > 200)
-    scale = photo.shape[1] / 100
+    grid = np.array(Image.open(project.json("data", "one", "--sheet", "sheet.png")["sheet"])).astype(int)
+    rows, columns = np.where(grid[..., 2] - grid[..., 0] > 100)
+    image = grid[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+    rows, columns = np.where(image[..., 0] > 200)
+    scale = image.shape[1] / 100
     assert [columns.min(), columns.max(), rows.max()] == pytest.approx([50 * scale, 75 * scale, 70 * scale], abs=2)
 
 
@@ -78,7 +78,7 @@ def test_an_export_is_what_was_read(project, pets):
     ]
     shutil.copytree(pets.root / "JPEGImages", "out/JPEGImages")
     assert opened("out").labels("train").digest() == opened(pets.root).labels("train").digest()
-    assert scenes_of(opened("out").labels("val")) == scenes_of(labels)
+    assert boxes_by_image(opened("out").labels("val")) == boxes_by_image(labels)
 
 
 def test_an_export_of_coco_data_keeps_its_ids(project, real_data):

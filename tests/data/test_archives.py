@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from label_files import TRAIN, VAL, devkit, opened, scenes_of
+from label_files import TRAIN, VAL, boxes_by_image, devkit, opened
 
 from runner import InputError
 from runner.data import archives
@@ -55,7 +55,7 @@ def server(packed, monkeypatch):
 
 def is_whole(root, **keys):
     source = opened(root, **keys)
-    return (scenes_of(source.labels("train")), scenes_of(source.labels("val"))) == (TRAIN, VAL)
+    return (boxes_by_image(source.labels("train")), boxes_by_image(source.labels("val"))) == (TRAIN, VAL)
 
 
 def leftovers(cache):
@@ -76,7 +76,7 @@ def test_a_url_is_fetched_once(server):
     assert server.requests == ["/download?id=7"]
 
 
-def test_a_wrong_sum_keeps_nothing(server, user_cache):
+def test_a_wrong_sha256_keeps_nothing(server, user_cache):
     with pytest.raises(InputError, match=f"has the SHA-256 {hashlib.sha256(server.body).hexdigest()}, not 000"):
         opened(server.url, sha256="0" * 64)
     assert not leftovers(user_cache)
@@ -156,7 +156,7 @@ def test_links_are_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
 def test_archives_have_limits(tmp_path, packed, monkeypatch, kind):
-    monkeypatch.setattr(archives, "ALWAYS_FINE", 1000)
+    monkeypatch.setattr(archives, "MIN_LIMIT", 1000)
     (tmp_path / "packed" / "zeros").write_bytes(bytes(3 * 10**6))
     with pytest.raises(InputError, match=r"unpacks to over the limit .*100 times its size"):
         opened(packed(kind))

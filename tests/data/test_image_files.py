@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from label_files import boxes_of, opened, picture, voc
+from label_files import boxes_of, opened, voc, write_image
 from PIL import ExifTags, Image
 
 from runner import InputError
@@ -64,7 +64,7 @@ def test_boxes_drawn_on_the_stored_image_turn_with_it(tmp_path, orientation):
 
 @pytest.mark.parametrize(("size", "problems"), [((80, 100), 0), ((0, 0), 0), ((100, 80), 1), ((640, 480), 1)])
 def test_the_image_outranks_the_stated_size(tmp_path, size, problems):
-    picture(tmp_path / "a.jpg", exif=exif(6))
+    write_image(tmp_path / "a.jpg", exif=exif(6))
     voc(tmp_path, {"a": [("dog", (10, 20, 30, 95))]}, stated(*size))
     labels = read(tmp_path)
     assert (boxes_of(labels), labels.sizes.tolist()) == ([("dog", (10, 20, 30, 95))], [[80, 100]])
@@ -72,7 +72,7 @@ def test_the_image_outranks_the_stated_size(tmp_path, size, problems):
 
 
 def test_only_a_box_far_outside_is_reported(tmp_path):
-    picture(tmp_path / "a.jpg")
+    write_image(tmp_path / "a.jpg")
     voc(tmp_path, {"a": [("near", (-1, 0, 103, 81)), ("far", (50, 40, 200, 80))]})
     labels = read(tmp_path)
     assert boxes_of(labels) == [("near", (0, 0, 100, 80)), ("far", (50, 40, 100, 80))]
@@ -82,12 +82,12 @@ def test_only_a_box_far_outside_is_reported(tmp_path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("side", [9000, 10_000, 60_000])
 def test_an_oversized_image_is_refused_from_its_header(tmp_path, side):
-    picture(tmp_path / "a.bmp")
+    write_image(tmp_path / "a.bmp")
     small = (tmp_path / "a.bmp").read_bytes()
     (tmp_path / "a.bmp").write_bytes(small[:18] + side.to_bytes(4, "little") * 2 + small[26:])
     with pytest.raises(InputError, match="limit of 80 megapixels"):
         read_image(tmp_path / "a.bmp")
-    picture(tmp_path / "b.jpg")
+    write_image(tmp_path / "b.jpg")
     voc(tmp_path, {"a": [], "b": []})
     assert read(tmp_path).problems == ("a.bmp: left out, as it cannot be read (it is over the limit of 80 megapixels)",)
 

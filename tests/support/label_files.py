@@ -23,7 +23,7 @@ def boxes_of(labels, index=0):
     return [(labels.classes[i], tuple(corners)) for i, corners in pairs]
 
 
-def scenes_of(labels):
+def boxes_by_image(labels):
     return {name.rpartition("/")[2].rpartition(".")[0]: boxes_of(labels, i) for i, name in enumerate(labels.names)}
 
 
@@ -33,19 +33,19 @@ def write(path, text):
     return path
 
 
-def picture(path, size=(100, 80), **options):
+def write_image(path, size=(100, 80), **options):
     """Its bytes depend on its name alone."""
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", size, "navy").save(path, comment=path.name.encode(), **options)
 
 
-def pictures(folder, scenes):
-    for name in scenes:
-        picture(folder / f"{name}.jpg")
+def write_images(folder, images):
+    for name in images:
+        write_image(folder / f"{name}.jpg")
 
 
-def voc(folder, scenes, more=""):
-    for name, boxes in scenes.items():
+def voc(folder, images, more=""):
+    for name, boxes in images.items():
         objects = "".join(
             f"<object><name>{escape(label)}</name><bndbox><xmin>{left}</xmin><ymin>{top}</ymin>"
             f"<xmax>{right}</xmax><ymax>{bottom}</ymax></bndbox></object>"
@@ -55,14 +55,14 @@ def voc(folder, scenes, more=""):
 
 
 def devkit(folder, **lists):
-    for name, scenes in lists.items():
-        voc(folder / "Annotations", scenes)
-        pictures(folder / "JPEGImages", scenes)
-        write(folder / "ImageSets" / "Main" / f"{name}.txt", "\n".join(scenes))
+    for name, images in lists.items():
+        voc(folder / "Annotations", images)
+        write_images(folder / "JPEGImages", images)
+        write(folder / "ImageSets" / "Main" / f"{name}.txt", "\n".join(images))
 
 
-def yolo(folder, scenes, classes=CLASSES):
-    for name, boxes in scenes.items():
+def yolo(folder, images, classes=CLASSES):
+    for name, boxes in images.items():
         rows = (
             f"{classes.index(label)} {(x0 + x1) / 200} {(y0 + y1) / 160} {(x1 - x0) / 100} {(y1 - y0) / 80}\n"
             for label, (x0, y0, x1, y1) in boxes
@@ -70,10 +70,10 @@ def yolo(folder, scenes, classes=CLASSES):
         write(folder / f"{name}.txt", "".join(rows))
 
 
-def coco(path, scenes, classes=CLASSES, prefix="", first_id=0):
-    rows = [(image, *box) for image, boxes in enumerate(scenes.values(), first_id) for box in boxes]
+def coco(path, images, classes=CLASSES, prefix="", first_id=0):
+    rows = [(image, *box) for image, boxes in enumerate(images.values(), first_id) for box in boxes]
     content = {
-        "images": [{"id": i, "file_name": f"{prefix}{name}.jpg"} for i, name in enumerate(scenes, first_id)],
+        "images": [{"id": i, "file_name": f"{prefix}{name}.jpg"} for i, name in enumerate(images, first_id)],
         "annotations": [
             {"id": i, "image_id": image, "category_id": 3 * classes.index(label), "bbox": [x0, y0, x1 - x0, y1 - y0]}
             for i, (image, label, (x0, y0, x1, y1)) in enumerate(rows)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-CLUSTERED = 20_000  # boxes at most; more would not move the anchors
-ROUNDS = 100  # at most
+MAX_BOXES = 20_000  # boxes at most; more would not move the anchors
+MAX_ITERATIONS = 100  # at most
 
 
 def fit_anchors(sides: NDArray[np.floating[Any]], count: int) -> NDArray[np.float64]:
@@ -18,10 +18,10 @@ def fit_anchors(sides: NDArray[np.floating[Any]], count: int) -> NDArray[np.floa
     boxes = boxes[(np.isfinite(boxes) & (boxes > 0)).all(1)]
     if not len(boxes):
         raise ValueError("anchors need at least one box with an area")
-    boxes = _spread(_by_area(boxes), min(len(boxes), CLUSTERED))
+    boxes = _evenly_spaced(_sorted_by_area(boxes), min(len(boxes), MAX_BOXES))
     # k-means finds only a local optimum, so it starts both from the common boxes and from the outlying ones.
-    fits = [_k_means(boxes, start) for start in (_spread(boxes, count), _farthest(boxes, count))]
-    return _by_area(max(fits, key=lambda anchors: mean_iou(boxes, anchors)))
+    fits = [_k_means(boxes, start) for start in (_evenly_spaced(boxes, count), _farthest_first(boxes, count))]
+    return _sorted_by_area(max(fits, key=lambda anchors: mean_iou(boxes, anchors)))
 
 
 def mean_iou(sides: NDArray[np.floating[Any]], anchors: NDArray[np.floating[Any]]) -> float:
@@ -30,7 +30,7 @@ def mean_iou(sides: NDArray[np.floating[Any]], anchors: NDArray[np.floating[Any]
 
 
 def _k_means(boxes: NDArray[np.float64], anchors: NDArray[np.float64]) -> NDArray[np.float64]:
-    for _ in range(ROUNDS):
+    for _ in range(MAX_ITERATIONS):
         nearest = _ious(boxes, anchors).argmax(1)
         members = np.bincount(nearest, minlength=len(anchors))[:, None]
         totals = np.stack([np.bincount(nearest, side, len(anchors)) for side in boxes.T], 1)
@@ -41,12 +41,12 @@ def _k_means(boxes: NDArray[np.float64], anchors: NDArray[np.float64]) -> NDArra
     return anchors
 
 
-def _spread(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+def _evenly_spaced(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
     """The middle box of each of `count` equal parts."""
     return boxes[(2 * np.arange(count) + 1) * len(boxes) // (2 * count)]
 
 
-def _farthest(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+def _farthest_first(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
     """The median box, and then each time the box that the chosen ones fit worst."""
     chosen = [len(boxes) // 2]
     while len(chosen) < count:
@@ -54,11 +54,11 @@ def _farthest(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
     return boxes[chosen]
 
 
-def _by_area(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+def _sorted_by_area(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
     return boxes[np.lexsort((boxes[:, 0], boxes.prod(1)))]
 
 
 def _ious(sides: NDArray[np.floating[Any]], anchors: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
-    shared = np.minimum(sides[:, :1], anchors[:, 0]) * np.minimum(sides[:, 1:], anchors[:, 1])  # (boxes, anchors)
-    ious: NDArray[np.floating[Any]] = shared / (sides.prod(1)[:, None] + anchors.prod(1) - shared)
+    intersection = np.minimum(sides[:, :1], anchors[:, 0]) * np.minimum(sides[:, 1:], anchors[:, 1])  # (boxes, anchors)
+    ious: NDArray[np.floating[Any]] = intersection / (sides.prod(1)[:, None] + anchors.prod(1) - intersection)
     return ious

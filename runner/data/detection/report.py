@@ -13,16 +13,16 @@ import numpy as np
 from runner import InputError
 from runner.data.detection.anchors import fit_anchors, mean_iou
 from runner.data.detection.source import FileSource, Source, open_source
-from runner.data.formats.splits import photo
+from runner.data.formats.splits import original_name
 from runner.data.labels import Labels
 from runner.data.section import SPLITS, DetectionData
 from runner.errors import abridge, suggest
 
-DECODED = 2000  # images; a set of up to this many is decoded without being asked
+MAX_DECODED_BY_DEFAULT = 2000  # images; a set of up to this many is decoded without being asked
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetReport:
     data: DetectionData
     source: Source
     classes: list[str]
@@ -41,17 +41,17 @@ class Survey:
             if name not in found:
                 raise InputError(f"data/classes names {name}, which is not in {data.root}. {suggest(name, found)}")
         classes = list(data.classes or found)
-        return cls(data, source, classes, {split: labels.select(classes) for split, labels in splits.items()})
+        return cls(data, source, classes, {split: labels.select_classes(classes) for split, labels in splits.items()})
 
-    def report(self, anchors: int, decode: bool | None) -> dict[str, Any]:
+    def as_json(self, anchor_count: int, decode: bool | None) -> dict[str, Any]:
         """The JSON of `runner data`."""
         if decode is None:
-            decode = sum(map(len, self.splits.values())) <= DECODED
-        copies = list(self._copies())
+            decode = sum(map(len, self.splits.values())) <= MAX_DECODED_BY_DEFAULT
+        duplicates = list(self._duplicates())
         problems = [problem for labels in self.splits.values() for problem in labels.problems]
         problems += self._undecodable() if decode else []
         problems += self._class_problems()
-        for group in copies:
+        for group in duplicates:
             problems.append("the same image stands in " + " and ".join(f"{c['split']} ({c['image']})" for c in group))
         return {
             "format": self.source.format,
@@ -60,14 +60,14 @@ class Survey:
             "parts": list(self.source.layout.parts) if isinstance(self.source, FileSource) else [],
             "problems": list(dict.fromkeys(problems)),
             "notes": [*self.source.notes, *self._notes(decode)],
-            "duplicates": copies,
-            "anchors": self._anchors(anchors),
+            "duplicates": duplicates,
+            "anchors": self._anchors(anchor_count),
         }
 
     def _counts(self, split: str) -> dict[str, Any]:
-        labels, parts = self.splits[split], []
+        labels, subsets = self.splits[split], []
         if isinstance(self.source, FileSource):
-            parts = self.source.choice.parts.get(split) or self.source.choice.parts["train"]
+            subsets = self.source.assignment.parts.get(split) or self.source.assignment.parts["train"]
         return {
             "images": len(labels),
             "boxes": len(labels.corners),
@@ -75,7 +75,7 @@ class Survey:
             "difficult": int(labels.difficult.sum()),
             "crowd": int(labels.crowd.sum()),
             "classes": self._per_class(labels),
-            "parts": parts,
+            "parts": subsets,
             "fingerprint": labels.digest(),
         }
 
@@ -96,20 +96,22 @@ class Survey:
 
     def _notes(self, decoded: bool) -> Iterator[str]:
         if "train" not in self.splits:
-            yield f"there is no train split. {self.source.remedy('train')}"
+            yield f"there is no train split. {self.source.missing_split_hint('train')}"
         elif "val" not in self.splits:
-            yield f"there is no val split. {self.source.remedy('val')}"
+            yield f"there is no val split. {self.source.missing_split_hint('val')}"
         if isinstance(self.source, FileSource):
             yield from (f"{split} has no labels: {why}" for split, why in self.source.unlabelled.items())
-        photos = {split: {photo(n) for n in labels.names if ".rf." in n} for split, labels in self.splits.items()}
-        for one, other in itertools.combinations(photos, 2):
-            if shared := sorted(photos[one] & photos[other]):
+        originals = {
+            split: {original_name(n) for n in labels.names if ".rf." in n} for split, labels in self.splits.items()
+        }
+        for one, other in itertools.combinations(originals, 2):
+            if shared := sorted(originals[one] & originals[other]):
                 yield f"by their Roboflow names, {one} and {other} have versions of the same {abridge(shared, 3)}"
         if not decoded:
             yield "only the images' headers were read; --decode also finds files that are cut short"
 
     def _undecodable(self) -> list[str]:
-        def fault(name: str) -> str | None:
+        def problem_of(name: str) -> str | None:
             try:
                 self.source.pixels(name)
             except InputError as error:
@@ -118,9 +120,9 @@ class Survey:
 
         names = dict.fromkeys(name for labels in self.splits.values() for name in labels.names.tolist())
         with ThreadPoolExecutor(4) as pool:
-            return [found for found in pool.map(fault, names) if found]
+            return [found for found in pool.map(problem_of, names) if found]
 
-    def _copies(self) -> Iterator[list[dict[str, str]]]:
+    def _duplicates(self) -> Iterator[list[dict[str, str]]]:
         """Groups of images with the same bytes that reach into several splits. Only files of equal size are read."""
         if not isinstance(self.source, FileSource):
             return

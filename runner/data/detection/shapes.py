@@ -9,7 +9,7 @@ from runner.data.images import Pixels
 from runner.data.labels import Box, LabelledImage, Labels
 
 CLASSES = ("circle", "square", "triangle")
-COUNTS = {"train": 512, "val": 96, "test": 96}
+SPLIT_SIZES = {"train": 512, "val": 96, "test": 96}
 SIDE = 128  # pixels
 OBJECT_SIDES = (18, 48)  # pixels
 
@@ -19,30 +19,32 @@ class Shapes:
     notes: tuple[str, ...] = ()
 
     def labels(self, split: str) -> Labels | None:
-        if split not in COUNTS:
+        if split not in SPLIT_SIZES:
             return None
-        names = (f"{split}/{index:04}" for index in range(COUNTS[split]))
-        return Labels.pack([LabelledImage(name, 0, _lay_out(_generator(name)), (SIDE, SIDE)) for name in names])
+        names = (f"{split}/{index:04}" for index in range(SPLIT_SIZES[split]))
+        return Labels.pack([LabelledImage(name, 0, _place_boxes(_generator(name)), (SIDE, SIDE)) for name in names])
 
-    def remedy(self, split: str) -> str:
-        return f"Its splits are {', '.join(COUNTS)}."
+    def missing_split_hint(self, split: str) -> str:
+        return f"Its splits are {', '.join(SPLIT_SIZES)}."
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
         rng = _generator(name)
-        boxes = _lay_out(rng)
+        boxes = _place_boxes(rng)
         noise = rng.integers(0, 40, (SIDE, SIDE, 3), np.uint8)
         image = Image.fromarray(noise + rng.integers(0, 70, 3, np.uint8))
-        pen = ImageDraw.Draw(image)
+        draw = ImageDraw.Draw(image)
         for box in boxes:
             left, top, right, bottom = box.corners
             right, bottom = right - 1, bottom - 1  # Pillow's corners are inclusive
-            fill = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(*rng.uniform((0, 0.2, 0.8), (1, 0.7, 1))))
+            fill = tuple(
+                round(255 * channel) for channel in colorsys.hsv_to_rgb(*rng.uniform((0, 0.2, 0.8), (1, 0.7, 1)))
+            )
             if box.name == "circle":
-                pen.ellipse((left, top, right, bottom), fill)
+                draw.ellipse((left, top, right, bottom), fill)
             elif box.name == "square":
-                pen.rectangle((left, top, right, bottom), fill)
+                draw.rectangle((left, top, right, bottom), fill)
             else:
-                pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], fill)
+                draw.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], fill)
         return np.array(image)
 
 
@@ -51,7 +53,7 @@ def _generator(name: str) -> np.random.Generator:
     return np.random.default_rng(list(name.encode()))
 
 
-def _lay_out(rng: np.random.Generator) -> list[Box]:
+def _place_boxes(rng: np.random.Generator) -> list[Box]:
     """One to five shapes whose boxes do not touch."""
     boxes: list[Box] = []
     for _ in range(rng.integers(2, 6)):

@@ -14,7 +14,7 @@ from runner.data import archives
 from runner.data.detection.shapes import Shapes
 from runner.data.formats import cache
 from runner.data.formats.registry import recognise
-from runner.data.formats.splits import Layout, choose, held_out
+from runner.data.formats.splits import Layout, choose, validation_mask
 from runner.data.formats.validate import UnlabelledError, report
 from runner.data.images import Pixels, read_image
 from runner.data.labels import Labels
@@ -34,7 +34,7 @@ class Source(Protocol):
     def labels(self, split: str) -> Labels | None:
         """Read `train`, `val` or `test`; None where there is no such split."""
 
-    def remedy(self, split: str) -> str:
+    def missing_split_hint(self, split: str) -> str:
         """A sentence on how to supply a missing split."""
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
@@ -53,9 +53,9 @@ def open_source(data: DetectionData) -> Source:
             raise InputError("generated:shapes takes no data/splits, data/format or data/sha256. Remove that setting.")
         return Shapes()
     if isinstance(root, str) or (root.is_file() and root.name.lower().endswith(archives.SUFFIXES)):
-        from runner.data.download import unpacked  # its imports are slow
+        from runner.data.download import unpack_to_cache  # its imports are slow
 
-        root = unpacked(root, data.sha256)
+        root = unpack_to_cache(root, data.sha256)
     elif data.sha256:
         log.info("data/sha256 is not checked, as %s is no archive", root)
     root = root.resolve() if ".." in root.parts else root.absolute()
@@ -65,34 +65,38 @@ def open_source(data: DetectionData) -> Source:
 class FileSource:
     """Reads a part when a split first needs it, and keeps nothing but arrays."""
 
-    def __init__(self, layout: Layout, wanted: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, layout: Layout, requested: Mapping[str, Sequence[str]]) -> None:
         self.layout, self.format = layout, layout.format
-        self.choice = choose(layout, wanted)
-        self.notes = (*layout.notes, *self.choice.notes)
+        self.assignment = choose(layout, requested)
+        self.notes = (*layout.notes, *self.assignment.notes)
         self.unlabelled: dict[str, str] = {}
         """Why a split that was found by its name is not used."""
-        self._wanted = wanted
+        self._requested = requested
         self._joined: dict[str, Labels | None] = {}
 
     def labels(self, split: str) -> Labels | None:
-        shares = self.choice.holds_out and split in ("train", "val")
-        labels = self._read("train" if shares else split)
+        is_divided = self.assignment.holds_out and split in ("train", "val")
+        labels = self._read("train" if is_divided else split)
         if labels is None:
             return None
-        if shares:
-            marks = held_out(labels)
-            labels = labels.only(~marks) if split == "train" else replace(labels.only(marks), problems=())
+        if is_divided:
+            is_val = validation_mask(labels)
+            labels = (
+                labels.filter_images(~is_val)
+                if split == "train"
+                else replace(labels.filter_images(is_val), problems=())
+            )
         if self.format != "coco":
             labels = replace(labels, image_ids=np.arange(1, len(labels) + 1), category_ids=self._category_ids())
         return labels if len(labels) else None
 
-    def remedy(self, split: str) -> str:
+    def missing_split_hint(self, split: str) -> str:
         if split in self.unlabelled:
             return self.unlabelled[split]
-        if split == "val" and self.choice.holds_out:
+        if split == "val" and self.assignment.holds_out:
             return "It has too few labelled images to hold some out. Add more."
-        parts = list(self.layout.parts)
-        return f"Its parts are {abridge(parts, 10)}; name one, as in -m data/splits={split}={parts[0]}."
+        subsets = list(self.layout.parts)
+        return f"Its parts are {abridge(subsets, 10)}; name one, as in -m data/splits={split}={subsets[0]}."
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
         return read_image(self.path(name), reduction)
@@ -102,26 +106,26 @@ class FileSource:
 
     def _read(self, split: str) -> Labels | None:
         if split not in self._joined:
-            parts = []
-            for name in self.choice.parts.get(split, ()):
+            subsets = []
+            for name in self.assignment.parts.get(split, ()):
                 try:
-                    parts.append(cache.read_part(self.layout.parts[name]))
+                    subsets.append(cache.read_subset(self.layout.parts[name]))
                 except UnlabelledError as error:
                     # Public sets withhold the labels of their test images.
-                    if split != "test" or split in self._wanted or len(self.choice.parts) == 1:
+                    if split != "test" or split in self._requested or len(self.assignment.parts) == 1:
                         raise
                     self.unlabelled[split] = str(error)
-            self._joined[split] = self._join(parts) if parts else None
+            self._joined[split] = self._join(subsets) if subsets else None
         return self._joined[split]
 
-    def _join(self, parts: list[Labels]) -> Labels:
-        if len(parts) == 1:
-            return parts[0]
-        labels = Labels.join(parts)
+    def _join(self, subsets: list[Labels]) -> Labels:
+        if len(subsets) == 1:
+            return subsets[0]
+        labels = Labels.join(subsets)
         first = np.zeros(len(labels), np.bool_)
         first[np.unique(labels.names, return_index=True)[1]] = True
         problems = [f"{name}: left out a repeat from another part" for name in labels.names[~first]]
-        labels, ids = labels.only(first), labels.category_ids
+        labels, ids = labels.filter_images(first), labels.category_ids
         if self.format == "coco" and len(np.unique(labels.image_ids)) < len(labels):
             problems.append("the joined files share image ids, so the images are numbered afresh")
             labels = replace(labels, image_ids=np.arange(1, len(labels) + 1))
@@ -134,18 +138,18 @@ class FileSource:
         """From 1, over the classes that the set declares, or else over those of all its splits."""
         names = [name for name in dict.fromkeys(self.layout.classes) if name]
         if not names:
-            splits = (self._read(split) for split in self.choice.parts)
+            splits = (self._read(split) for split in self.assignment.parts)
             names = sorted({name for labels in splits if labels is not None for name in labels.classes})
         return {name: number for number, name in enumerate(names, 1)}
 
 
 def find_classes(data: DetectionData) -> list[str]:
-    source, names = _opened(data), []
+    source, names = _open_and_warn(data), []
     found: set[str] = set()
     for split in ("train", "val"):
         labels = source.labels(split)
         if labels is None:
-            raise InputError(f"data/root {data.root} has no {split} split. {source.remedy(split)}")
+            raise InputError(f"data/root {data.root} has no {split} split. {source.missing_split_hint(split)}")
         if not labels.classes:
             why = f" ({abridge(labels.problems, 2)})" if labels.problems else ""
             raise InputError(f"The {split} split of {data.root} has no objects{why}. Add labelled images to it.")
@@ -168,15 +172,15 @@ class Splits:
 
     @functools.cached_property
     def source(self) -> Source:
-        return _opened(self.data)
+        return _open_and_warn(self.data)
 
     def labels(self, split: str) -> Labels | None:
         if split not in self._splits:
             labels = self.source.labels(split)
-            self._splits[split] = None if labels is None else self._in_own_classes(labels, split)
+            self._splits[split] = None if labels is None else self._in_model_classes(labels, split)
         return self._splits[split]
 
-    def _in_own_classes(self, labels: Labels, split: str) -> Labels:
+    def _in_model_classes(self, labels: Labels, split: str) -> Labels:
         where, problems = f"The {split} split of {self.data.root}", labels.problems
         unknown = [name for name in labels.classes if name not in self.classes]
         if unknown and len(unknown) == len(labels.classes):
@@ -188,10 +192,10 @@ class Splits:
             problems = (f"left out the boxes of {abridge(unknown)}, which the model does not detect", *problems)
         if problems:
             report(where, problems, "`runner data` lists")
-        return labels.select(self.data.classes or self.classes).select(self.classes)
+        return labels.select_classes(self.data.classes or self.classes).select_classes(self.classes)
 
 
-def _opened(data: DetectionData) -> Source:
+def _open_and_warn(data: DetectionData) -> Source:
     source = open_source(data)
     for note in source.notes:
         _warn_once(f"{data.root}: {note}")

@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 from runner import InputError
 from runner.data.formats.files import Disk
-from runner.data.formats.splits import WORDS, divide
+from runner.data.formats.splits import SPLIT_PATTERNS, divide
 from runner.data.formats.validate import report
 from runner.data.images import SUFFIXES
-from runner.data.labels import Photos, digest, size_or_fault
+from runner.data.labels import Photos, digest, size_or_problem
 from runner.data.section import SPLITS, FolderData
 from runner.errors import abridge, suggest
 
-CLUTTER = ("thumbs.db", "desktop.ini")  # Windows leaves these among pictures
+IGNORED_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these among pictures
 
-Classes = dict[str, list[str]]
+ImagesByClass = dict[str, list[str]]
 """For each class, the paths of its images from the root."""
 
 
 class Listing(NamedTuple):
-    splits: dict[str, Classes]  # only those with images
+    splits: dict[str, ImagesByClass]  # only those with images
     notes: list[str]
 
 
@@ -32,10 +32,15 @@ def list_images(data: FolderData) -> Listing:
     if not root.is_dir():
         raise InputError(f"data/root {root} is no folder. Give the one with the class folders: -m data/root=PATH.")
     notes: list[str] = []
-    homes = _split_folders(disk, root)
-    if homes and (unused := [name for name in disk.folder(root).folders if root / name not in homes.values()]):
+    split_folders = _split_folders(disk, root)
+    if split_folders and (
+        unused := [name for name in disk.folder(root).folders if root / name not in split_folders.values()]
+    ):
         notes.append(f"no split uses {abridge(unused)}; a split is train, val or test, with class folders inside")
-    splits = {split: _classes(disk, root, home, notes) for split, home in (homes or {"train": root}).items()}
+    splits = {
+        split: _classes(disk, root, split_folder, notes)
+        for split, split_folder in (split_folders or {"train": root}).items()
+    }
     if not any(splits.values()):
         raise InputError(
             f"data/root {root} has no class folders with images ({' '.join(SUFFIXES)}). "
@@ -43,9 +48,11 @@ def list_images(data: FolderData) -> Listing:
         )
     if "train" in splits and "val" not in splits:
         test_share = 0 if "test" in splits else data.test_share
-        parts = _divided(splits["train"], test_share, data.val_share)
-        splits = {split: classes for split, classes in splits.items() if split != "train"} | parts
-        counts = [f"{sum(map(len, parts[split].values()))} as {split}" for split in ("test", "val") if split in parts]
+        divided = _split_each_class(splits["train"], test_share, data.val_share)
+        splits = {split: classes for split, classes in splits.items() if split != "train"} | divided
+        counts = [
+            f"{sum(map(len, divided[split].values()))} as {split}" for split in ("test", "val") if split in divided
+        ]
         if counts:
             notes.append(
                 f"there is no validation split, so images are held out: {' and '.join(counts)}, "
@@ -81,7 +88,7 @@ class ClassFolders:
         self._photos: dict[str, Photos | None] = {}
 
     @functools.cached_property
-    def _splits(self) -> dict[str, Classes]:
+    def _splits(self) -> dict[str, ImagesByClass]:
         listing = list_images(self.data)
         report(self.data.root, tuple(listing.notes))
         return listing.splits
@@ -114,7 +121,7 @@ class ClassFolders:
             problems.append(f"left {abridge(unknown)} out of {split}, as the model has no such class")
         for class_name in sorted(found.keys() & ids.keys()):
             for name in found[class_name]:
-                if isinstance(outcome := size_or_fault(root / name), str):
+                if isinstance(outcome := size_or_problem(root / name), str):
                     problems.append(f"{name}: {outcome}")
                 else:
                     names.append(name)
@@ -128,46 +135,48 @@ class ClassFolders:
 
 def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:
     """A folder with no class folders inside is no split: `train` may be a class, beside `bus`."""
-    homes: dict[str, Path] = {}
+    split_folders: dict[str, Path] = {}
     for name in disk.folder(root).folders:
-        split = next((split for split in SPLITS if re.fullmatch(WORDS[split], name, re.IGNORECASE)), None)
-        if split and any(folder.having(SUFFIXES) for folder in disk.walk(root / name)[1:]):
-            if split in homes:
+        split = next((split for split in SPLITS if re.fullmatch(SPLIT_PATTERNS[split], name, re.IGNORECASE)), None)
+        if split and any(folder.files_ending(SUFFIXES) for folder in disk.walk(root / name)[1:]):
+            if split in split_folders:
                 raise InputError(
-                    f"{root} has both {homes[split].name} and {name} for {split}. Merge them, or move one."
+                    f"{root} has both {split_folders[split].name} and {name} for {split}. Merge them, or move one."
                 )
-            homes[split] = root / name
-    return homes
+            split_folders[split] = root / name
+    return split_folders
 
 
-def _classes(disk: Disk, root: Path, home: Path, notes: list[str]) -> Classes:
-    classes: Classes = {}
-    if loose := disk.folder(home).having(SUFFIXES):
-        notes.append(f"left out {abridge(_from(root, home / name) for name in loose)}, which no class folder holds")
-    strays: list[str] = []
-    for class_name in disk.folder(home).folders:
+def _classes(disk: Disk, root: Path, split_folder: Path, notes: list[str]) -> ImagesByClass:
+    classes: ImagesByClass = {}
+    if loose := disk.folder(split_folder).files_ending(SUFFIXES):
+        notes.append(
+            f"left out {abridge(_relative(root, split_folder / name) for name in loose)}, which no class folder holds"
+        )
+    not_images: list[str] = []
+    for class_name in disk.folder(split_folder).folders:
         names: list[str] = []
-        for folder in disk.walk(home / class_name):
-            pictures, prefix = folder.having(SUFFIXES), _from(root, folder.path)
-            names += (f"{prefix}/{name}" for name in pictures)
-            others = {path.name for path in folder.path.glob("[!.]*")} - {*pictures, *folder.folders, "__MACOSX"}
-            strays += (f"{prefix}/{name}" for name in sorted(others) if name.lower() not in CLUTTER)
+        for folder in disk.walk(split_folder / class_name):
+            images, prefix = folder.files_ending(SUFFIXES), _relative(root, folder.path)
+            names += (f"{prefix}/{name}" for name in images)
+            others = {path.name for path in folder.path.glob("[!.]*")} - {*images, *folder.folders, "__MACOSX"}
+            not_images += (f"{prefix}/{name}" for name in sorted(others) if name.lower() not in IGNORED_FILES)
         if names:
             classes[class_name] = sorted(names)
         else:
-            notes.append(f"{_from(root, home / class_name)} holds no images, so it is no class")
-    if strays:
-        notes.append(f"left out {abridge(strays)}, as images end in one of {' '.join(SUFFIXES)}")
+            notes.append(f"{_relative(root, split_folder / class_name)} holds no images, so it is no class")
+    if not_images:
+        notes.append(f"left out {abridge(not_images)}, as images end in one of {' '.join(SUFFIXES)}")
     return classes
 
 
-def _divided(classes: Classes, test_share: float, val_share: float) -> dict[str, Classes]:
-    splits: dict[str, Classes] = {}
+def _split_each_class(classes: ImagesByClass, test_share: float, val_share: float) -> dict[str, ImagesByClass]:
+    splits: dict[str, ImagesByClass] = {}
     for class_name, names in classes.items():
         for name, split in zip(names, divide(names, test_share, val_share), strict=True):
             splits.setdefault(split, {}).setdefault(class_name, []).append(name)
     return splits
 
 
-def _from(root: Path, path: Path) -> str:
+def _relative(root: Path, path: Path) -> str:
     return path.relative_to(root).as_posix()

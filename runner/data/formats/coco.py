@@ -13,38 +13,40 @@ import numpy as np
 
 from runner import InputError
 from runner.data.formats.files import Disk, File, Folder, locate_images, stem
-from runner.data.formats.splits import Layout, Part, named_parts
-from runner.data.formats.validate import Checker, UnlabelledError
+from runner.data.formats.splits import Layout, Subset, name_subsets
+from runner.data.formats.validate import LabelChecker, UnlabelledError
 from runner.data.images import SUFFIXES
 from runner.data.labels import Box, Labels
 from runner.errors import abridge
 
 MAX_BYTES = 4 * 10**9
-GLANCE = 50  # JSON files of a folder that are looked into; where there are more, each describes one image
-FAR_FOLDERS = 50  # that are searched for images which are in none of the usual places
+MAX_JSON_FILES = 50  # JSON files of a folder that are looked into; where there are more, each describes one image
+MAX_FALLBACK_FOLDERS = 50  # that are searched for images which are in none of the usual places
 OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # beside COCO's instances_*
 FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
-_FILLER = re.compile(r"(?<![a-z])(instances|annotations?|coco|result|labels?|(person_)?keypoints|image_info)(?![a-z])")
+_GENERIC_WORDS = re.compile(
+    r"(?<![a-z])(instances|annotations?|coco|result|labels?|(person_)?keypoints|image_info)(?![a-z])"
+)
 
 _USUAL_NAME = re.compile(r".*/(instances_.*|_annotations\.coco)|annotations/(train|val|valid|test)")
 
 
-class Entry(NamedTuple):
+class ImageEntry(NamedTuple):
     id: int | str
     file_name: str
     size: tuple[float, float] | None
     boxes: list[Box]
 
 
-class Document(NamedTuple):
+class CocoFile(NamedTuple):
     """One JSON file as it is written."""
 
-    images: list[Entry]
+    images: list[ImageEntry]
     category_ids: dict[str, int]
     problems: list[str]
 
 
-def read_document(path: Path) -> Document:
+def read_coco_file(path: Path) -> CocoFile:
     content = _load(path)
     entries = _entries(_records(content, "images", path), path)
     annotations = _records(content, "annotations", path) if content.get("annotations") is not None else []
@@ -63,9 +65,9 @@ def read_document(path: Path) -> Document:
                 raise ValueError(f"the category_id {category}, which is not among the categories")
             box = _box(annotation, names[category])
         except (KeyError, ValueError) as error:
-            fault = f"no {error}" if isinstance(error, KeyError) else error
+            problem = f"no {error}" if isinstance(error, KeyError) else error
             which = f"annotation {number} (id {annotation.get('id')})"
-            raise InputError(f"{path}: {which} has {fault}. Correct it, or export the boxes as COCO again.") from None
+            raise InputError(f"{path}: {which} has {problem}. Correct it, or export the boxes as COCO again.") from None
         uses[category] += 1
         if image in entries:
             entries[image].boxes.append(box)
@@ -78,19 +80,19 @@ def read_document(path: Path) -> Document:
     ids = {names[key]: int(key) for key in sorted(names, key=uses.__getitem__)}
     if merged := sorted({names[key] for key in uses if ids[names[key]] != int(key)}):
         problems.append(f"several categories are named {abridge(merged)}; they are read as one class")
-    return Document(list(entries.values()), dict(sorted(ids.items(), key=lambda item: item[1])), problems)
+    return CocoFile(list(entries.values()), dict(sorted(ids.items(), key=lambda item: item[1])), problems)
 
 
 @dataclass(frozen=True)
 class CocoPart:
     top: Path
     file: Path
-    near: tuple[Path, ...]
-    far: tuple[Path, ...]
+    usual_folders: tuple[Path, ...]
+    fallback_folders: tuple[Path, ...]
 
     def read(self, disk: Disk) -> Labels:
         disk.folder(self.file.parent)  # the result depends on it
-        document, checker = read_document(self.file), Checker(self.top, self.file)
+        document, checker = read_coco_file(self.file), LabelChecker(self.top, self.file)
         for problem in document.problems:
             checker.report(self.file, problem)
         ids = []
@@ -101,11 +103,11 @@ class CocoPart:
                 ids.append(entry.id)
         return replace(checker.labels(), image_ids=np.array(ids), category_ids=document.category_ids)
 
-    def _images(self, disk: Disk, document: Document, checker: Checker) -> list[File | None]:
+    def _images(self, disk: Disk, document: CocoFile, checker: LabelChecker) -> list[File | None]:
         written = [entry.file_name for entry in document.images]
-        if any(files := locate_images(disk, written, self.near, self.file)) or not written:
+        if any(files := locate_images(disk, written, self.usual_folders, self.file)) or not written:
             return files
-        files = locate_images(disk, written, self.far, self.file, ranked=False)
+        files = locate_images(disk, written, self.fallback_folders, self.file, ranked=False)
         if (found := next(filter(None, files), None)) is None:
             boxes = sum(len(entry.boxes) for entry in document.images)
             raise UnlabelledError(
@@ -121,29 +123,31 @@ class CocoPart:
 def find_coco(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
     files: list[Path] = []
     for folder in folders:
-        names = folder.having((".json",))
+        names = folder.files_ending((".json",))
         if any(name.startswith("instances_") for name in names):
             names = [name for name in names if not name.startswith(OTHER_TASKS)]
-        names.sort(key=lambda name: not _FILLER.search(name.lower()))
-        files += sorted(folder.path / name for name in names[:GLANCE] if _looks_like_coco(folder.path / name))
+        names.sort(key=lambda name: not _GENERIC_WORDS.search(name.lower()))
+        files += sorted(folder.path / name for name in names[:MAX_JSON_FILES] if _looks_like_coco(folder.path / name))
     return coco_layout(top, files, folders) if files else None
 
 
 def coco_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:
-    pictured = [folder.path for folder in folders if folder.having(SUFFIXES)]
-    parts: list[tuple[Path, Part]] = []
+    image_folders = [folder.path for folder in folders if folder.files_ending(SUFFIXES)]
+    subsets: list[tuple[Path, Subset]] = []
     for file in files:
-        name = _FILLER.sub("", stem(file.name)).strip("_-. ")
-        homes = [file.parent, *([file.parent.parent] if file.parent != top else [])]
+        name = _GENERIC_WORDS.sub("", stem(file.name)).strip("_-. ")
+        parents = [file.parent, *([file.parent.parent] if file.parent != top else [])]
         own = name or file.parent.name
         # With a name of its own, a part's folder comes before a folder that all parts might share.
         below = [f"{own}/images", f"{own}/data", f"images/{own}", own] if name else []
-        near = [home / steps for steps in below for home in homes]
-        near += [file.parent / steps for steps in ("", "images", "data", "JPEGImages")]
-        near += [home / steps for home in homes[1:] for steps in (f"images/{own}", "images", "JPEGImages", "")]
-        far = tuple(path for path in pictured if path not in near)[:FAR_FOLDERS]
-        parts.append((file.parent / name, CocoPart(top, file, tuple(dict.fromkeys(near)), far)))
-    return Layout("coco", top, named_parts(top, parts))
+        usual_folders = [parent / relative for relative in below for parent in parents]
+        usual_folders += [file.parent / relative for relative in ("", "images", "data", "JPEGImages")]
+        usual_folders += [
+            parent / relative for parent in parents[1:] for relative in (f"images/{own}", "images", "JPEGImages", "")
+        ]
+        fallback_folders = tuple(path for path in image_folders if path not in usual_folders)[:MAX_FALLBACK_FOLDERS]
+        subsets.append((file.parent / name, CocoPart(top, file, tuple(dict.fromkeys(usual_folders)), fallback_folders)))
+    return Layout("coco", top, name_subsets(top, subsets))
 
 
 def as_coco(labels: Labels) -> dict[str, Any]:
@@ -218,18 +222,18 @@ def _records(content: dict[str, Any], key: str, path: Path) -> list[dict[str, An
     return records
 
 
-def _entries(images: list[dict[str, Any]], path: Path) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _entries(images: list[dict[str, Any]], path: Path) -> dict[str, ImageEntry]:
+    entries: dict[str, ImageEntry] = {}
     for number, image in enumerate(images, 1):
-        identity, name = image.get("id"), image.get("file_name")
-        if not isinstance(identity, int | float | str) or not isinstance(name, str) or not name:
+        raw_id, name = image.get("id"), image.get("file_name")
+        if not isinstance(raw_id, int | float | str) or not isinstance(name, str) or not name:
             raise InputError(f"{path}: image {number} lacks its id or its file_name. Give it both.")
-        key = _key(identity)
+        key = _key(raw_id)
         if key in entries:
             raise InputError(f"{path} gives the id {key} to both {entries[key].file_name} and {name}. Change one.")
         width, height = _number(image.get("width")), _number(image.get("height"))
-        own = key if isinstance(identity, str) or not re.fullmatch(r"-?\d{1,18}", key) else int(key)
-        entries[key] = Entry(own, name, (width, height) if width and height else None, [])
+        own = key if isinstance(raw_id, str) or not re.fullmatch(r"-?\d{1,18}", key) else int(key)
+        entries[key] = ImageEntry(own, name, (width, height) if width and height else None, [])
     return entries
 
 
@@ -264,9 +268,9 @@ def _polygon_bounds(polygons: Any) -> list[float]:
         return []
 
 
-def _key(identity: Any) -> str:
+def _key(raw_id: Any) -> str:
     """The same for 7, 7.0 and "7"."""
-    return str(int(identity) if isinstance(identity, float) and identity.is_integer() else identity)
+    return str(int(raw_id) if isinstance(raw_id, float) and raw_id.is_integer() else raw_id)
 
 
 def _number(value: Any) -> float | None:

@@ -70,7 +70,7 @@ class Posed(NamedTuple):
     points: NDArray[np.float64]  # (the category's points, 3): x, y and 0 (not labelled), 1 (hidden) or 2 (visible)
 
 
-class Poses(NamedTuple):
+class KeypointLabels(NamedTuple):
     objects: list[Posed]
     kinds: dict[str, Kind]
     problems: list[str]
@@ -84,7 +84,7 @@ def find_parts(root: Path) -> Layout:
     folders = Disk().walk(top)
     files = [root]
     if root.is_dir():
-        files = [folder.path / name for folder in folders for name in folder.having((".json",))]
+        files = [folder.path / name for folder in folders for name in folder.files_ending((".json",))]
         # COCO's own folder also has instances and captions, which are large.
         files = [file for file in files if "keypoints" in file.name.lower()] or list(filter(_has_keypoints, files))
     if not files:
@@ -92,14 +92,14 @@ def find_parts(root: Path) -> Layout:
     return coco_layout(top, files, folders)
 
 
-def read_poses(part: CocoPart) -> Poses:
-    path, document = part.file, _document(part.file)
-    kinds = {category.name: _kind(category, path) for category in document.categories if category.keypoints}
+def read_poses(subset: CocoPart) -> KeypointLabels:
+    path, document = subset.file, _document(subset.file)
+    kinds = {category.name: _schema(category, path) for category in document.categories if category.keypoints}
     if not kinds:
         raise InputError(f'No category of {path} names its "keypoints". Export the set as COCO keypoints.')
     categories = {category.id: category for category in document.categories}
     problems: list[str] = []
-    found, listed = _images(part, document, problems), {image.id for image in document.images}
+    found, listed = _images(subset, document, problems), {image.id for image in document.images}
     objects, left_out = [], Counter[str]()
     for number, annotation in enumerate(document.annotations, 1):
         try:
@@ -117,13 +117,13 @@ def read_poses(part: CocoPart) -> Poses:
             left_out["whose box has no size"] += 1
         elif annotation.image_id in found:
             file, size = found[annotation.image_id]
-            name = (file.path.relative_to(part.top) if file.path.is_relative_to(part.top) else file.path).as_posix()
+            name = (file.path.relative_to(subset.top) if file.path.is_relative_to(subset.top) else file.path).as_posix()
             objects.append(Posed(name, file.folder.size(file.name), size, category.name, box, points))
     problems += (f"left out {count} object(s) {why}" for why, count in left_out.items())
     if not objects:
         why = abridge(problems, 2) or "it has no annotations"
         raise InputError(f"No object of {path} can be used: {why}. Each needs its image and a labelled keypoint.")
-    return Poses(objects, kinds, [f"{path.name}: {problem}" for problem in problems])
+    return KeypointLabels(objects, kinds, [f"{path.name}: {problem}" for problem in problems])
 
 
 def flip_order(names: Sequence[str], pairs: Sequence[str] = ()) -> list[int]:
@@ -167,22 +167,22 @@ def _document(path: Path) -> _Document:
     return document
 
 
-def _kind(category: _Category, path: Path) -> Kind:
-    names, lines = category.keypoints or [], category.skeleton or []
+def _schema(category: _Category, path: Path) -> Kind:
+    names, edges = category.keypoints or [], category.skeleton or []
     if len(set(names)) < len(names):
         raise InputError(f"{path}: the category {category.name} names a keypoint twice. Give each its own name.")
-    first = 0 if any(0 in line for line in lines) else 1  # COCO counts from 1, and some tools from 0
+    first = 0 if any(0 in edge for edge in edges) else 1  # COCO counts from 1, and some tools from 0
     known = dict(enumerate(names, first))
-    return Kind(names, [(known[a], known[b]) for a, b in lines if a in known and b in known])
+    return Kind(names, [(known[a], known[b]) for a, b in edges if a in known and b in known])
 
 
-def _images(part: CocoPart, document: _Document, problems: list[str]) -> dict[str, tuple[File, tuple[int, int]]]:
+def _images(subset: CocoPart, document: _Document, problems: list[str]) -> dict[str, tuple[File, tuple[int, int]]]:
     """By id, the annotated images that can be used."""
     used = {annotation.image_id for annotation in document.annotations}
     entries = [entry for entry in document.images if entry.id in used]
     disk, written = Disk(), [entry.file_name for entry in entries]
-    if not any(files := locate_images(disk, written, part.near, part.file)):
-        files = locate_images(disk, written, part.far, part.file, ranked=False)
+    if not any(files := locate_images(disk, written, subset.usual_folders, subset.file)):
+        files = locate_images(disk, written, subset.fallback_folders, subset.file, ranked=False)
         if first := next(filter(None, files), None):
             problems.append(f"its images are in no usual place, so those in {first.folder.path} are used")
     found = {}

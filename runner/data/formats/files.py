@@ -16,10 +16,22 @@ from runner import InputError
 from runner.data.images import SUFFIXES
 
 LABEL_SUFFIXES = (".xml", ".json", ".txt", ".yaml", ".yml", ".data", ".names", ".labels")
-FOREIGN_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".tfrecord", ".parquet", ".mat", ".zip", ".tar", ".gz", ".tgz")
+UNSUPPORTED_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".ndjson",
+    ".tfrecord",
+    ".parquet",
+    ".mat",
+    ".zip",
+    ".tar",
+    ".gz",
+    ".tgz",
+)
 MAX_FOLDERS = 20_000  # the root might be someone's home
-SAMPLED = 200  # names that decide where the images are
-DEEPEST = 4  # folders at the end of a written path that may still be right
+SAMPLE_SIZE = 200  # names that decide where the images are
+MAX_KEPT_FOLDERS = 4  # folders at the end of a written path that may still be right
 
 
 class Folder:
@@ -37,18 +49,18 @@ class Folder:
         except (OSError, ValueError):  # also a name from a label file that no path can have
             entries = []
         self.folders = [entry.name for entry in entries if entry.is_dir()]
-        known = SUFFIXES + LABEL_SUFFIXES + FOREIGN_SUFFIXES
+        known = SUFFIXES + LABEL_SUFFIXES + UNSUPPORTED_SUFFIXES
         self._files = {e.name: e for e in entries if e.name.lower().endswith(known) and e.is_file()}
         self._stems: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def having(self, suffixes: tuple[str, ...]) -> list[str]:
+    def files_ending(self, suffixes: tuple[str, ...]) -> list[str]:
         return [name for name in self._files if name.lower().endswith(suffixes)]
 
     def by_stem(self, suffixes: tuple[str, ...]) -> dict[str, str]:
         """Of files that differ only in their suffix, the first."""
         if suffixes not in self._stems:
             stems = self._stems[suffixes] = {}
-            for name in self.having(suffixes):
+            for name in self.files_ending(suffixes):
                 stems.setdefault(stem(name), name)
         return self._stems[suffixes]
 
@@ -68,11 +80,11 @@ class Folder:
     def signature(self) -> str:
         """Changes with any file here. The change time catches a copy that kept its size and modification time."""
         stats = ((name, entry.stat()) for name, entry in self._files.items())
-        facts = [f"{name}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}" for name, stat in stats]
-        return hashlib.sha256("\0".join(facts + self.folders).encode(errors="surrogateescape")).hexdigest()
+        lines = [f"{name}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}" for name, stat in stats]
+        return hashlib.sha256("\0".join(lines + self.folders).encode(errors="surrogateescape")).hexdigest()
 
     @property
-    def changed(self) -> float:
+    def last_changed(self) -> float:
         """When a file here last changed, in seconds of the epoch."""
         return max((entry.stat().st_ctime for entry in self._files.values()), default=0.0)
 
@@ -91,31 +103,31 @@ class File(NamedTuple):
 
 
 class Disk:
-    def __init__(self, watching: bool = False) -> None:
+    def __init__(self, record_signatures: bool = False) -> None:
         """With `watching`, each folder's signature is taken before any of its files can be read."""
         self.listed: dict[Path, Folder] = {}
         self.signatures: dict[str, str] = {}
-        self._watching = watching
+        self._record_signatures = record_signatures
 
     def folder(self, path: Path) -> Folder:
         if (folder := self.listed.get(path)) is None:
             folder = self.listed[path] = Folder(path)
-            if self._watching:
+            if self._record_signatures:
                 self.signatures[str(path)] = folder.signature
         return folder
 
     def walk(self, top: Path) -> list[Folder]:
         """`top` and every folder below it, shallowest first. Links are followed, unless they lead back up."""
         found: list[Folder] = []
-        waiting: deque[tuple[Path, tuple[Path, ...]]] = deque([(top, ())])
-        while waiting:
-            path, above = waiting.popleft()
+        queue: deque[tuple[Path, tuple[Path, ...]]] = deque([(top, ())])
+        while queue:
+            path, ancestors = queue.popleft()
             real = path.resolve()
-            if any(ancestor.is_relative_to(real) for ancestor in above):
+            if any(ancestor.is_relative_to(real) for ancestor in ancestors):
                 continue
             found.append(self.folder(path))
-            waiting += [(path / name, (*above, real)) for name in found[-1].folders]
-            if len(found) + len(waiting) > MAX_FOLDERS:
+            queue += [(path / name, (*ancestors, real)) for name in found[-1].folders]
+            if len(found) + len(queue) > MAX_FOLDERS:
                 raise InputError(f"{top} is over the limit of {MAX_FOLDERS:,} folders. Give the data set's own folder.")
         return found
 
@@ -148,35 +160,35 @@ def locate_images(
     One rule, a base folder and how much of a path's end to keep, serves all of them. So a missing image is never
     made up for by its namesake in another split. Of bases that fit equally, the first wins if they are `ranked`.
     """
-    paths = [_steps(text) for text in written]
-    sample = paths[:: max(1, len(paths) // SAMPLED)]
-    depth = min(DEEPEST, max((len(steps) - 1 for steps in sample), default=0))
+    paths = [_components(text) for text in written]
+    sample = paths[:: max(1, len(paths) // SAMPLE_SIZE)]
+    depth = min(MAX_KEPT_FOLDERS, max((len(components) - 1 for components in sample), default=0))
     hits = {}
     for kept, base in itertools.product((None, *range(depth, -1, -1)), bases):
-        hits[base, kept] = len({file for steps in sample if (file := _find(disk, steps, base, kept))})
+        hits[base, kept] = len({file for components in sample if (file := _find(disk, components, base, kept))})
         if ranked and hits[base, kept] == len(sample):
             break
     if not any(hits.values()):
         return [None] * len(paths)
     base, kept = max(hits, key=hits.__getitem__)
-    if not ranked and (rivals := [other for other in bases if other != base and hits[other, kept] == hits[base, kept]]):
-        raise InputError(f"{origin} fits the images of both {base} and {rivals[0]}. Put it beside its own.")
-    return [_find(disk, steps, base, kept) for steps in paths]
+    if not ranked and (ties := [other for other in bases if other != base and hits[other, kept] == hits[base, kept]]):
+        raise InputError(f"{origin} fits the images of both {base} and {ties[0]}. Put it beside its own.")
+    return [_find(disk, components, base, kept) for components in paths]
 
 
 def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _steps(text: str) -> list[str]:
+def _components(text: str) -> list[str]:
     text = re.sub(r"^/data/local-files/\?d=", "", text.replace("\\", "/"))  # Label Studio's local storage
-    steps = [step for step in text.split("/") if step not in ("", ".")]
-    return ["/", *steps] if text.startswith("/") else steps or [""]
+    components = [component for component in text.split("/") if component not in ("", ".")]
+    return ["/", *components] if text.startswith("/") else components or [""]
 
 
-def _find(disk: Disk, steps: list[str], base: Path, kept: int | None) -> File | None:
+def _find(disk: Disk, components: list[str], base: Path, kept: int | None) -> File | None:
     """`kept` counts folders; None is the path as written."""
-    *folders, name = steps if kept is None else steps[-kept - 1 :]
+    *folders, name = components if kept is None else components[-kept - 1 :]
     while folders[:1] == [".."]:  # so that the image's name stays a path below the data set's folder
         base, folders = base.parent, folders[1:]
     folder = disk.folder(base.joinpath(*folders) if folders else base)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from runner import InputError
 from runner.data.formats.files import Disk, locate_images, read_text
-from runner.data.formats.splits import WORDS, divide
+from runner.data.formats.splits import SPLIT_PATTERNS, divide
 from runner.data.images import SUFFIXES
-from runner.data.labels import size_or_fault
+from runner.data.labels import size_or_problem
 from runner.data.section import SPLITS
 from runner.errors import abridge
 
@@ -20,7 +20,7 @@ FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "same"), True) | dict.fromkeys
     ("0", "0.0", "-1", "false", "no", "different"), False
 )
 SAME_COLUMN = re.compile(r"(is[ _]?)?(same|match|similar)|label|target")  # not `different`, whose 1 means the opposite
-SHAPE = "Write each pair as FIRST,SECOND,SAME or FIRST,SECOND,SAME,SPLIT, as in a.jpg,b.jpg,1,train."
+ROW_HINT = "Write each pair as FIRST,SECOND,SAME or FIRST,SECOND,SAME,SPLIT, as in a.jpg,b.jpg,1,train."
 
 
 class Pair(NamedTuple):
@@ -44,15 +44,15 @@ def read_pairs(path: Path) -> list[Pair]:
         line, header = rows.pop(0)
         columns = _columns(path, line, header, rows[0][1]) if rows else columns
     if not rows:
-        raise InputError(f"{path} lists no pairs. {SHAPE}")
+        raise InputError(f"{path} lists no pairs. {ROW_HINT}")
     pairs: list[Pair] = []
     for line, cells in rows:
         first, second, flag, split = (cells[i] if i < len(cells) else "" for i in columns)
         if not (first and second and flag):
-            raise InputError(f"{path}, line {line}: {' '.join(cells)[:100]!r} is no pair. {SHAPE}")
+            raise InputError(f"{path}, line {line}: {' '.join(cells)[:100]!r} is no pair. {ROW_HINT}")
         if flag.lower() not in FLAGS:
             raise InputError(f"{path}, line {line}: {flag!r} does not say if the two are the same. Write 1 or 0.")
-        role = next((role for role in SPLITS if re.fullmatch(WORDS[role], split, re.IGNORECASE)), None)
+        role = next((role for role in SPLITS if re.fullmatch(SPLIT_PATTERNS[role], split, re.IGNORECASE)), None)
         if split and not role:
             raise InputError(f"{path}, line {line}: {split!r} is no split. Write train, val or test.")
         if pairs and (role is None) != (pairs[0].split is None):
@@ -64,12 +64,12 @@ def read_pairs(path: Path) -> list[Pair]:
 def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
     """No image of a `val` or `test` pair is in a `train` pair."""
     written, notes = read_pairs(path), list[str]()
-    names, sizes = _located(path, sorted({name for pair in written for name in pair[:2]}), notes)
+    names, sizes = _locate(path, sorted({name for pair in written for name in pair[:2]}), notes)
     splits: dict[str, list[Pair]] = {}
     for pair in written:
         splits.setdefault(pair.split or "train", []).append(pair)
     if "train" in splits and "val" not in splits:
-        splits |= _held_out(splits.pop("train"), 0 if "test" in splits else test_share, val_share, notes)
+        splits |= _hold_out(splits.pop("train"), 0 if "test" in splits else test_share, val_share, notes)
     splits = {
         split: [Pair(names[a], names[b], same) for a, b, same, _ in pairs if a in names and b in names]
         for split, pairs in splits.items()
@@ -95,7 +95,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         else:
             rows = [(number, shlex.split(line.replace("\\", "/"))) for number, line in enumerate(lines, 1)]
     except (csv.Error, ValueError) as error:
-        raise InputError(f"Cannot read {path} as a table: {error}. Check its quotes. {SHAPE}") from None
+        raise InputError(f"Cannot read {path} as a table: {error}. Check its quotes. {ROW_HINT}") from None
     for number, cells in rows:
         if any(stripped := [cell.strip() for cell in cells]):
             yield number, stripped
@@ -108,10 +108,10 @@ def _columns(path: Path, line: int, header: Sequence[str], example: Sequence[str
     if len(flags) != 1:
         raise InputError(
             f"{path}, line {line}: {' '.join(header)[:100]!r} is neither a pair of images nor a header such as "
-            f"first,second,same,split. {SHAPE}"
+            f"first,second,same,split. {ROW_HINT}"
         )
     if len(images := _image_columns(example)) != 2:
-        raise InputError(f"The first row under the header of {path} names {len(images)} image files, not 2. {SHAPE}")
+        raise InputError(f"The first row under the header of {path} names {len(images)} image files, not 2. {ROW_HINT}")
     return [*images, flags[0], names.index("split") if "split" in names else len(names)]
 
 
@@ -119,13 +119,13 @@ def _image_columns(cells: Sequence[str]) -> list[int]:
     return [i for i, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
 
 
-def _located(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[str, str], dict[str, tuple[int, int]]]:
+def _locate(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[str, str], dict[str, tuple[int, int]]]:
     """For each image that can be read, its path from the file's folder (or its whole path), and by that its size."""
     top, names, sizes, problems = path.parent, {}, {}, []
     for name, file in zip(written, locate_images(Disk(), written, [top, top / "images"], path), strict=True):
         if file is None:
             problems.append(f"{name}: left out, as it was not found")
-        elif isinstance(outcome := size_or_fault(file.path), str):
+        elif isinstance(outcome := size_or_problem(file.path), str):
             problems.append(f"{name}: {outcome}")
         else:
             names[name] = (file.path.relative_to(top) if file.path.is_relative_to(top) else file.path).as_posix()
@@ -136,18 +136,18 @@ def _located(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict
     return names, sizes
 
 
-def _held_out(pairs: Sequence[Pair], test_share: float, val_share: float, notes: list[str]) -> dict[str, list[Pair]]:
+def _hold_out(pairs: Sequence[Pair], test_share: float, val_share: float, notes: list[str]) -> dict[str, list[Pair]]:
     """Images are held out, not pairs, as a model has seen an image whatever it was paired with."""
     names = sorted({name for pair in pairs for name in pair[:2]})
     # By the whole path, since every identity's folder may have a 1.jpg.
-    homes = dict(
+    split_of = dict(
         zip(names, divide([re.sub(r"[\\/]", " ", name) for name in names], test_share, val_share), strict=True)
     )
     splits: dict[str, list[Pair]] = {}
     for pair in pairs:
-        if homes[pair.first] == homes[pair.second]:
-            splits.setdefault(homes[pair.first], []).append(pair)
-    if set(homes.values()) != {"train"}:
+        if split_of[pair.first] == split_of[pair.second]:
+            splits.setdefault(split_of[pair.first], []).append(pair)
+    if set(split_of.values()) != {"train"}:
         counts = [f"{len(splits[split])} {split}" for split in SPLITS if split in splits]
         notes.append(
             f"there is no validation split, so images are held out by name, which leaves {', '.join(counts) or 'no'} "

@@ -8,13 +8,13 @@ from runner.data.formats.files import Disk, Folder
 from runner.data.formats.splits import Layout
 from runner.data.formats.voc import IMAGE_FOLDERS, LABEL_FOLDERS, find_voc, read_annotation
 from runner.data.formats.yolo import looks_like_rows, read_rows
-from runner.data.formats.yolo_layouts import DESCRIPTIONS, described_layout, find_yolo
+from runner.data.formats.yolo_layouts import CONFIG_SUFFIXES, find_yolo, layout_from_config
 from runner.data.images import SUFFIXES
 from runner.data.section import Format
 
 FINDERS = {"voc": find_voc, "coco": find_coco, "yolo": find_yolo}
-EXPORT = "Export the labels as Pascal VOC, COCO JSON or YOLO."
-FOREIGN = {
+EXPORT_HINT = "Export the labels as Pascal VOC, COCO JSON or YOLO."
+UNSUPPORTED = {
     ".csv": "CSV",
     ".tsv": "TSV",
     ".tfrecord": "TFRecord",
@@ -27,17 +27,17 @@ FOREIGN = {
 }
 
 
-def recognise(root: Path, wanted: Format) -> Layout:
+def recognise(root: Path, requested: Format) -> Layout:
     disk = Disk()
     if root.is_file():
-        layout = _of_file(disk, root)
-        if wanted not in ("auto", layout.format):
-            raise InputError(f"data/format is {wanted}, but {root} is a {layout.format} file. Remove data/format.")
+        layout = _layout_of_file(disk, root)
+        if requested not in ("auto", layout.format):
+            raise InputError(f"data/format is {requested}, but {root} is a {layout.format} file. Remove data/format.")
         return layout
     if root.name.lower() in LABEL_FOLDERS + IMAGE_FOLDERS and not _is_whole(disk, root):
         raise InputError(f"data/root {root} is only a piece of a data set. Give its folder, {root.parent}.")
     folders = disk.walk(root)
-    if wanted != "auto" and (named := FINDERS[wanted](disk, root, folders)):
+    if requested != "auto" and (named := FINDERS[requested](disk, root, folders)):
         return named
     found: dict[str, Layout | InputError] = {}
     for name, find in FINDERS.items():
@@ -47,9 +47,11 @@ def recognise(root: Path, wanted: Format) -> Layout:
         except InputError as error:
             found[name] = error
     if not found:
-        raise InputError(_refusal(root, folders))
-    if wanted != "auto":
-        raise InputError(f"data/format is {wanted}, but {root} holds {' and '.join(found)} labels. Change data/format.")
+        raise InputError(_why_no_labels(root, folders))
+    if requested != "auto":
+        raise InputError(
+            f"data/format is {requested}, but {root} holds {' and '.join(found)} labels. Change data/format."
+        )
     if len(found) > 1:
         choices = " or ".join(f"-m data/format={name}" for name in found)
         raise InputError(f"{root} holds labels in several formats, which may differ. Choose with {choices}.")
@@ -59,16 +61,16 @@ def recognise(root: Path, wanted: Format) -> Layout:
     return only
 
 
-def _of_file(disk: Disk, file: Path) -> Layout:
+def _layout_of_file(disk: Disk, file: Path) -> Layout:
     suffix = file.suffix.lower()
-    if suffix in DESCRIPTIONS:
-        return described_layout(disk, file)
+    if suffix in CONFIG_SUFFIXES:
+        return layout_from_config(disk, file)
     if suffix == ".json":
         top = file.parent.parent if file.parent.name.lower() in LABEL_FOLDERS else file.parent
         nearby = [disk.folder(top), *(disk.folder(top / name) for name in disk.folder(top).folders)]
         return coco_layout(top, [file], nearby)
-    if suffix in FOREIGN:
-        raise InputError(f"{file} holds {FOREIGN[suffix]}, which is not read. {EXPORT}")
+    if suffix in UNSUPPORTED:
+        raise InputError(f"{file} holds {UNSUPPORTED[suffix]}, which is not read. {EXPORT_HINT}")
     _refuse_by_content(file)
     raise InputError(f"data/root {file} is not a whole data set. Give its folder, data.yaml, obj.data or COCO JSON.")
 
@@ -76,8 +78,8 @@ def _of_file(disk: Disk, file: Path) -> Layout:
 def _is_whole(disk: Disk, root: Path) -> bool:
     """Whether a folder named like `images` or `labels` holds both, or has no other half beside it."""
     folders = disk.walk(root)
-    has_images = any(folder.having(SUFFIXES) for folder in folders)
-    if has_images and any(folder.having((".xml", ".txt", ".json")) for folder in folders):
+    has_images = any(folder.files_ending(SUFFIXES) for folder in folders)
+    if has_images and any(folder.files_ending((".xml", ".txt", ".json")) for folder in folders):
         return True
     others = LABEL_FOLDERS if has_images else (*IMAGE_FOLDERS, "train", "train2017", "val2017")
     return not any(name.lower() in others for name in disk.folder(root.parent).folders if name != root.name)
@@ -91,19 +93,21 @@ def _refuse_by_content(file: Path) -> None:
         read_rows(file, ())
 
 
-def _refusal(root: Path, folders: list[Folder]) -> str:
+def _why_no_labels(root: Path, folders: list[Folder]) -> str:
     def first(*suffixes: str) -> Path | None:
-        return next((folder.path / name for folder in folders for name in folder.having(suffixes)), None)
+        return next((folder.path / name for folder in folders for name in folder.files_ending(suffixes)), None)
 
     if xml := first(".xml"):
         _refuse_by_content(xml)
-    texts = (folder.path / name for folder in folders for name in folder.having((".txt",))[:5])
+    texts = (folder.path / name for folder in folders for name in folder.files_ending((".txt",))[:5])
     if rows := next(filter(looks_like_rows, texts), None):
         _refuse_by_content(rows)
         return f"{rows} holds YOLO labels, but no image has its name. Put the images beside it, or in images/."
-    for suffix, kind in FOREIGN.items():
+    for suffix, kind in UNSUPPORTED.items():
         if path := first(suffix):
-            return f"data/root {root} seems to hold labels as {kind}: {path.relative_to(root)} is not read. {EXPORT}"
+            return (
+                f"data/root {root} seems to hold labels as {kind}: {path.relative_to(root)} is not read. {EXPORT_HINT}"
+            )
     if archive := first(".zip", ".tar", ".tar.gz", ".tgz"):
         return f"data/root {root} holds no labels, but an archive. Give {archive} itself, or unpack it."
     return f"data/root {root} holds no labels in Pascal VOC, COCO JSON or YOLO format. Give the data set's folder."

@@ -18,18 +18,18 @@ from runner.data.labels import Labels
 from runner.data.section import SPLITS
 from runner.errors import abridge, suggest
 
-WHOLE = "all"  # the name of a part that has none of its own
-HELD_OUT = 0.2
-WORDS = {
+UNNAMED_SUBSET = "all"  # the name of a part that has none of its own
+VAL_SHARE = 0.2
+SPLIT_PATTERNS = {
     "trainval": "train[_-]?val(id)?",
     "train": "train(ing)?",
     "val": "val(id(ation)?)?|eval",
     "test": "test(ing)?",
 }
-_SAYS_NOTHING = re.compile(r"annotations?|annots|labels?|xmls?|(jpeg|png)?images?|imgs?", re.IGNORECASE)
+_GENERIC_FOLDER = re.compile(r"annotations?|annots|labels?|xmls?|(jpeg|png)?images?|imgs?", re.IGNORECASE)
 
 
-class Part(Protocol):
+class Subset(Protocol):
     """A frozen dataclass: its repr and the folders that it asks `disk` for decide all that it reads."""
 
     def read(self, disk: Disk) -> Labels: ...
@@ -39,34 +39,37 @@ class Part(Protocol):
 class Layout:
     format: str
     top: Path  # where the images' names start
-    parts: Mapping[str, Part]
+    parts: Mapping[str, Subset]
     classes: tuple[str, ...] = ()  # where one file declares them for the whole set
     notes: tuple[str, ...] = ()
 
 
-def named_parts(top: Path, parts: Sequence[tuple[Path, Part]]) -> dict[str, Part]:
+def name_subsets(top: Path, subsets: Sequence[tuple[Path, Subset]]) -> dict[str, Subset]:
     """Each under its path from `top`, less steps such as `images` wherever that keeps the names apart."""
-    paths = [path.relative_to(top) for path, _ in parts]
-    short = ["/".join(step for step in path.parts if not _SAYS_NOTHING.fullmatch(step)) or WHOLE for path in paths]
+    paths = [path.relative_to(top) for path, _ in subsets]
+    short = [
+        "/".join(component for component in path.parts if not _GENERIC_FOLDER.fullmatch(component)) or UNNAMED_SUBSET
+        for path in paths
+    ]
     counts = Counter(short)
-    named: dict[str, Part] = {}
-    for name, path, (_, part) in zip(short, paths, parts, strict=True):
+    named: dict[str, Subset] = {}
+    for name, path, (_, subset) in zip(short, paths, subsets, strict=True):
         unique = name if counts[name] == 1 else path.as_posix()
-        named[unique if unique not in named else f"{unique}.{len(named)}"] = part
+        named[unique if unique not in named else f"{unique}.{len(named)}"] = subset
     return named
 
 
-class Choice(NamedTuple):
+class SplitAssignment(NamedTuple):
     parts: dict[str, list[str]]  # by split
     holds_out: bool  # whether `val` is taken from the images of `train`
     notes: list[str]
 
 
-def choose(layout: Layout, wanted: Mapping[str, Sequence[str]]) -> Choice:
+def choose(layout: Layout, requested: Mapping[str, Sequence[str]]) -> SplitAssignment:
     """The splits in `wanted`, and the others by their usual names from the parts that are left."""
     roles = {name: _role(name, loosely=len(layout.parts) > 1) for name in layout.parts}
-    chosen = {split: [_named(layout, roles, name) for name in names] for split, names in wanted.items()}
-    taken = _covered([name for names in chosen.values() for name in names], roles)
+    chosen = {split: [_resolve_name(layout, roles, name) for name in names] for split, names in requested.items()}
+    taken = _with_overlapping([name for names in chosen.values() for name in names], roles)
     notes = []
     for split in SPLITS:
         if split in chosen:
@@ -81,29 +84,31 @@ def choose(layout: Layout, wanted: Mapping[str, Sequence[str]]) -> Choice:
                 if len(names) > 1:
                     notes.append(f"{split} joins {abridge(names)}; data/splits chooses otherwise")
                 chosen[split] = names
-                taken |= _covered(names, roles)
+                taken |= _with_overlapping(names, roles)
                 break
-    if not wanted and (unused := [name for name in roles if name not in taken and roles[name] != "trainval"]):
+    if not requested and (unused := [name for name in roles if name not in taken and roles[name] != "trainval"]):
         notes.append(f"no split uses {abridge(unused)}; data/splits can add that")
     holds_out = "train" in chosen and "val" not in chosen
     if holds_out:
         notes.append(
-            f"there is no validation split, so about {HELD_OUT:.0%} of the training images are held out as val, "
+            f"there is no validation split, so about {VAL_SHARE:.0%} of the training images are held out as val, "
             "chosen by file name and the same every time"
         )
-    return Choice(chosen, holds_out, notes)
+    return SplitAssignment(chosen, holds_out, notes)
 
 
-def held_out(labels: Labels) -> NDArray[np.bool_]:
+def validation_mask(labels: Labels) -> NDArray[np.bool_]:
     """Marks the validation images. Each is judged by its own name, so adding images moves none to the other side."""
-    digests = b"".join(hashlib.sha256(photo(name).encode(errors="replace")).digest()[:4] for name in labels.names)
-    lots = np.frombuffer(digests, ">u4") / 2**32
-    labelled = lots[np.diff(labels.starts) > 0]
+    digests = b"".join(
+        hashlib.sha256(original_name(name).encode(errors="replace")).digest()[:4] for name in labels.names
+    )
+    hashes = np.frombuffer(digests, ">u4") / 2**32
+    labelled = hashes[np.diff(labels.starts) > 0]
     if len(set(labelled.tolist())) < 2:
         return np.zeros(len(labels), np.bool_)
     # In a very small set the line moves, so that each side has objects.
-    line = min(max(HELD_OUT, labelled.min()), np.nextafter(labelled.max(), 0))
-    return np.asarray(lots <= line)
+    threshold = min(max(VAL_SHARE, labelled.min()), np.nextafter(labelled.max(), 0))
+    return np.asarray(hashes <= threshold)
 
 
 def divide(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
@@ -112,38 +117,41 @@ def divide(names: Sequence[str], test_share: float, val_share: float) -> list[st
     Photos are ranked by a hash and the ranking is cut, so the shares are exact, and a new photo moves at most one
     other across each cut.
     """
-    ranked = sorted({photo(name) for name in names}, key=_hash)
+    ranked = sorted({original_name(name) for name in names}, key=_hash)
     test = _count(len(ranked), test_share)
     val = _count(len(ranked) - test, val_share)
     splits = {name: "test" if i < test else "val" if i < test + val else "train" for i, name in enumerate(ranked)}
-    return [splits[photo(name)] for name in names]
+    return [splits[original_name(name)] for name in names]
 
 
-def photo(name: str) -> str:
+def original_name(name: str) -> str:
     """A file's name, or for Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) the name that they share."""
     return name.rpartition("/")[2].partition(".rf.")[0]
 
 
 def _role(name: str, loosely: bool) -> str | None:
     """Among several parts `cats_train` is one for training, but a lone `cats_test_v2` is just a project's name."""
-    for step in reversed(name.lower().split("/")):
-        for role, words in WORDS.items():
-            if re.fullmatch(rf"(obj_)?({words})[_-]?(set|data|images|\d+)?", step):
+    for component in reversed(name.lower().split("/")):
+        for role, pattern in SPLIT_PATTERNS.items():
+            if re.fullmatch(rf"(obj_)?({pattern})[_-]?(set|data|images|\d+)?", component):
                 return role
     last = name.lower().rpartition("/")[2]
     if loosely:
-        return next((role for role, words in WORDS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", last)), None)
+        return next(
+            (role for role, pattern in SPLIT_PATTERNS.items() if re.search(rf"(?<![a-z])({pattern})(?![a-z])", last)),
+            None,
+        )
     return None
 
 
-def _named(layout: Layout, roles: Mapping[str, str | None], name: str) -> str:
+def _resolve_name(layout: Layout, roles: Mapping[str, str | None], name: str) -> str:
     """A part may be named by the end of its path, so that one config suits a folder and an archive around it."""
     if name in roles:
         return name
     above = layout.top.as_posix().lower()
-    found = [part for part in roles if f"{above}/{part.lower()}".endswith(f"/{name.lower()}")]
+    found = [subset for subset in roles if f"{above}/{subset.lower()}".endswith(f"/{name.lower()}")]
     if not found and "/" not in name and name.isalpha() and (role := _role(name, loosely=False)):
-        found = [part for part in roles if roles[part] == role]
+        found = [subset for subset in roles if roles[subset] == role]
     if len(found) == 1:
         return found[0]
     if found:
@@ -151,7 +159,7 @@ def _named(layout: Layout, roles: Mapping[str, str | None], name: str) -> str:
     raise InputError(f"data/splits names {name}, which is no part of {layout.top}. {suggest(name, roles)}")
 
 
-def _covered(names: Sequence[str], roles: Mapping[str, str | None]) -> set[str]:
+def _with_overlapping(names: Sequence[str], roles: Mapping[str, str | None]) -> set[str]:
     """The parts, and those beside them that hold the same images: `trainval` is `train` and `val`."""
     overlapping = {"trainval": ("train", "val"), "train": ("trainval",), "val": ("trainval",)}
     return set(names) | {

@@ -13,17 +13,17 @@ from runner.errors import abridge
 
 log = logging.getLogger(__name__)
 
-NOTICEABLE = 10_000  # images, which take some seconds
-SLIGHTLY = 0.05  # of an image's side; clipping more than this, and more than 2 pixels, is reported
-THINNEST = 0.001  # pixels; anything less has no width once it is stored as float32
-REPORTED = 20  # problems that are warnings; the rest are logged at debug level
+ANNOUNCE_AT = 10_000  # images, which take some seconds
+CLIP_TOLERANCE = 0.05  # of an image's side; clipping more than this, and more than 2 pixels, is reported
+MIN_SIDE = 0.001  # pixels; anything less has no width once it is stored as float32
+MAX_WARNINGS = 20  # problems that are warnings; the rest are logged at debug level
 
 
 class UnlabelledError(InputError):
     """A part has images, but nothing says what is in them."""
 
 
-class Checker:
+class LabelChecker:
     """Gathers the images of one part, which is known to the user as `origin`."""
 
     def __init__(self, top: Path, origin: Path) -> None:
@@ -47,15 +47,15 @@ class Checker:
         image: File,
         boxes: Sequence[Box],
         label_file: Path,
-        stated: tuple[float, float] | None = None,
-        in_fractions: bool = False,
+        stated_size: tuple[float, float] | None = None,
+        normalized: bool = False,
     ) -> bool:
         """Whether the image was kept. `stated` is its size according to the label file."""
         if image in self._seen:
             self.report(label_file, f"left out a repeat of {image.name}")
             return False
         self._seen.add(image)
-        if len(self._seen) == NOTICEABLE:
+        if len(self._seen) == ANNOUNCE_AT:
             log.info("Checking the labels of %s against its images, which is slow only the first time", self.origin)
         try:
             header = images.read_header(image.path)
@@ -63,16 +63,16 @@ class Checker:
             self.report(image.path, f"left out, as it cannot be read ({error})")
             return False
         width, height = header.size
-        if in_fractions:
+        if normalized:
             boxes = [box._replace(corners=_scaled(box.corners, width, height)) for box in boxes]
-        if stated and stated != header.size:
+        if stated_size and stated_size != header.size:
             outcome = "its boxes were not rescaled"
-            if _drawn_sideways(boxes, stated, header):
+            if _ignores_exif(boxes, stated_size, header):
                 boxes = [box._replace(corners=_upright(box.corners, header)) for box in boxes]
                 outcome = "its boxes were turned with it, as its EXIF says"
-            claim = f"states {stated[0]:g}x{stated[1]:g} for an image of {width}x{height}"
+            claim = f"states {stated_size[0]:g}x{stated_size[1]:g} for an image of {width}x{height}"
             self.report(label_file, f"{claim} ({image.name}); {outcome}")
-        kept = [inside for box in boxes if (inside := self._clipped(box, header.size, image, label_file, in_fractions))]
+        kept = [inside for box in boxes if (inside := self._clipped(box, header.size, image, label_file, normalized))]
         if image.folder not in self._prefixes:
             self._prefixes[image.folder] = f"{self.name(image.folder.path)}/".removeprefix("./")
         name = self._prefixes[image.folder] + image.name
@@ -85,21 +85,21 @@ class Checker:
             raise UnlabelledError(f"No image of {self.origin} can be used: {why}. Each needs its file and its labels.")
         return Labels.pack(self._images, self._problems)
 
-    def _clipped(
-        self, box: Box, size: tuple[int, int], image: File, label_file: Path, in_fractions: bool
-    ) -> Box | None:
+    def _clipped(self, box: Box, size: tuple[int, int], image: File, label_file: Path, normalized: bool) -> Box | None:
         (left, top, right, bottom), (width, height) = box.corners, size
-        if not in_fractions and max(box.corners) <= 1 and min(size) > 2:
+        if not normalized and max(box.corners) <= 1 and min(size) > 2:
             self.report(label_file, f"left out a {box.name} box within the first pixel; write pixels, not fractions")
             return None
-        if 0 <= left < right - THINNEST < right <= width and 0 <= top < bottom - THINNEST < bottom <= height:
+        if 0 <= left < right - MIN_SIDE < right <= width and 0 <= top < bottom - MIN_SIDE < bottom <= height:
             return box
         inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
         what = f"the {box.name} box ({', '.join(f'{value:g}' for value in box.corners)})"
-        if min(inside[2] - inside[0], inside[3] - inside[1]) <= THINNEST:
+        if min(inside[2] - inside[0], inside[3] - inside[1]) <= MIN_SIDE:
             self.report(label_file, f"left out {what}, which has no area in {image.name}")
             return None
-        if any(abs(a - b) > max(2, SLIGHTLY * side) for a, b, side in zip(box.corners, inside, size * 2, strict=True)):
+        if any(
+            abs(a - b) > max(2, CLIP_TOLERANCE * side) for a, b, side in zip(box.corners, inside, size * 2, strict=True)
+        ):
             self.report(label_file, f"clipped {what}, which lies far outside {image.name} ({width}x{height})")
         return box._replace(corners=inside)
 
@@ -107,21 +107,21 @@ class Checker:
 @functools.cache  # a command may build its task several times
 def report(where: Path | str, problems: tuple[str, ...], rest: str = "are logged at debug level") -> None:
     for number, problem in enumerate(problems):
-        log.log(logging.WARNING if number < REPORTED else logging.DEBUG, "%s: %s", where, problem)
-    if len(problems) > REPORTED:
-        log.warning("%s has %d more problems, which %s", where, len(problems) - REPORTED, rest)
+        log.log(logging.WARNING if number < MAX_WARNINGS else logging.DEBUG, "%s: %s", where, problem)
+    if len(problems) > MAX_WARNINGS:
+        log.warning("%s has %d more problems, which %s", where, len(problems) - MAX_WARNINGS, rest)
 
 
 def _scaled(corners: Corners, width: int, height: int) -> Corners:
     return corners[0] * width, corners[1] * height, corners[2] * width, corners[3] * height
 
 
-def _drawn_sideways(boxes: Sequence[Box], stated: tuple[float, float], header: images.Header) -> bool:
+def _ignores_exif(boxes: Sequence[Box], stated_size: tuple[float, float], header: images.Header) -> bool:
     """Whether the labelling tool ignored EXIF: it states the stored size, and its boxes fit that."""
     return (
         header.orientation >= 5
-        and stated == header.size[::-1]
-        and all(box.corners[2] <= stated[0] + 1 and box.corners[3] <= stated[1] + 1 for box in boxes)
+        and stated_size == header.size[::-1]
+        and all(box.corners[2] <= stated_size[0] + 1 and box.corners[3] <= stated_size[1] + 1 for box in boxes)
     )
 
 

@@ -11,8 +11,8 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from runner import InputError
 from runner.data.formats.files import Disk, File, Folder, read_lines, stem
-from runner.data.formats.splits import Layout, Part, named_parts
-from runner.data.formats.validate import Checker
+from runner.data.formats.splits import Layout, Subset, name_subsets
+from runner.data.formats.validate import LabelChecker
 from runner.data.images import SUFFIXES
 from runner.data.labels import Box, Labels
 from runner.errors import abridge
@@ -57,72 +57,72 @@ def read_annotation(path: Path) -> Annotation:
 
 
 @dataclass(frozen=True)
-class VocPart:
+class VocSubset:
     top: Path
     annotations: Path
     images: Path
-    listing: Path | None = None
+    split_list: Path | None = None
 
     def read(self, disk: Disk) -> Labels:
-        checker = Checker(self.top, self.listing or self.annotations)
+        checker = LabelChecker(self.top, self.split_list or self.annotations)
         # An image folder that also holds the labels may hold other parts as well.
-        pictures = _index(disk, self.images, SUFFIXES, deep=not self.annotations.is_relative_to(self.images))
-        for key, xml in self._listed(disk, checker, self.listing) if self.listing else self._all(disk):
+        images_by_key = _index(disk, self.images, SUFFIXES, recursive=not self.annotations.is_relative_to(self.images))
+        for key, xml in self._listed(disk, checker, self.split_list) if self.split_list else self._all(disk):
             annotation = read_annotation(xml.path)
             # <filename> goes stale when a pair of files is renamed, so it counts only if it agrees or is all there is.
             agreeing = key + PurePosixPath(annotation.filename).suffix
-            picture = pictures.get(agreeing) or pictures.get(key) or pictures.get(annotation.filename)
-            if picture is None:
+            image = images_by_key.get(agreeing) or images_by_key.get(key) or images_by_key.get(annotation.filename)
+            if image is None:
                 checker.report(xml.path, f"left out, as its image is not in {checker.name(self.images)}")
             else:
-                checker.add(picture, annotation.boxes, xml.path, annotation.size)
-        if self.listing is None and self.images == self.annotations:
-            bare = sorted({file.name for file in pictures.values() if not checker.has_seen(file)})
-            if bare:
-                checker.report(self.images, f"left out {abridge(bare)}, for which there is no XML file")
+                checker.add(image, annotation.boxes, xml.path, annotation.size)
+        if self.split_list is None and self.images == self.annotations:
+            unlabelled = sorted({file.name for file in images_by_key.values() if not checker.has_seen(file)})
+            if unlabelled:
+                checker.report(self.images, f"left out {abridge(unlabelled)}, for which there is no XML file")
         return checker.labels()
 
     def _all(self, disk: Disk) -> Iterator[tuple[str, File]]:
         folder = disk.folder(self.annotations)
-        return ((stem(name), File(folder, name)) for name in folder.having(XML))
+        return ((stem(name), File(folder, name)) for name in folder.files_ending(XML))
 
-    def _listed(self, disk: Disk, checker: Checker, listing: Path) -> Iterator[tuple[str, File]]:
-        disk.folder(listing.parent)  # the result depends on it
-        files, seen = _index(disk, self.annotations, XML, deep=True), set()
-        for line in filter(None, read_lines(listing)):
+    def _listed(self, disk: Disk, checker: LabelChecker, split_list: Path) -> Iterator[tuple[str, File]]:
+        disk.folder(split_list.parent)  # the result depends on it
+        files, seen = _index(disk, self.annotations, XML, recursive=True), set()
+        for line in filter(None, read_lines(split_list)):
             entry = line.replace("\\", "/")
             last = entry.rpartition("/")[2]
-            bare = [stem(entry), stem(last)] if entry.lower().endswith(SUFFIXES) else []
-            xml = next((files[key] for key in (entry, last, *bare) if key in files), None)
+            stems = [stem(entry), stem(last)] if entry.lower().endswith(SUFFIXES) else []
+            xml = next((files[key] for key in (entry, last, *stems) if key in files), None)
             if xml is None:
-                checker.report(listing, f"left out {entry}, which has no file in {self.annotations.name}")
+                checker.report(split_list, f"left out {entry}, which has no file in {self.annotations.name}")
             elif xml in seen:
-                checker.report(listing, f"left out a repeat of {entry}")
+                checker.report(split_list, f"left out a repeat of {entry}")
             else:
                 seen.add(xml)
                 yield stem(xml.path.relative_to(self.annotations).as_posix()), xml
 
 
 def find_voc(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
-    parts: list[tuple[Path, Part]] = []
+    subsets: list[tuple[Path, Subset]] = []
     listed: list[Path] = []
     for folder in folders:
         if any(folder.path.is_relative_to(path) for path in listed):
             continue
         is_labels = folder.path != top and folder.path.name.lower() in LABEL_FOLDERS
-        listings = _listings(disk, folder.path.parent) if is_labels else []
-        if listings and any(map(_holds_voc, disk.walk(folder.path))):
+        split_lists = _split_lists(disk, folder.path.parent) if is_labels else []
+        if split_lists and any(map(_holds_voc, disk.walk(folder.path))):
             listed.append(folder.path)
             images = _image_folder(disk, top, folder, folders)
-            home = folder.path.parent
-            parts += [(home / path.stem, VocPart(top, folder.path, images, path)) for path in listings]
+            base = folder.path.parent
+            subsets += [(base / path.stem, VocSubset(top, folder.path, images, path)) for path in split_lists]
         elif _holds_voc(folder):
-            parts.append((folder.path, VocPart(top, folder.path, _image_folder(disk, top, folder, folders))))
-    return Layout("voc", top, named_parts(top, parts)) if parts else None
+            subsets.append((folder.path, VocSubset(top, folder.path, _image_folder(disk, top, folder, folders))))
+    return Layout("voc", top, name_subsets(top, subsets)) if subsets else None
 
 
 def _holds_voc(folder: Folder) -> bool:
-    for name in folder.having(XML)[:5]:
+    for name in folder.files_ending(XML)[:5]:
         try:
             if ElementTree.fromstring((folder.path / name).read_bytes()).tag == "annotation":
                 return True
@@ -132,8 +132,8 @@ def _holds_voc(folder: Folder) -> bool:
     return False
 
 
-def _listings(disk: Disk, home: Path) -> list[Path]:
-    sets = disk.folder(home).child("imagesets")
+def _split_lists(disk: Disk, base: Path) -> list[Path]:
+    sets = disk.folder(base).child("imagesets")
     if sets is None:
         return []
     folder = disk.folder(disk.folder(sets).child("main") or sets)
@@ -148,14 +148,14 @@ def _listings(disk: Disk, home: Path) -> list[Path]:
 
 def _image_folder(disk: Disk, top: Path, labels: Folder, folders: list[Folder]) -> Path:
     """Where the images of a folder of XML files are: beside them, in the folder that mirrors theirs, or elsewhere."""
-    steps = labels.path.relative_to(top).parts
+    components = labels.path.relative_to(top).parts
     mirrors = [
         image_folder.joinpath(*rest)
-        for i, step in enumerate(steps)
-        if step.lower() in LABEL_FOLDERS
-        for rest in (steps[i + 1 :], ())
+        for i, component in enumerate(components)
+        if component.lower() in LABEL_FOLDERS
+        for rest in (components[i + 1 :], ())
         for name in IMAGE_FOLDERS
-        if (image_folder := disk.folder(top.joinpath(*steps[:i])).child(name))
+        if (image_folder := disk.folder(top.joinpath(*components[:i])).child(name))
     ]
     stems = labels.by_stem(XML).keys()
     if stems & labels.by_stem(SUFFIXES).keys():
@@ -174,14 +174,14 @@ def _image_folder(disk: Disk, top: Path, labels: Folder, folders: list[Folder]) 
     return best[0] if best else labels.path
 
 
-def _index(disk: Disk, home: Path, suffixes: tuple[str, ...], deep: bool) -> dict[str, File]:
+def _index(disk: Disk, base: Path, suffixes: tuple[str, ...], recursive: bool) -> dict[str, File]:
     """Files by their path from `home` and, where that is unique, by name; each with and without its suffix."""
-    folders = disk.walk(home) if deep else [disk.folder(home)]
+    folders = disk.walk(base) if recursive else [disk.folder(base)]
     by_path: dict[str, File] = {}
     for folder in folders:
-        prefix = "".join(f"{step}/" for step in folder.path.relative_to(home).parts)
+        prefix = "".join(f"{component}/" for component in folder.path.relative_to(base).parts)
         by_path |= {prefix + key: File(folder, name) for key, name in folder.by_stem(suffixes).items()}
-        by_path |= {prefix + name: File(folder, name) for name in folder.having(suffixes)}
+        by_path |= {prefix + name: File(folder, name) for name in folder.files_ending(suffixes)}
     names = {key: key.rpartition("/")[2] for key in by_path}
     counts = Counter(names.values())
     return {name: by_path[key] for key, name in names.items() if counts[name] == 1} | by_path

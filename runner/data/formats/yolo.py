@@ -7,19 +7,19 @@ from pathlib import Path
 
 from runner import InputError
 from runner.data.formats.files import Disk, File, Folder, locate_images, read_lines, stem
-from runner.data.formats.validate import Checker, UnlabelledError
+from runner.data.formats.validate import LabelChecker, UnlabelledError
 from runner.data.images import SUFFIXES
 from runner.data.labels import Box, Labels
 from runner.errors import abridge
 
 TXT = (".txt",)
 CLASS_FILES = ("classes.txt", "labels.txt")
-FRACTIONS = (-0.5, 1.5)  # outside this, a value is no fraction that a tool let slip over an edge
-ROW = "Write `class x_centre y_centre width height`, as fractions of the image."
+COORDINATE_RANGE = (-0.5, 1.5)  # outside this, a value is no fraction that a tool let slip over an edge
+ROW_HINT = "Write `class x_centre y_centre width height`, as fractions of the image."
 
 
 def read_rows(
-    path: Path, classes: tuple[str, ...], keypoint_columns: int = 0, forms: set[int] | None = None
+    path: Path, classes: tuple[str, ...], keypoint_columns: int = 0, ambiguous_lengths: set[int] | None = None
 ) -> list[Box]:
     """Boxes with their corners as fractions. With no `classes`, each is named by its number.
 
@@ -32,60 +32,63 @@ def read_rows(
                 boxes.append(_box(words := line.split(), classes, keypoint_columns))
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-            if forms is not None and 0 not in forms:
-                forms.add(len(words) if not keypoint_columns and _could_be_keypoints(words) else 0)
+            if ambiguous_lengths is not None and 0 not in ambiguous_lengths:
+                ambiguous_lengths.add(len(words) if not keypoint_columns and _could_be_keypoints(words) else 0)
     return boxes
 
 
 @dataclass(frozen=True)
-class YoloPart:
+class YoloSubset:
     top: Path
     sources: tuple[Path, ...]  # folders of images, or files that list images
     classes: tuple[str, ...]
     keypoint_columns: int = 0
-    deep: bool = True  # whether a folder's own folders count
+    recursive: bool = True  # whether a folder's own folders count
 
     def read(self, disk: Disk) -> Labels:
-        checker = Checker(self.top, self.sources[0])
-        pictures = [file for source in self.sources for file in self._images(disk, source, checker)]
-        homes = {folder: label_folder(disk, folder) for folder in dict.fromkeys(file.folder for file in pictures)}
-        texts: list[File] = []
-        bare: list[str] = []
-        forms: set[int] = set()
-        for picture in pictures:
-            home = homes[picture.folder]
-            text = (home.find(f"{stem(picture.name)}.txt") or home.find(f"{picture.name}.txt")) if home else None
-            if text is None:
-                if checker.add(picture, [], self.sources[0]):
-                    bare.append(picture.name)
+        checker = LabelChecker(self.top, self.sources[0])
+        image_files = [file for source in self.sources for file in self._images(disk, source, checker)]
+        image_folders = dict.fromkeys(file.folder for file in image_files)
+        label_folders = {folder: label_folder(disk, folder) for folder in image_folders}
+        label_files: list[File] = []
+        background: list[str] = []
+        ambiguous_lengths: set[int] = set()
+        for image in image_files:
+            label_file = None
+            if folder := label_folders[image.folder]:
+                label_file = folder.find(f"{stem(image.name)}.txt") or folder.find(f"{image.name}.txt")
+            if label_file is None:
+                if checker.add(image, [], self.sources[0]):
+                    background.append(image.name)
             else:
-                texts.append(text)
-                boxes = read_rows(text.path, self.classes, self.keypoint_columns, forms)
-                checker.add(picture, boxes, text.path, in_fractions=True)
-        if pictures and not texts:
+                label_files.append(label_file)
+                boxes = read_rows(label_file.path, self.classes, self.keypoint_columns, ambiguous_lengths)
+                checker.add(image, boxes, label_file.path, normalized=True)
+        if image_files and not label_files:
             raise UnlabelledError(
                 f"No image of {self.sources[0]} has a label file. "
                 "Put NAME.txt beside each image, or in a labels/ folder that mirrors images/."
             )
-        if bare:
-            checker.report(self.sources[0], f"kept as background, having no label file: {abridge(bare)}")
-        if len(forms) == 1 and 0 not in forms:
-            doubt = "every row was read as a polygon, but fits a box with keypoints too; for those, set kpt_shape"
-            checker.report(self.sources[0], doubt)
-        uses = Counter(texts)
-        for text in (text for text, count in uses.items() if count > 1):
-            checker.report(text.path, "is the label file of several images")
+        if background:
+            checker.report(self.sources[0], f"kept as background, having no label file: {abridge(background)}")
+        if len(ambiguous_lengths) == 1 and 0 not in ambiguous_lengths:
+            problem = "every row was read as a polygon, but fits a box with keypoints too; for those, set kpt_shape"
+            checker.report(self.sources[0], problem)
+        uses = Counter(label_files)
+        for label_file in (label_file for label_file, count in uses.items() if count > 1):
+            checker.report(label_file.path, "is the label file of several images")
         if all(source.is_dir() for source in self.sources):  # a list may well name only some of a folder's images
-            for home in dict.fromkeys(h for images, h in homes.items() if h and h.path in _own_places(images.path)):
-                for name in home.having(TXT):
-                    if File(home, name) not in uses and looks_like_rows(home.path / name):
-                        checker.report(home.path / name, "left out, as its image was not found")
+            own = (f for images, f in label_folders.items() if f and f.path in _own_label_folders(images.path))
+            for labels in dict.fromkeys(own):
+                for name in labels.files_ending(TXT):
+                    if File(labels, name) not in uses and looks_like_rows(labels.path / name):
+                        checker.report(labels.path / name, "left out, as its image was not found")
         return checker.labels()
 
-    def _images(self, disk: Disk, source: Path, checker: Checker) -> list[File]:
+    def _images(self, disk: Disk, source: Path, checker: LabelChecker) -> list[File]:
         if source.is_dir():
-            folders = disk.walk(source) if self.deep else [disk.folder(source)]
-            return [File(folder, name) for folder in folders for name in folder.having(SUFFIXES)]
+            folders = disk.walk(source) if self.recursive else [disk.folder(source)]
+            return [File(folder, name) for folder in folders for name in folder.files_ending(SUFFIXES)]
         disk.folder(source.parent)  # the result depends on it
         lines = [line for line in read_lines(source) if line]
         files = locate_images(disk, lines, list(dict.fromkeys([source.parent, self.top])), source)
@@ -97,16 +100,16 @@ class YoloPart:
 
 def label_folder(disk: Disk, images: Folder) -> Folder | None:
     """Where the text files of a folder of images are."""
-    path, places = images.path, _own_places(images.path)
+    path, places = images.path, _own_label_folders(images.path)
     if path.parent.name.lower() == "images":  # one labels/ for images/train and images/val
         places.append(path.parent.with_name("labels"))
     elif not disk.folder(path.parent).child("images"):  # else labels/ is for those, and these are previews or the like
         places.append(path.parent / "labels")
-    stems = images.by_stem(SUFFIXES).keys() | images.having(SUFFIXES)
+    stems = images.by_stem(SUFFIXES).keys() | images.files_ending(SUFFIXES)
     return next((disk.folder(place) for place in places if stems & disk.folder(place).by_stem(TXT).keys()), None)
 
 
-def _own_places(images: Path) -> list[Path]:
+def _own_label_folders(images: Path) -> list[Path]:
     """Folders whose label files would be for these images alone."""
     trees = [above for above in (images, *images.parents) if above.name.lower() in ("images", "jpegimages", "img")]
     mirrors = [
@@ -132,18 +135,18 @@ def _box(words: list[str], classes: tuple[str, ...], keypoint_columns: int) -> B
     if keypoint_columns and len(values) == 4 + keypoint_columns:
         values = values[:4]
     if len(values) == 5:
-        raise ValueError(f"6 columns are a prediction with its score, not a label. {ROW}")
+        raise ValueError(f"6 columns are a prediction with its score, not a label. {ROW_HINT}")
     if len(values) < 4 or len(values) % 2:
         remedy = " For keypoints, set kpt_shape in data.yaml." if len(values) > 5 else ""
-        raise ValueError(f"{len(words)} columns are neither a box nor a polygon. {ROW}{remedy}")
+        raise ValueError(f"{len(words)} columns are neither a box nor a polygon. {ROW_HINT}{remedy}")
     if not label.is_integer() or label < 0:
-        raise ValueError(f"the class {words[0]} is not a whole number from 0. {ROW}")
+        raise ValueError(f"the class {words[0]} is not a whole number from 0. {ROW_HINT}")
     if classes and (label >= len(classes) or not classes[int(label)]):
         raise ValueError(
             f"class {int(label)} has no name among {abridge(filter(None, classes))}. Classes count from 0."
         )
-    if min(values) < FRACTIONS[0] or max(values) > FRACTIONS[1]:
-        raise ValueError(f"{max(values, key=abs):g} is not a fraction from 0 to 1; is it in pixels? {ROW}")
+    if min(values) < COORDINATE_RANGE[0] or max(values) > COORDINATE_RANGE[1]:
+        raise ValueError(f"{max(values, key=abs):g} is not a fraction from 0 to 1; is it in pixels? {ROW_HINT}")
     name = classes[int(label)] if classes else str(int(label))
     if len(values) > 4:
         return Box(name, (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])))
@@ -165,6 +168,6 @@ def _number(word: str) -> float:
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        remedy = "Use spaces between numbers, and a point for decimals." if "," in word else ROW
+        remedy = "Use spaces between numbers, and a point for decimals." if "," in word else ROW_HINT
         raise ValueError(f"{word[:40]!r} is not a number. {remedy}")
     return value

@@ -9,16 +9,16 @@ import yaml
 
 from runner import InputError
 from runner.data.formats.files import Disk, Folder, read_lines, read_text, stem
-from runner.data.formats.splits import Layout, Part, named_parts
-from runner.data.formats.yolo import CLASS_FILES, TXT, YoloPart, label_folder
+from runner.data.formats.splits import Layout, Subset, name_subsets
+from runner.data.formats.yolo import CLASS_FILES, TXT, YoloSubset, label_folder
 from runner.data.images import SUFFIXES
 from runner.errors import abridge
 
-DESCRIPTIONS = (".yaml", ".yml", ".data")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 USUAL_NAMES = ("data.yaml", "data.yml", "dataset.yaml", "obj.data")
 MAX_CLASSES = 100_000
-MAX_DESCRIPTION_BYTES = 5_000_000
-_NOT_A_PART = ("names", "nc", "path", "download", "backup", "classes")
+MAX_CONFIG_BYTES = 5_000_000
+_NOT_A_SUBSET = ("names", "nc", "path", "download", "backup", "classes")
 _SPLIT_KEY = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _NAMES_KEY = re.compile(rb"""(^|[{,])\W*names["']?\s*[:=]""", re.MULTILINE)
 
@@ -35,21 +35,21 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def find_yolo(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
-    described = [folder.path / name for folder in folders for name in folder.having(DESCRIPTIONS)]
-    described = [path for path in described if path.name.lower() in USUAL_NAMES or _names_classes(path)]
-    described = [path for path in described if path.name.lower() in USUAL_NAMES] or described
-    if len(described) > 1:
-        names = abridge(path.relative_to(top).as_posix() for path in described)
+    configs = [folder.path / name for folder in folders for name in folder.files_ending(CONFIG_SUFFIXES)]
+    configs = [path for path in configs if path.name.lower() in USUAL_NAMES or _names_classes(path)]
+    configs = [path for path in configs if path.name.lower() in USUAL_NAMES] or configs
+    if len(configs) > 1:
+        names = abridge(path.relative_to(top).as_posix() for path in configs)
         raise InputError(f"{top} holds several YOLO descriptions: {names}. Give one of them as data/root.")
-    return described_layout(disk, described[0]) if described else _bare_layout(disk, top, folders)
+    return layout_from_config(disk, configs[0]) if configs else _layout_from_folders(disk, top, folders)
 
 
-def described_layout(disk: Disk, file: Path) -> Layout:
+def layout_from_config(disk: Disk, file: Path) -> Layout:
     """Ultralytics' data.yaml or Darknet's obj.data. Paths count from the file, since it travels with its set."""
     top, notes = file.parent, []
     if file.suffix.lower() == ".data":
         keys = _darknet_keys(file)
-        names = _follow(keys.get("names", ""), [top])
+        names = _resolve_path(keys.get("names", ""), [top])
         if names is None or not names[0].is_file():
             raise InputError(f"{file}: the file of `names = {keys.get('names', '')}` is missing. Put it beside it.")
         classes, count = read_classes(names[0]), keys.get("classes")
@@ -61,28 +61,28 @@ def described_layout(disk: Disk, file: Path) -> Layout:
         raise InputError(f"{file} states {shown} classes and names {len(classes)}. Make the two agree.")
     if repeated := sorted(name for name, count in Counter(classes).items() if name and count > 1):
         notes.append(f"several classes of {file.name} are named {abridge(repeated)}; they are read as one")
-    home = _follow(keys["path"], [top]) if isinstance(keys.get("path"), str) else None
+    root = _resolve_path(keys["path"], [top]) if isinstance(keys.get("path"), str) else None
     # A `path` that leads elsewhere comes second: a copied set must not be read from its original.
-    bases = [top] if home is None else [home[0], top] if home[0].is_relative_to(top) else [top, home[0]]
-    parts: dict[str, Part] = {}
-    for key, written in _part_paths(keys).items():
+    bases = [top] if root is None else [root[0], top] if root[0].is_relative_to(top) else [top, root[0]]
+    subsets: dict[str, Subset] = {}
+    for key, written in _subset_paths(keys).items():
         sources = []
         for text in written:
             usual = [name for name in (f"{key}/images", f"images/{key}") if len(written) == 1 and (top / name).is_dir()]
-            if (found := _follow(text, bases) or next(((top / name, name) for name in usual), None)) is None:
+            if (found := _resolve_path(text, bases) or next(((top / name, name) for name in usual), None)) is None:
                 notes.append(f"{file.name} names {text} for {key}, which was not found and is left out")
                 continue
             sources.append(found[0])
             if found[1]:
                 notes.append(f"{file.name} names {text} for {key}, which is not there; read {found[1]} beside it")
         if sources:
-            parts[key] = YoloPart(top, tuple(sources), classes, _keypoint_columns(keys, file))
-    if parts:
-        return Layout("yolo", top, parts, classes, tuple(notes))
-    bare = _bare_layout(disk, top, disk.walk(top), classes)
-    if bare is None:
+            subsets[key] = YoloSubset(top, tuple(sources), classes, _keypoint_columns(keys, file))
+    if subsets:
+        return Layout("yolo", top, subsets, classes, tuple(notes))
+    layout = _layout_from_folders(disk, top, disk.walk(top), classes)
+    if layout is None:
         raise InputError(f"{file} leads to no images: {abridge(notes, 2) or 'it has no train'}. Correct its paths.")
-    return Layout("yolo", top, bare.parts, classes, (*notes, f"read the folders beside {file.name}", *bare.notes))
+    return Layout("yolo", top, layout.parts, classes, (*notes, f"read the folders beside {file.name}", *layout.notes))
 
 
 def read_classes(path: Path) -> tuple[str, ...]:
@@ -94,43 +94,50 @@ def read_classes(path: Path) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _bare_layout(disk: Disk, top: Path, folders: list[Folder], classes: tuple[str, ...] = ()) -> Layout | None:
+def _layout_from_folders(disk: Disk, top: Path, folders: list[Folder], classes: tuple[str, ...] = ()) -> Layout | None:
     """As labelImg and Label Studio leave it: text files, and perhaps a list of classes."""
-    homes = {folder: label_folder(disk, folder) for folder in folders if folder.having(SUFFIXES)}
-    labelled = {folder: home for folder, home in homes.items() if home}
+    label_folders = {folder: label_folder(disk, folder) for folder in folders if folder.files_ending(SUFFIXES)}
+    labelled = {folder: labels for folder, labels in label_folders.items() if labels}
     if not labelled:
         return None
     names = {
-        folder: classes or _nearest_classes(disk, top, home.path, folder.path) for folder, home in labelled.items()
+        folder: classes or _nearest_classes(disk, top, labels.path, folder.path) for folder, labels in labelled.items()
     }
     if len(declared := set(filter(None, names.values()))) == 1:  # labelImg's list may have been left in one split
         names = dict.fromkeys(names, *declared)
     notes = [] if all(names.values()) else ["no data.yaml or classes.txt names the classes, so numbers stand for them"]
     if declared and notes:
-        bare = next(folder.path for folder in names if not names[folder])
+        unnamed = next(folder.path for folder in names if not names[folder])
         raise InputError(
-            f"The folders of {top} have different class lists, and {bare} has none. Give it a classes.txt."
+            f"The folders of {top} have different class lists, and {unnamed} has none. Give it a classes.txt."
         )
     lists = [
-        folder.path / name for folder in folders for name in folder.having(TXT) if _SPLIT_KEY.fullmatch(stem(name))
+        folder.path / name
+        for folder in folders
+        for name in folder.files_ending(TXT)
+        if _SPLIT_KEY.fullmatch(stem(name))
     ]
     lists = [path for path in lists if read_text(path).strip().lower().endswith(SUFFIXES)]
-    parts: list[tuple[Path, Part]]
+    subsets: list[tuple[Path, Subset]]
     if lists and len(declared) <= 1:
-        parts = [(path.with_suffix(""), YoloPart(top, (path,), next(iter(names.values())))) for path in lists]
+        subsets = [(path.with_suffix(""), YoloSubset(top, (path,), next(iter(names.values())))) for path in lists]
     else:
-        parts = [(folder.path, YoloPart(top, (folder.path,), names[folder], deep=False)) for folder in labelled]
-        if unlabelled := [folder.path.relative_to(top).as_posix() for folder in homes if folder not in labelled]:
+        subsets = [
+            (folder.path, YoloSubset(top, (folder.path,), names[folder], recursive=False)) for folder in labelled
+        ]
+        if unlabelled := [
+            folder.path.relative_to(top).as_posix() for folder in label_folders if folder not in labelled
+        ]:
             notes.append(f"left out the images in {abridge(unlabelled)}, of which none has a label file")
     every = tuple(dict.fromkeys(name for found in names.values() for name in found))
-    return Layout("yolo", top, named_parts(top, parts), every, tuple(notes))
+    return Layout("yolo", top, name_subsets(top, subsets), every, tuple(notes))
 
 
 def _nearest_classes(disk: Disk, top: Path, labels: Path, images: Path) -> tuple[str, ...]:
     for path in (labels, images, *(above for above in labels.parents if above.is_relative_to(top))):
         folder = disk.folder(path)
         files = [file.name for name in CLASS_FILES if (file := folder.find(name))]
-        if files := files + folder.having((".names", ".labels")):
+        if files := files + folder.files_ending((".names", ".labels")):
             return read_classes(path / files[0])
     return ()
 
@@ -151,8 +158,8 @@ def _darknet_keys(file: Path) -> dict[str, Any]:
 
 
 def _yaml_keys(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > MAX_DESCRIPTION_BYTES:
-        raise InputError(f"{file} is over the limit of {MAX_DESCRIPTION_BYTES:,} bytes. Is it the right file?")
+    if file.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_CONFIG_BYTES:,} bytes. Is it the right file?")
     try:
         keys = yaml.load(read_text(file), _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -183,17 +190,17 @@ def _keypoint_columns(keys: dict[str, Any], file: Path) -> int:
         raise InputError(f"{file} has a kpt_shape that is not two numbers. Write it as [17, 3].") from None
 
 
-def _part_paths(keys: dict[str, Any]) -> dict[str, list[str]]:
+def _subset_paths(keys: dict[str, Any]) -> dict[str, list[str]]:
     paths = {}
     for key, value in keys.items():
         written = [text for text in (value if isinstance(value, list) else [value]) if text and isinstance(text, str)]
         is_list = any(text.lower().endswith(TXT) for text in written)  # CVAT writes a key for each of its subsets
-        if key not in _NOT_A_PART and written and (is_list or _SPLIT_KEY.fullmatch(key)):
+        if key not in _NOT_A_SUBSET and written and (is_list or _SPLIT_KEY.fullmatch(key)):
             paths[key] = written
     return paths
 
 
-def _follow(text: str, bases: list[Path]) -> tuple[Path, str] | None:
+def _resolve_path(text: str, bases: list[Path]) -> tuple[Path, str] | None:
     """Where a written path leads and, if only the end of a path from another machine does, that end."""
     text = text.replace("\\", "/")
     steps = [step for step in text.split("/") if step not in ("", ".")]
@@ -202,7 +209,7 @@ def _follow(text: str, bases: list[Path]) -> tuple[Path, str] | None:
     as_written: list[Path] = []
     for base in bases:
         if is_absolute:
-            as_written.append(Path.home().joinpath(*steps[1:]) if steps[:1] == ["~"] else Path(text))
+            as_written.append(Path.labels().joinpath(*steps[1:]) if steps[:1] == ["~"] else Path(text))
         else:  # Roboflow writes ../train/images for a folder beside the file
             as_written += [base.joinpath(*below)] if below else []
             as_written.append(base.joinpath(*steps).resolve() if ".." in steps else base.joinpath(*steps))

@@ -13,27 +13,27 @@ from runner.data.labels import Labels
 COLUMNS = 5
 ROWS = {"train": 2, "val": 1, "test": 1}
 TILE = 360  # pixels, the longer side of an image
-CAPTION, GAP, TAG = 20, 6, 14  # pixels
+CAPTION_HEIGHT, GAP, TAG_HEIGHT = 20, 6, 14  # pixels
 
 
-def contact_sheet(source: Source, splits: Mapping[str, Labels]) -> Image.Image:
+def draw_dataset_grid(source: Source, splits: Mapping[str, Labels]) -> Image.Image:
     rows = []
     for split, labels in splits.items():
         tiles = [_tile(source, labels, index, split) for index in _examples(labels, COLUMNS * ROWS[split])]
         rows += [tiles[start : start + COLUMNS] for start in range(0, len(tiles), COLUMNS)]
     heights = [max(tile.height for tile in row) + GAP for row in rows]
-    sheet = Image.new("RGB", (max(map(len, rows)) * (TILE + GAP) + GAP, sum(heights) + GAP), "white")
+    grid = Image.new("RGB", (max(map(len, rows)) * (TILE + GAP) + GAP, sum(heights) + GAP), "white")
     for number, row in enumerate(rows):
         for column, tile in enumerate(row):
-            sheet.paste(tile, (GAP + column * (TILE + GAP), GAP + sum(heights[:number])))
-    return sheet
+            grid.paste(tile, (GAP + column * (TILE + GAP), GAP + sum(heights[:number])))
+    return grid
 
 
 def _examples(labels: Labels, count: int) -> list[int]:
     """An image for each of the rarest classes, and then images from all over the split."""
-    owners = np.repeat(np.arange(len(labels)), np.diff(labels.starts))
+    image_of_box = np.repeat(np.arange(len(labels)), np.diff(labels.starts))
     _, first_rows, boxes = np.unique(labels.class_ids, return_index=True, return_counts=True)
-    rare = owners[first_rows[np.argsort(boxes, kind="stable")]][: count // 2]
+    rare = image_of_box[first_rows[np.argsort(boxes, kind="stable")]][: count // 2]
     spread = np.linspace(0, len(labels) - 1, count).round().astype(int)
     return sorted(list(dict.fromkeys([*rare.tolist(), *spread.tolist()]))[:count])
 
@@ -45,19 +45,19 @@ def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image
     except InputError:  # it is among the problems
         image = Image.new("RGB", (TILE, TILE), "grey")
     image = ImageOps.contain(image, (TILE, TILE)) if min(image.size) * TILE >= max(image.size) else image
-    pen, rows = ImageDraw.Draw(image), labels.rows(index)
+    draw, rows = ImageDraw.Draw(image), labels.rows(index)
     corners = labels.corners[rows] * np.tile(np.array(image.size) / labels.sizes[index], 2)
     for box, class_id in zip(corners.tolist(), labels.class_ids[rows], strict=True):
-        pen.rectangle(box, outline=_colour(class_id), width=2)
-    marks = np.where(labels.crowd[rows], " (crowd)", np.where(labels.difficult[rows], " (difficult)", ""))
-    for box, class_id, mark in zip(corners.tolist(), labels.class_ids[rows], marks, strict=True):
-        text = " ".join(labels.classes[class_id].split()) + mark
-        width = pen.textlength(text, font) + 4
-        left, top = max(0, min(box[0], image.width - width)), box[1] - TAG if box[1] >= TAG else box[1]
-        pen.rectangle((left, top, left + width, top + TAG), fill=_colour(class_id))
-        pen.text((left + 2, top), text, "black", font)
-    tile = Image.new("RGB", (TILE, image.height + CAPTION), "white")
-    tile.paste(image, (0, CAPTION))
+        draw.rectangle(box, outline=_colour(class_id), width=2)
+    suffixes = np.where(labels.crowd[rows], " (crowd)", np.where(labels.difficult[rows], " (difficult)", ""))
+    for box, class_id, suffix in zip(corners.tolist(), labels.class_ids[rows], suffixes, strict=True):
+        text = " ".join(labels.classes[class_id].split()) + suffix
+        width = draw.textlength(text, font) + 4
+        left, top = max(0, min(box[0], image.width - width)), box[1] - TAG_HEIGHT if box[1] >= TAG_HEIGHT else box[1]
+        draw.rectangle((left, top, left + width, top + TAG_HEIGHT), fill=_colour(class_id))
+        draw.text((left + 2, top), text, "black", font)
+    tile = Image.new("RGB", (TILE, image.height + CAPTION_HEIGHT), "white")
+    tile.paste(image, (0, CAPTION_HEIGHT))
     file = name.rpartition("/")[2].encode(errors="replace").decode()
     ImageDraw.Draw(tile).text((0, 3), f"{split}: {file if len(file) <= 44 else file[:41] + '...'}", "black", font)
     return tile
@@ -65,4 +65,4 @@ def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image
 
 def _colour(class_id: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep neighbours' hues apart, however many classes there are."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.14 + class_id * 0.618034) % 1, 0.65, 1))
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb((0.14 + class_id * 0.618034) % 1, 0.65, 1))

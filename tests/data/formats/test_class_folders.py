@@ -27,25 +27,25 @@ def sizes(root, **keys):
 
 
 @given(NAMES, st.randoms())
-def test_a_division_depends_on_the_names_alone_and_one_more_moves_few(names, lot):
-    homes = dict(zip(names, divide(names, 0.2, 0.2), strict=True))
-    counts = Counter(homes.values())
+def test_splits_depend_on_names_alone_and_a_new_image_moves_at_most_two(names, rng):
+    splits_of = dict(zip(names, divide(names, 0.2, 0.2), strict=True))
+    counts = Counter(splits_of.values())
     assert counts["train"] >= 1
     assert counts["test"] == round(len(names) / 5)
-    lot.shuffle(names)
-    assert divide([f"elsewhere/{name}" for name in names], 0.2, 0.2) == [homes[name] for name in names]
+    rng.shuffle(names)
+    assert divide([f"elsewhere/{name}" for name in names], 0.2, 0.2) == [splits_of[name] for name in names]
     grown = divide([*names, "new"], 0.2, 0.2)
-    assert sum(homes[name] != home for name, home in zip(names, grown, strict=False)) <= 2
-    assert [home == "test" for home in divide(names, 0.2, 0.5)] == [homes[name] == "test" for name in names]
+    assert sum(splits_of[name] != split for name, split in zip(names, grown, strict=False)) <= 2
+    assert [split == "test" for split in divide(names, 0.2, 0.5)] == [splits_of[name] == "test" for name in names]
 
 
 def test_copies_of_a_photo_stay_together():
-    homes = divide([f"{photo}_jpg.rf.{copy}.jpg" for photo in range(10) for copy in "ab"], 0.2, 0.2)
-    assert homes[::2] == homes[1::2]
-    assert homes.count("test") == 4
+    splits_of = divide([f"{photo}_jpg.rf.{copy}.jpg" for photo in range(10) for copy in "ab"], 0.2, 0.2)
+    assert splits_of[::2] == splits_of[1::2]
+    assert splits_of.count("test") == 4
 
 
-def test_every_class_is_held_out_alike_and_it_is_said(tmp_path, caplog):
+def test_the_hold_out_is_stratified_and_reported(tmp_path, caplog):
     folders = opened(discs(tmp_path, (25, 10, 5)))
     counts = {split: Counter(folders.photos(split).class_ids.tolist()) for split in ("train", "val", "test")}
     assert counts == {"train": {2: 16, 1: 6, 0: 3}, "val": {2: 4, 1: 2, 0: 1}, "test": {2: 5, 1: 2, 0: 1}}

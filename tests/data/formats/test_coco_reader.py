@@ -4,10 +4,10 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from label_files import TRAIN, VAL, boxes_of, coco, edit, opened, picture, pictures, scenes_of, write
+from label_files import TRAIN, VAL, boxes_by_image, boxes_of, coco, edit, opened, write, write_image, write_images
 
 from runner import InputError
-from runner.data.formats.coco import read_document
+from runner.data.formats.coco import read_coco_file
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
@@ -19,16 +19,16 @@ def with_images(real_data, tmp_path):
     def read(name):
         file = shutil.copy(real_data / "labels" / name, tmp_path)
         for image in json.loads((tmp_path / name).read_text())["images"]:
-            picture(tmp_path / image["file_name"], (image["width"], image["height"]))
-        (part,) = opened(file).layout.parts
-        return opened(tmp_path, splits=[f"test={part}"]).labels("test")
+            write_image(tmp_path / image["file_name"], (image["width"], image["height"]))
+        (subset,) = opened(file).layout.parts
+        return opened(tmp_path, splits=[f"test={subset}"]).labels("test")
 
     return read
 
 
 @pytest.fixture
 def file(tmp_path):
-    pictures(tmp_path, TRAIN)
+    write_images(tmp_path, TRAIN)
     return coco(tmp_path / "test.json", TRAIN)
 
 
@@ -75,14 +75,14 @@ def test_roboflows_parent_category_is_no_class(real_data):
     assert labels.category_ids == {"numbers": 0} | {str(digit): digit + 1 for digit in range(10)}
 
 
-def test_an_unused_namesake_does_not_take_a_classes_id(file):
+def test_an_unused_category_of_the_same_name_does_not_take_the_id(file):
     edit(file, '"name": "cat"}', '"name": "cat"}, {"id": 9, "name": "cat"}')
-    assert read_document(file)[1:] == ({"dog": 0, "cat": 3}, [])
+    assert read_coco_file(file)[1:] == ({"dog": 0, "cat": 3}, [])
 
 
 def test_a_polygon_stands_in_for_a_missing_box(file):
     edit(file, '"bbox": [10, 20, 40, 40]', '"bbox": [], "segmentation": [[10, 20, 30, 25, 12, 30], [50, 60, 40, 50]]')
-    assert scenes_of(opened(file).labels("test")) == TRAIN
+    assert boxes_by_image(opened(file).labels("test")) == TRAIN
 
 
 def test_what_is_left_out_is_reported(file):
@@ -90,15 +90,15 @@ def test_what_is_left_out_is_reported(file):
     edit(file, "[60, 10, 30, 30]", "[60, 10, 0, 30]")
     (file.parent / "b.jpg").unlink()
     labels = opened(file).labels("test")
-    assert (scenes_of(labels), labels.image_ids.tolist()) == ({"a": [], "c": TRAIN["c"]}, [0, 2])
+    assert (boxes_by_image(labels), labels.image_ids.tolist()) == ({"a": [], "c": TRAIN["c"]}, [0, 2])
     for problem, words in zip(labels.problems, ("image id 77", "no area in a.jpg", "b.jpg"), strict=True):
         assert problem.startswith("test.json: ") and words in problem
 
 
-def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
+def test_a_missing_image_is_not_taken_from_another_split(tmp_path):
     coco(tmp_path / "annotations" / "instances_val.json", TRAIN)
-    pictures(tmp_path / "images" / "val", "ab")
-    pictures(tmp_path / "images" / "train", "abc")
+    write_images(tmp_path / "images" / "val", "ab")
+    write_images(tmp_path / "images" / "train", "abc")
     assert opened(tmp_path).labels("val").names.tolist() == ["images/val/a.jpg", "images/val/b.jpg"]
 
 
@@ -106,10 +106,10 @@ def test_images_that_could_be_in_two_places_are_not_guessed(tmp_path):
     coco(tmp_path / "test.json", VAL)
     with pytest.raises(InputError, match=r"2 boxes in 2 images, but none of these was found, such as d\.jpg"):
         opened(tmp_path).labels("test")
-    pictures(tmp_path / "day", VAL)
+    write_images(tmp_path / "day", VAL)
     labels = opened(tmp_path).labels("test")
-    assert scenes_of(labels) == VAL and "those in day are used" in labels.problems[0]
-    pictures(tmp_path / "night", VAL)
+    assert boxes_by_image(labels) == VAL and "those in day are used" in labels.problems[0]
+    write_images(tmp_path / "night", VAL)
     with pytest.raises(InputError, match=r"both .*day and .*night"):
         opened(tmp_path).labels("test")
 
@@ -149,7 +149,7 @@ def test_a_malformed_file_is_named(file, old, new, message):
 )
 def test_boxes_come_back_as_written(tmp_path_factory, rows, spelling):
     root, boxes = tmp_path_factory.mktemp("coco"), [(n, (x / 4, 2, (x + w) / 4, 9.5)) for n, x, w in rows]
-    pictures(root, "a")
+    write_images(root, "a")
     content = json.loads(coco(root / "test.json", {"a": boxes}, ["no", "猫 a", "7"]).read_text())
     for annotation in content["annotations"]:
         annotation.update({key: spelling(annotation[key]) for key in ("image_id", "category_id")})
@@ -165,7 +165,7 @@ def test_any_value_in_any_field_is_read_or_refused(tmp_path_factory, data, value
     record = data.draw(st.sampled_from([content, *(records[0] for records in content.values())]))
     record[data.draw(st.sampled_from([*record, "iscrowd", "area", "width"]))] = value
     try:
-        document = read_document(write(file, json.dumps(content)))
+        document = read_coco_file(write(file, json.dumps(content)))
     except InputError as error:
         assert "test.json" in str(error)
     else:

@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from label_files import TRAIN, coco, devkit, edit, opened, picture, pictures, scenes_of, write, yolo
+from label_files import TRAIN, boxes_by_image, coco, devkit, edit, opened, write, write_image, write_images, yolo
 
 from runner.data import images
 from runner.data.formats import cache
@@ -12,8 +12,8 @@ from runner.data.formats import cache
 def headers(monkeypatch):
     """The images that are opened. Even the smallest and freshest set is cached."""
     seen, read = [], images.read_header
-    monkeypatch.setattr(cache, "WORTH_KEEPING", 1)
-    monkeypatch.setattr(cache, "SETTLED", -1)
+    monkeypatch.setattr(cache, "MIN_IMAGES", 1)
+    monkeypatch.setattr(cache, "MIN_AGE", -1)
     monkeypatch.setattr(images, "read_header", lambda path: seen.append(path) or read(path))
     return seen
 
@@ -26,9 +26,9 @@ def changeable(request, tmp_path):
         devkit(root, test=TRAIN)
         return root, root / "JPEGImages", (root / "Annotations" / "a.xml", "dog", "cat")
     if request.param == "coco":
-        pictures(root / "test", TRAIN)
+        write_images(root / "test", TRAIN)
         return root, root / "test", (coco(root / "annotations" / "test.json", TRAIN), 'y_id": 0', 'y_id": 3')
-    pictures(tmp_path / "outside" / "images", TRAIN)
+    write_images(tmp_path / "outside" / "images", TRAIN)
     yolo(tmp_path / "outside" / "labels", TRAIN)
     write(root / "data.yaml", f"test: {tmp_path}/outside/images\nnames: [dog, cat]")
     return root, tmp_path / "outside" / "images", (tmp_path / "outside" / "labels" / "a.txt", "0 ", "1 ")
@@ -48,23 +48,23 @@ def test_a_second_read_opens_no_image_and_is_the_same(changeable, headers):
 
 def test_every_change_is_seen(changeable, headers):
     root, folder, (file, old, new) = changeable
-    assert scenes_of(opened(root).labels("test")) == TRAIN
+    assert boxes_by_image(opened(root).labels("test")) == TRAIN
     before = file.stat()
     edit(file, old, new)
-    while file.stat().st_ctime_ns == before.st_ctime_ns:  # within the clock's tick, which SETTLED otherwise covers
+    while file.stat().st_ctime_ns == before.st_ctime_ns:  # within the clock's tick, which MIN_AGE otherwise covers
         file.touch()
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert opened(root).labels("test").classes == ("cat",)
-    picture(folder / "a.jpg", (400, 300))
+    write_image(folder / "a.jpg", (400, 300))
     assert opened(root).labels("test").sizes[0].tolist() == [400, 300]
     (folder / "b.jpg").unlink()
     assert len(opened(root).labels("test")) == 2
-    picture(folder / "b.jpg")
+    write_image(folder / "b.jpg")
     assert len(opened(root).labels("test")) == 3
 
 
 def test_files_that_were_just_written_are_not_cached(pets, headers, user_cache, monkeypatch):
-    monkeypatch.setattr(cache, "SETTLED", 3600)
+    monkeypatch.setattr(cache, "MIN_AGE", 3600)
     assert len(opened(pets.root).labels("train")) == 2
     assert not list(user_cache.rglob("*.npz"))
 

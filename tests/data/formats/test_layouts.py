@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from label_files import TRAIN, VAL, coco, devkit, opened, pictures, scenes_of, voc, write, yolo
+from label_files import TRAIN, VAL, boxes_by_image, coco, devkit, opened, voc, write, write_images, yolo
 
 from runner import InputError
 
@@ -14,7 +14,7 @@ def voc_official(root):
     devkit(root / "VOCdevkit" / "VOC2012", train=TRAIN, val=VAL, trainval=TRAIN | VAL)
     write(root / "VOCdevkit/VOC2012/ImageSets/Main/cat_train.txt", "a  1\nb -1")
     write(root / "VOCdevkit/VOC2012/ImageSets/Main/test.txt", "withheld")
-    pictures(root / "VOCdevkit/VOC2012/SegmentationClass", TRAIN)
+    write_images(root / "VOCdevkit/VOC2012/SegmentationClass", TRAIN)
 
 
 def voc_cvat(root):
@@ -23,107 +23,107 @@ def voc_cvat(root):
 
 
 def voc_roboflow(root):
-    for split, scenes in BOTH.items():
-        voc(root / split, scenes)
-        pictures(root / split, scenes)
+    for split, images in BOTH.items():
+        voc(root / split, images)
+        write_images(root / split, images)
     write(root / "__MACOSX" / "train" / "._a.xml", "resource fork")
     write(root / "train" / "._a.xml", "resource fork")
 
 
 def voc_mirrored(root):
-    for split, scenes in BOTH.items():
-        voc(root / "annotations" / split, scenes)
-        pictures(root / "images" / split, scenes)
+    for split, images in BOTH.items():
+        voc(root / "annotations" / split, images)
+        write_images(root / "images" / split, images)
 
 
 def coco_official(root):
-    for split, scenes in (("train2017", TRAIN), ("val2017", VAL)):
+    for split, images in (("train2017", TRAIN), ("val2017", VAL)):
         for task in ("instances", "captions", "person_keypoints"):
-            coco(root / "annotations" / f"{task}_{split}.json", scenes if task == "instances" else {"x": []})
-        pictures(root / split, scenes)
+            coco(root / "annotations" / f"{task}_{split}.json", images if task == "instances" else {"x": []})
+        write_images(root / split, images)
 
 
 def coco_cvat(root):
-    for split, scenes, classes in (("Train", TRAIN, ["dog", "cat"]), ("Validation", VAL, ["cat", "ant", "dog"])):
-        coco(root / "annotations" / f"instances_{split}.json", scenes, classes)
-        pictures(root / "images" / split, scenes)
+    for split, images, classes in (("Train", TRAIN, ["dog", "cat"]), ("Validation", VAL, ["cat", "ant", "dog"])):
+        coco(root / "annotations" / f"instances_{split}.json", images, classes)
+        write_images(root / "images" / split, images)
 
 
 def coco_roboflow(root):
-    for split, scenes in BOTH.items():
-        coco(root / split / "_annotations.coco.json", scenes, ["pets", "dog", "cat"])
-        pictures(root / split, scenes)
+    for split, images in BOTH.items():
+        coco(root / split / "_annotations.coco.json", images, ["pets", "dog", "cat"])
+        write_images(root / split, images)
 
 
 def coco_fiftyone(root):
-    for split, scenes in BOTH.items():
-        coco(root / split / "labels.json", scenes)
-        pictures(root / split / "data", scenes)
+    for split, images in BOTH.items():
+        coco(root / split / "labels.json", images)
+        write_images(root / split / "data", images)
 
 
 def yolo_ultralytics(root):
-    for split, scenes in BOTH.items():
-        yolo(root / "labels" / split, scenes)
-        pictures(root / "images" / split, scenes)
+    for split, images in BOTH.items():
+        yolo(root / "labels" / split, images)
+        write_images(root / "images" / split, images)
     write(root / "pets.yaml", "path: ../datasets/pets\ntrain: [images/train]\nval: images/valid\nnames: [dog, cat]")
 
 
 def yolo_cvat(root):
-    for split, scenes in BOTH.items():
-        yolo(root / f"obj_{split}_data", scenes)
-        pictures(root / f"obj_{split}_data", scenes)
-        write(root / f"{split}.txt", "".join(f"data/obj_{split}_data/{name}.jpg\n" for name in scenes))
+    for split, images in BOTH.items():
+        yolo(root / f"obj_{split}_data", images)
+        write_images(root / f"obj_{split}_data", images)
+        write(root / f"{split}.txt", "".join(f"data/obj_{split}_data/{name}.jpg\n" for name in images))
     write(root / "obj.data", "classes = 2\ntrain = data/train.txt\nvalid = data/valid.txt\nnames = data/obj.names")
     write(root / "obj.names", "dog\ncat\n")
 
 
 def yolo_cvat_ultralytics(root):
-    for split, scenes in (("Train", TRAIN), ("Validation", VAL)):
-        yolo(root / "labels" / split, scenes)
-        pictures(root / "images" / split, scenes)
-        write(root / f"{split}.txt", "".join(f"data/images/{split}/{name}.jpg\n" for name in scenes))
+    for split, images in (("Train", TRAIN), ("Validation", VAL)):
+        yolo(root / "labels" / split, images)
+        write_images(root / "images" / split, images)
+        write(root / f"{split}.txt", "".join(f"data/images/{split}/{name}.jpg\n" for name in images))
     write(root / "data.yaml", "Train: Train.txt\nValidation: Validation.txt\nnames:\n  0: dog\n  1: cat\npath: .")
 
 
 def yolo_with_lists(root):
     yolo(root / "labels", TRAIN | VAL)
-    pictures(root / "images", TRAIN | VAL)
+    write_images(root / "images", TRAIN | VAL)
     write(root / "classes.txt", "dog\ncat")
-    for split, scenes in BOTH.items():
-        write(root / f"{split}.txt", "".join(f"D:\\my pets\\images\\{name}.JPG\n" for name in scenes))
+    for split, images in BOTH.items():
+        write(root / f"{split}.txt", "".join(f"D:\\my pets\\images\\{name}.JPG\n" for name in images))
 
 
 def yolo_labelimg_twice(root):
-    for (split, scenes), classes in zip(BOTH.items(), (["dog", "cat"], ["cat", "dog"]), strict=True):
-        yolo(root / split, scenes, classes)
-        pictures(root / split, scenes)
+    for (split, images), classes in zip(BOTH.items(), (["dog", "cat"], ["cat", "dog"]), strict=True):
+        yolo(root / split, images, classes)
+        write_images(root / split, images)
         write(root / split / "classes.txt", "\n".join(classes))
 
 
 def voc_labelimg(root):
     voc(root / "saved", TRAIN)
-    pictures(root / "photos", TRAIN)
+    write_images(root / "photos", TRAIN)
 
 
 def voc_label_studio(root):
     voc(root / "Annotations", TRAIN)
-    pictures(root / "images", TRAIN)
+    write_images(root / "images", TRAIN)
 
 
 def coco_label_studio(root):
     coco(root / "result.json", TRAIN, prefix="images\\1/")
-    pictures(root / "images", TRAIN)
+    write_images(root / "images", TRAIN)
 
 
 def coco_cvat_default(root):
     coco(root / "annotations" / "instances_default.json", TRAIN)
-    pictures(root / "images", TRAIN)
+    write_images(root / "images", TRAIN)
 
 
 def yolo_label_studio(root):
     yolo(root / "labels", TRAIN)
-    pictures(root / "images", TRAIN)
-    pictures(root / "previews", TRAIN)
+    write_images(root / "images", TRAIN)
+    write_images(root / "previews", TRAIN)
     write(root / "classes.txt", "dog\ncat\n")
     write(root / "notes.json", '{"categories": [{"id": 0, "name": "dog"}]}')
 
@@ -141,9 +141,9 @@ def test_every_layout_gives_the_same_splits_and_fingerprints(tmp_path, lay_out):
         source = opened(root)
         assert (source.format, source.notes) == (lay_out.__name__.partition("_")[0], ())
         assert source.labels("test") is None
-        for split, scenes in (("train", TRAIN), ("val", VAL)):
+        for split, images in (("train", TRAIN), ("val", VAL)):
             labels = source.labels(split)
-            assert (scenes_of(labels), labels.problems) == (scenes, ())
+            assert (boxes_by_image(labels), labels.problems) == (images, ())
             assert source.pixels(labels.names[0]).shape == (80, 100, 3)
             assert labels.digest() == opened(tmp_path / "plain").labels(split).digest()
 
@@ -152,7 +152,7 @@ def test_every_layout_gives_the_same_splits_and_fingerprints(tmp_path, lay_out):
 def test_a_layout_without_splits_is_divided_and_says_so(tmp_path, lay_out):
     lay_out(tmp_path / "my_test_project")
     source = opened(tmp_path)
-    train, val = scenes_of(source.labels("train")), scenes_of(source.labels("val"))
+    train, val = boxes_by_image(source.labels("train")), boxes_by_image(source.labels("val"))
     assert (train | val, len(train) + len(val)) == (TRAIN, len(TRAIN))
     assert any(train.values()) and any(val.values())
     assert "no validation split" in source.notes[-1]
@@ -161,8 +161,8 @@ def test_a_layout_without_splits_is_divided_and_says_so(tmp_path, lay_out):
 def test_one_file_of_a_set_is_a_root(tmp_path):
     coco_official(tmp_path)
     source = opened(tmp_path / "annotations" / "instances_val2017.json")
-    assert (scenes_of(source.labels("val")), source.labels("train")) == (VAL, None)
-    assert "data/splits=train=val2017" in source.remedy("train")
+    assert (boxes_by_image(source.labels("val")), source.labels("train")) == (VAL, None)
+    assert "data/splits=train=val2017" in source.missing_split_hint("train")
 
 
 def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
@@ -170,7 +170,7 @@ def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "set" / "val2017").rename(tmp_path / "elsewhere")
     (tmp_path / "set" / "val2017").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "set" / "up").symlink_to(tmp_path)
-    assert scenes_of(opened(tmp_path / "set").labels("val")) == VAL
+    assert boxes_by_image(opened(tmp_path / "set").labels("val")) == VAL
 
 
 def test_of_several_formats_one_must_be_named(tmp_path):
@@ -178,15 +178,15 @@ def test_of_several_formats_one_must_be_named(tmp_path):
     yolo(tmp_path / "valid", {"d": VAL["e"], "e": []})
     with pytest.raises(InputError, match="data/format=voc or -m data/format=yolo"):
         opened(tmp_path)
-    assert scenes_of(opened(tmp_path, format="voc").labels("val")) == VAL
-    assert scenes_of(opened(tmp_path, format="yolo").labels("val")) == {"d": [("0", (50, 40, 100, 80))], "e": []}
+    assert boxes_by_image(opened(tmp_path, format="voc").labels("val")) == VAL
+    assert boxes_by_image(opened(tmp_path, format="yolo").labels("val")) == {"d": [("0", (50, 40, 100, 80))], "e": []}
     with pytest.raises(InputError, match=r"data/format is coco, but .* holds voc and yolo"):
         opened(tmp_path, format="coco")
 
 
 @pytest.mark.parametrize(("file", "kind"), [("cvat_native.xml", "CVAT's own XML"), ("vott_export.csv", "CSV")])
 def test_other_formats_are_refused_by_name(real_data, tmp_path, file, kind):
-    pictures(tmp_path / "images", TRAIN)
+    write_images(tmp_path / "images", TRAIN)
     for root in (shutil.copy(real_data / "labels" / file, tmp_path), tmp_path):
         with pytest.raises(InputError, match=f"{kind}.*Export"):
             opened(root)
@@ -203,7 +203,7 @@ def test_other_formats_are_refused_by_name(real_data, tmp_path, file, kind):
     ],
 )
 def test_a_folder_that_is_not_read_is_never_an_empty_set(tmp_path, file, text, message):
-    pictures(tmp_path, TRAIN)
+    write_images(tmp_path, TRAIN)
     write(tmp_path / file, text)
     with pytest.raises(InputError, match=message):
         opened(tmp_path).labels("train")

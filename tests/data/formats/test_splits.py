@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from label_files import TRAIN, VAL, coco, devkit, opened, pictures, scenes_of, voc
+from label_files import TRAIN, VAL, boxes_by_image, coco, devkit, opened, voc, write_images
 
 from runner import InputError
 from runner.config.layers import read_layers
@@ -46,23 +46,23 @@ def test_years_are_joined_by_class_name(two_years):
     for root in (two_years, two_years.parent):
         source = opened(root, splits="train=VOC2007/trainval+VOC2012/trainval, val=VOC2007/test")
         train, val = source.labels("train"), source.labels("val")
-        assert (scenes_of(train), scenes_of(val), source.labels("test")) == (TRAIN | VAL | LATER, LAST, None)
+        assert (boxes_by_image(train), boxes_by_image(val), source.labels("test")) == (TRAIN | VAL | LATER, LAST, None)
         assert train.category_ids == val.category_ids == {"cat": 1, "dog": 2, "owl": 3}
         assert train.image_ids.tolist() == [1, 2, 3, 4, 5, 6]
     assert opened(two_years / "VOC2007", splits="val=VOC2007/test").labels("val").digest() == val.digest()
 
 
-def test_parts_of_one_name_are_joined_unasked_and_it_is_said(two_years):
+def test_subsets_of_one_name_are_joined_by_default_with_a_note(two_years):
     source = opened(two_years)
-    assert scenes_of(source.labels("train")) == TRAIN | LATER
+    assert boxes_by_image(source.labels("train")) == TRAIN | LATER
     assert source.notes == ("train joins VOC2007/train, VOC2012/train; data/splits chooses otherwise",)
 
 
 def test_training_on_trainval_does_not_validate_on_val(two_years):
     source = opened(two_years / "VOC2007", splits="train=trainval")
-    train, val = scenes_of(source.labels("train")), scenes_of(source.labels("val"))
+    train, val = boxes_by_image(source.labels("train")), boxes_by_image(source.labels("val"))
     assert (train | val, train.keys() & val.keys()) == (TRAIN | VAL, set())
-    assert scenes_of(source.labels("test")) == LAST
+    assert boxes_by_image(source.labels("test")) == LAST
 
 
 def test_overlaps_are_reported(two_years, caplog):
@@ -77,28 +77,28 @@ def test_overlaps_are_reported(two_years, caplog):
     ("splits", "message"),
     [("train=trainval", "may be VOC2007/trainval or VOC2012/trainval"), ("val=VOC2007/tset", "mean VOC2007/test")],
 )
-def test_an_unclear_part_is_refused(two_years, splits, message):
+def test_an_unknown_or_ambiguous_subset_is_refused(two_years, splits, message):
     with pytest.raises(InputError, match=message):
         opened(two_years, splits=splits)
 
 
-def test_rival_parts_need_a_choice_and_clashing_ids_are_renumbered(tmp_path):
-    for name, scenes, classes in (("train2014", TRAIN, ["dog", "cat"]), ("train2017", LATER, ["owl"])):
-        coco(tmp_path / "annotations" / f"instances_{name}.json", scenes, classes)
-        pictures(tmp_path / name, scenes)
+def test_competing_subsets_need_a_choice_and_clashing_ids_are_renumbered(tmp_path):
+    for name, images, classes in (("train2014", TRAIN, ["dog", "cat"]), ("train2017", LATER, ["owl"])):
+        coco(tmp_path / "annotations" / f"instances_{name}.json", images, classes)
+        write_images(tmp_path / name, images)
     with pytest.raises(InputError, match="several parts for train: train2014, train2017"):
         opened(tmp_path)
     labels = opened(tmp_path, splits="test=train2014+train2017").labels("test")
-    assert (scenes_of(labels), labels.image_ids.tolist()) == (TRAIN | LATER, [1, 2, 3, 4])
+    assert (boxes_by_image(labels), labels.image_ids.tolist()) == (TRAIN | LATER, [1, 2, 3, 4])
     assert (labels.category_ids, len(labels.problems)) == ({"cat": 1, "dog": 2, "owl": 3}, 2)
 
 
 def test_held_out_images_stay_as_the_set_grows_and_copies_stay_together(tmp_path, caplog):
     def grow(numbers):
-        scenes = {f"{n}_jpg.rf.{copy}": LAST["g"] for n in numbers for copy in "xy"}
-        voc(tmp_path, scenes)
-        pictures(tmp_path, scenes)
-        return [set(scenes_of(opened(tmp_path).labels(split))) for split in ("train", "val")]
+        images = {f"{n}_jpg.rf.{copy}": LAST["g"] for n in numbers for copy in "xy"}
+        voc(tmp_path, images)
+        write_images(tmp_path, images)
+        return [set(boxes_by_image(opened(tmp_path).labels(split))) for split in ("train", "val")]
 
     (train, val), (more_train, more_val) = grow(range(30)), grow(range(30, 60))
     assert train < more_train and val < more_val

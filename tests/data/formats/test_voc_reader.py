@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from label_files import TRAIN, boxes_of, opened, picture, pictures, scenes_of, voc, write
+from label_files import TRAIN, boxes_by_image, boxes_of, opened, voc, write, write_image, write_images
 
 from runner import InputError
 from runner.data.formats.voc import read_annotation
@@ -110,13 +110,13 @@ def test_a_malformed_file_is_named(pets, old, new, message):
 
 def test_an_image_is_found_by_its_filename_only_where_the_files_name_does_not_tell(tmp_path):
     voc(tmp_path, TRAIN)
-    pictures(tmp_path, [*TRAIN, "unlabelled"])
+    write_images(tmp_path, [*TRAIN, "unlabelled"])
     (tmp_path / "c.xml").rename(tmp_path / "renamed.xml")
     write(tmp_path / "b.xml", "<annotation><filename>a.jpg</filename></annotation>")
-    picture(tmp_path / "a.bmp")
+    write_image(tmp_path / "a.bmp")
     labels = opened(tmp_path, splits="test=all").labels("test")
     assert labels.names.tolist() == ["a.jpg", "b.jpg", "c.jpg"]
-    assert scenes_of(labels) == TRAIN
+    assert boxes_by_image(labels) == TRAIN
     assert labels.problems == (".: left out a.bmp, unlabelled.jpg, for which there is no XML file",)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from label_files import TRAIN, VAL, boxes_of, opened, pictures, scenes_of, write, yolo
+from label_files import TRAIN, VAL, boxes_by_image, boxes_of, opened, write, write_images, yolo
 
 from runner import InputError
 from runner.data.formats.yolo import read_rows
@@ -14,9 +14,9 @@ quick = settings(max_examples=40, derandomize=True, deadline=None, database=None
 
 @pytest.fixture
 def roboflow(tmp_path):
-    for split, scenes in (("train", TRAIN), ("valid", VAL)):
-        pictures(tmp_path / "set" / split / "images", scenes)
-        yolo(tmp_path / "set" / split / "labels", scenes)
+    for split, images in (("train", TRAIN), ("valid", VAL)):
+        write_images(tmp_path / "set" / split / "images", images)
+        yolo(tmp_path / "set" / split / "labels", images)
     write(tmp_path / "set" / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [dog, cat]")
     return tmp_path / "set"
 
@@ -39,7 +39,7 @@ def test_paths_of_another_machine_fall_back_and_say_so(real_data, roboflow):
     write(roboflow / "data.yaml", (real_data / "labels" / "yolo_windows_paths.yaml").read_text())
     write(roboflow / "valid" / "labels" / "d.txt", "")
     source = opened(roboflow)
-    assert scenes_of(source.labels("val")) == {"d": [], "e": [("cells", (50, 40, 100, 80))]}
+    assert boxes_by_image(source.labels("val")) == {"d": [], "e": [("cells", (50, 40, 100, 80))]}
     assert "read train/images beside it" in source.notes[0]
     assert "for test, which was not found" in source.notes[2]
     assert source.labels("test") is None
@@ -47,7 +47,7 @@ def test_paths_of_another_machine_fall_back_and_say_so(real_data, roboflow):
 
 def test_two_dots_lead_beside_the_file_first(real_data, roboflow):
     write(roboflow / "data.yaml", (real_data / "labels" / "yolo_dotdot.yaml").read_text())
-    pictures(roboflow.parent / "valid" / "images", "x")
+    write_images(roboflow.parent / "valid" / "images", "x")
     source = opened(roboflow)
     assert source.labels("val").names.tolist() == ["valid/images/d.jpg", "valid/images/e.jpg"]
     assert (source.labels("val").classes, source.notes) == (("label_0", "label_1"), ())
@@ -55,7 +55,7 @@ def test_two_dots_lead_beside_the_file_first(real_data, roboflow):
 
 def test_names_by_key_and_a_path_from_the_file(real_data, tmp_path):
     file = shutil.copy(real_data / "labels" / "yolo_names_dict.yaml", tmp_path)
-    pictures(tmp_path / "images" / "a-difficult subfolder", "a")
+    write_images(tmp_path / "images" / "a-difficult subfolder", "a")
     write(tmp_path / "labels" / "a-difficult subfolder" / "a.txt", "1 .5 .5 1 1\n31 .5 .5 1 1")
     for root in (file, tmp_path):
         labels = opened(root).labels("train")
@@ -67,9 +67,9 @@ def test_darknets_data_prefix_is_not_on_disk(real_data, tmp_path):
     file = shutil.copy(real_data / "labels" / "darknet_obj.data", tmp_path)
     write(tmp_path / "obj.names", "\n".join(["dog", "cat", *"abcdefghijklmnopqr"]))
     write(tmp_path / "train.txt", "".join(f"data/obj_train_data/{name}.jpg\n" for name in TRAIN))
-    pictures(tmp_path / "obj_train_data", TRAIN)
+    write_images(tmp_path / "obj_train_data", TRAIN)
     yolo(tmp_path / "obj_train_data", TRAIN)
-    assert scenes_of(opened(file, splits="test=train").labels("test")) == TRAIN
+    assert boxes_by_image(opened(file, splits="test=train").labels("test")) == TRAIN
 
 
 def test_a_real_export_is_read_whole(real_data):
@@ -93,14 +93,14 @@ def test_without_names_numbers_stand_in(roboflow):
 def test_keypoints_follow_the_box(roboflow):
     write(roboflow / "data.yaml", "val: valid/images\nkpt_shape: [2, 2]\nnames: [dog, cat]")
     write(roboflow / "valid" / "labels" / "d.txt", "1 0.25 0.25 0.4 0.375 0.1 0.1 0.9 0.9")
-    assert scenes_of(opened(roboflow).labels("val")) == VAL
+    assert boxes_by_image(opened(roboflow).labels("val")) == VAL
 
 
 def test_lone_images_and_lone_labels_are_reported(roboflow):
     (roboflow / "train" / "labels" / "b.txt").unlink()
     (roboflow / "train" / "images" / "c.jpg").unlink()
     labels = opened(roboflow).labels("train")
-    assert scenes_of(labels) == {"a": TRAIN["a"], "b": []}
+    assert boxes_by_image(labels) == {"a": TRAIN["a"], "b": []}
     assert labels.problems == (
         "train/images: kept as background, having no label file: b.jpg",
         "train/labels/c.txt: left out, as its image was not found",
@@ -140,7 +140,7 @@ def test_a_malformed_row_is_named(roboflow, row, message):
         ("", "no YOLO description"),
     ],
 )
-def test_a_malformed_description_is_named(roboflow, text, message):
+def test_a_malformed_data_yaml_is_named(roboflow, text, message):
     write(roboflow / "data.yaml", text)
     with pytest.raises(InputError, match=rf"data\.yaml.*{message}"):
         opened(roboflow)
@@ -186,5 +186,5 @@ def test_rows_that_could_all_be_keypoints_are_reported(roboflow):
 def test_a_misspelt_path_falls_back_to_the_splits_usual_folder(roboflow):
     write(roboflow / "data.yaml", "train: train/images\nvalid: vall/imgs\nnames: [dog, cat]")
     source = opened(roboflow)
-    assert scenes_of(source.labels("val")).keys() == VAL.keys()
+    assert boxes_by_image(source.labels("val")).keys() == VAL.keys()
     assert "read valid/images beside it" in source.notes[0]
