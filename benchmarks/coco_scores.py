@@ -27,14 +27,14 @@ SIZES = ["_small", "_medium", "_large"]
 TWELVE = [f"map{end}" for end in ["", 50, 75, *SIZES]] + [f"mar{end}" for end in [1, 10, 100, *SIZES]]
 
 
-def scattered(rng, count):
+def random_boxes(rng, count):
     sides = rng.lognormal(4.0, 1.0, (count, 1)) * rng.lognormal(0, 0.3, (count, 2))
     sides = sides.clip(3, (WIDTH, HEIGHT))
     starts = rng.random((count, 2)) * ((WIDTH, HEIGHT) - sides)
     return np.hstack([starts, starts + sides])
 
 
-def shaken(rng, boxes, spread):
+def jittered(rng, boxes, spread):
     """Each edge moves by about `spread` of the box's side."""
     moved = boxes + rng.normal(size=boxes.shape) * spread[:, None] * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
     return np.sort(moved.reshape(-1, 2, 2).clip(0, (WIDTH, HEIGHT)), axis=1).reshape(-1, 4)
@@ -42,9 +42,9 @@ def shaken(rng, boxes, spread):
 
 def make_record(rng, image_id):
     count = 0 if rng.random() < 0.01 else min(rng.geometric(1 / 7.4), 63)
-    boxes = scattered(rng, count)
+    boxes = random_boxes(rng, count)
     labels = rng.choice(rng.choice(len(CLASSES), 1 + count // 2, p=SHARES), count)  # a scene repeats its classes
-    truth = {
+    ground_truth = {
         "boxes": boxes.tolist(),
         "labels": [CLASSES[label] for label in labels],
         "areas": (0.6 * (boxes[:, 2:] - boxes[:, :2]).prod(1)).tolist(),  # COCO's are those of the masks
@@ -56,7 +56,7 @@ def make_record(rng, image_id):
     near = rng.permutation(np.repeat(np.arange(count), 4))[: DETECTIONS - len(seen)]
     stray = DETECTIONS - len(seen) - len(near)
     spread = np.append(rng.lognormal(-2.9, 0.6, len(seen)), rng.uniform(0.15, 0.4, len(near)))
-    found = np.vstack([shaken(rng, boxes[np.append(seen, near)], spread), scattered(rng, stray)])
+    found = np.vstack([jittered(rng, boxes[np.append(seen, near)], spread), random_boxes(rng, stray)])
     scores = np.concatenate([rng.beta(2.5, 2, len(seen)), rng.beta(1, 6, len(near)), rng.beta(1, 12, stray)])
     names = np.concatenate([labels[seen], labels[near], rng.choice(len(CLASSES), stray, p=SHARES)])
     names = np.where(rng.random(DETECTIONS) < 0.08, rng.choice(len(CLASSES), DETECTIONS, p=SHARES), names)
@@ -68,7 +68,7 @@ def make_record(rng, image_id):
         "boxes": found[order].astype(np.float32).tolist(),
         "scores": scores[order].astype(np.float32).tolist(),
         "labels": [CLASSES[label] for label in names[order]],
-        "truth": truth,
+        "truth": ground_truth,
     }
 
 
@@ -80,8 +80,8 @@ def make_records(images):
 def peer_scores(dataset_type, evaluation_type, records):
     ids, annotations, results = {name: number for number, name in enumerate(CLASSES, 1)}, [], []
     for record in records:
-        image, truth = record["image_id"], record["truth"]
-        columns = (truth[key] for key in ("boxes", "labels", "areas", "crowd"))
+        image, ground_truth = record["image_id"], record["truth"]
+        columns = (ground_truth[key] for key in ("boxes", "labels", "areas", "crowd"))
         for (x, y, right, bottom), name, area, crowd in zip(*columns, strict=True):
             row = {"image_id": image, "category_id": ids[name], "bbox": [x, y, right - x, bottom - y], "area": area}
             annotations.append(row | {"id": len(annotations) + 1, "iscrowd": int(crowd)})

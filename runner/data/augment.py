@@ -12,15 +12,15 @@ from torch import Tensor
 from runner import Section, added
 from runner.data.transforms import (
     Fit,
+    ImageWithBoxes,
     Outline,
-    Scene,
     Size,
+    adjust_colour,
     blur,
     crop,
     flip,
     join,
     placement,
-    recolour,
     rotate,
     shift_hue,
     stretch,
@@ -38,7 +38,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Zoom = Annotated[float, Field(ge=0.1, le=4)]
 Zooms = Annotated[tuple[Zoom, Zoom], AfterValidator(_ascending)]
 
-SEAMS = 0.25, 0.75  # where a mosaic's tiles may meet, as fractions of the input's size
+MOSAIC_CENTRE_RANGE = 0.25, 0.75  # where a mosaic's tiles may meet, as fractions of the input's size
 
 
 class Augment(Section):
@@ -72,49 +72,51 @@ class Augment(Section):
     """The probability that the input is four tiles, cut from this image and from three others."""
 
 
-def augment(scene: Scene, size: Size, fit: Fit, settings: Augment, another: Callable[[], Scene]) -> Scene:
+def augment(
+    sample: ImageWithBoxes, size: Size, fit: Fit, settings: Augment, random_sample: Callable[[], ImageWithBoxes]
+) -> ImageWithBoxes:
     """A random view. It draws from `random`, which the runner seeds for each sample; `another` fills a mosaic.
 
     An added option draws no number while it is off, so that runs which began without it resume exactly.
     """
     if not _happens(settings.mosaic):
-        view = _view(scene, size, size, fit, settings)
+        augmented = _random_window(sample, size, size, fit, settings)
     else:
-        x, y = (round(side * random.uniform(*SEAMS)) for side in size)
-        scenes = [scene, another(), another(), another()]
-        random.shuffle(scenes)
-        rows = [
-            join([_view(scenes.pop(), size, (width, height), fit, settings) for width in (x, size[0] - x)], axis=0)
-            for height in (y, size[1] - y)
-        ]
-        view = join(rows, axis=1)
-    return replace(view, image=_retouch(view.image, settings))
+        x, y = (round(side * random.uniform(*MOSAIC_CENTRE_RANGE)) for side in size)
+        samples = [sample, random_sample(), random_sample(), random_sample()]
+        random.shuffle(samples)
+        rows = []
+        for height in (y, size[1] - y):
+            tiles = [_random_window(samples.pop(), size, (width, height), fit, settings) for width in (x, size[0] - x)]
+            rows.append(join(tiles, axis=0))
+        augmented = join(rows, axis=1)
+    return replace(augmented, image=_jitter_colour_and_blur(augmented.image, settings))
 
 
-def _view(scene: Scene, size: Size, window: Size, fit: Fit, settings: Augment) -> Scene:
+def _random_window(sample: ImageWithBoxes, size: Size, window: Size, fit: Fit, settings: Augment) -> ImageWithBoxes:
     """A random `window` onto the scene, where a zoom of 1 is its scale in an input of `size`."""
     zoom = math.exp(random.uniform(*map(math.log, settings.scale)))
-    _, (width, height) = placement(scene.full_size or scene.size, size, fit)
-    scene = stretch(scene, (max(round(width * zoom), 1), max(round(height * zoom), 1)))
+    _, (width, height) = placement(sample.full_size or sample.size, size, fit)
+    sample = stretch(sample, (max(round(width * zoom), 1), max(round(height * zoom), 1)))
     if _happens(settings.transpose):
-        scene = transpose(scene)
-    left, top = (_crop_start(have, want, settings.shift) for have, want in zip(scene.size, window, strict=True))
+        sample = transpose(sample)
+    left, top = (_crop_start(sample.size[axis], window[axis], settings.shift) for axis in (0, 1))
     if settings.rotation:
-        width, height = scene.size
-        scene = rotate(scene, random.uniform(-settings.rotation, settings.rotation), settings.outline)
-        left = _meeting(left + (scene.size[0] - width) // 2, scene.size[0], window[0])
-        top = _meeting(top + (scene.size[1] - height) // 2, scene.size[1], window[1])
-    scene = crop(scene, (left, top), window, settings.min_visible)
+        width, height = sample.size
+        sample = rotate(sample, random.uniform(-settings.rotation, settings.rotation), settings.outline)
+        left = _clamp_start(left + (sample.size[0] - width) // 2, sample.size[0], window[0])
+        top = _clamp_start(top + (sample.size[1] - height) // 2, sample.size[1], window[1])
+    sample = crop(sample, (left, top), window, settings.min_visible)
     if random.random() < settings.horizontal_flip:
-        scene = flip(scene, axis=0)
+        sample = flip(sample, axis=0)
     if random.random() < settings.vertical_flip:
-        scene = flip(scene, axis=1)
-    return scene
+        sample = flip(sample, axis=1)
+    return sample
 
 
-def _retouch(image: Tensor, settings: Augment) -> Tensor:
+def _jitter_colour_and_blur(image: Tensor, settings: Augment) -> Tensor:
     if settings.colour:
-        image = recolour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
+        image = adjust_colour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
     if settings.hue:
         image = shift_hue(image, random.uniform(-settings.hue, settings.hue))
     if _happens(settings.blur):
@@ -126,12 +128,12 @@ def _happens(probability: float) -> bool:
     return probability > 0 and random.random() < probability
 
 
-def _crop_start(have: int, want: int, shift: float) -> int:
-    slack = have - want
-    start = round(random.uniform(min(slack, 0) - shift * want, max(slack, 0) + shift * want))
-    return _meeting(start, have, want)
+def _crop_start(image_side: int, window_side: int, shift: float) -> int:
+    slack = image_side - window_side
+    start = round(random.uniform(min(slack, 0) - shift * window_side, max(slack, 0) + shift * window_side))
+    return _clamp_start(start, image_side, window_side)
 
 
-def _meeting(start: int, have: int, want: int) -> int:
+def _clamp_start(start: int, image_side: int, window_side: int) -> int:
     """The nearest start at which a window of `want` pixels meets an image of `have`."""
-    return min(max(start, 1 - want), have - 1)
+    return min(max(start, 1 - window_side), image_side - 1)

@@ -8,12 +8,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner.data.decoding import Decoder, Demand
+from runner.data.decoding import Decoder, RequiredResolution
 from runner.data.images import read_image
 from runner.data.labels import Photos
 from runner.data.section import FolderData
 from runner.data.transforms import Size
-from runner.data.views import View, ViewAugment, finest_steps, retouch
+from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
 
 
 class Sample(TypedDict):
@@ -29,7 +29,7 @@ class Batch(TypedDict):
 
 
 @dataclass(frozen=True, eq=False)
-class PhotoSet(Dataset[Sample]):
+class ClassificationSet(Dataset[Sample]):
     photos: Photos
     data: FolderData
     augment: ViewAugment | None = None
@@ -44,8 +44,8 @@ class PhotoSet(Dataset[Sample]):
         return Sample(image=image, label=int(self.photos.class_ids[index]), name=str(self.photos.names[index]))
 
 
-def demand(photos: Photos, data: FolderData, augment: ViewAugment) -> Demand:
-    return Demand(photos.names, photos.sizes, finest_steps(photos.sizes, data.size, data.fit, augment))
+def required_resolution(photos: Photos, data: FolderData, augment: ViewAugment) -> RequiredResolution:
+    return RequiredResolution(photos.names, photos.sizes, max_reductions(photos.sizes, data.size, data.fit, augment))
 
 
 def as_input(
@@ -54,4 +54,4 @@ def as_input(
     """`full_size` is that of the file, where `image` may be a reduced one."""
     full_size = full_size or image.size
     view = View.of((0, 0, *full_size), data.size, data.fit).on_reduced(image, full_size)
-    return view.render(image) if augment is None else retouch(view.jittered(augment).render(image), augment)
+    return view.render(image) if augment is None else jitter_colour(view.jittered(augment).render(image), augment)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 REDUCTIONS = 2, 4, 8  # the divisors of a side that libjpeg offers
 
-_told: set[tuple[str, int, bool]] = set()  # a command may build its task several times
+_logged: set[tuple[str, int, bool]] = set()  # a command may build its task several times
 
 
 class SharedImages:
@@ -42,25 +42,25 @@ class SharedImages:
 
     def get(self, index: int, decode: Callable[[], Pixels]) -> Pixels:
         width, height = self.sizes[index]
-        place = self._pixels[self._starts[index] : self._starts[index + 1]].reshape(height, width, 3)
+        buffer = self._pixels[self._starts[index] : self._starts[index + 1]].reshape(height, width, 3)
         if not self._checked[index]:
             # A mere flag would not do on ARM, where another core may see it before the pixels.
-            if not self._checksums[index] or self._checksums[index] != _checksum(place):
+            if not self._checksums[index] or self._checksums[index] != _checksum(buffer):
                 pixels = decode()
-                if pixels.shape != place.shape:  # the file was replaced after its header was read
+                if pixels.shape != buffer.shape:  # the file was replaced after its header was read
                     return pixels
-                place[:] = pixels
-                self._checksums[index] = _checksum(place)
+                buffer[:] = pixels
+                self._checksums[index] = _checksum(buffer)
             self._checked[index] = True
-        place.flags.writeable = False
-        return place
+        buffer.flags.writeable = False
+        return buffer
 
 
 class ImageCache:
     """The shared images of one task. Its splits draw on one budget, in the order in which they are opened."""
 
     def __init__(self) -> None:
-        self._held: dict[str, SharedImages] = {}
+        self._reserved: dict[str, SharedImages] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the task starts with nothing."""
@@ -68,31 +68,32 @@ class ImageCache:
 
     def reserve(self, name: str, sizes: Sizes, budget: int) -> SharedImages | None:
         """Room for all of the images, or None. Asking again under the same name gives the same images."""
-        if name in self._held and np.array_equal(self._held[name].sizes, sizes):
-            return self._held[name]
-        self._held.pop(name, None)
-        needed, left = 3 * int(sizes.prod(1).sum()), budget - sum(held.nbytes for held in self._held.values())
+        if name in self._reserved and np.array_equal(self._reserved[name].sizes, sizes):
+            return self._reserved[name]
+        self._reserved.pop(name, None)
+        needed = 3 * int(sizes.prod(1).sum())
+        left = budget - sum(reserved.nbytes for reserved in self._reserved.values())
         if not budget or not needed:
             return None
-        verdict = f"do not fit the {naturalsize(max(left, 0))} left of system/cache, and are decoded at every use"
+        outcome = f"do not fit the {naturalsize(max(left, 0))} left of system/cache, and are decoded at every use"
         if needed <= left:
             try:
-                self._held[name] = SharedImages(sizes)
-                verdict = "fit system/cache, and are decoded once"
+                self._reserved[name] = SharedImages(sizes)
+                outcome = "fit system/cache, and are decoded once"
             except OSError as error:
-                verdict = f"cannot be given that memory ({error.strerror}), and are decoded at every use"
-        if (news := (name, needed, name in self._held)) not in _told:
-            _told.add(news)
-            log.info("The %d %s (%s) %s", len(sizes), name, naturalsize(needed), verdict)
-        return self._held.get(name)
+                outcome = f"cannot be given that memory ({error.strerror}), and are decoded at every use"
+        if (message_key := (name, needed, name in self._reserved)) not in _logged:
+            _logged.add(message_key)
+            log.info("The %d %s (%s) %s", len(sizes), name, naturalsize(needed), outcome)
+        return self._reserved.get(name)
 
 
-class Demand(NamedTuple):
+class RequiredResolution(NamedTuple):
     """What samples can ask of each image."""
 
     names: NDArray[np.str_]  # (images,)
     sizes: Sizes
-    steps: NDArray[np.float64]  # (images,), the fewest of its pixels to one of the input's, along either axis
+    max_reductions: NDArray[np.float64]  # (images,), the fewest image pixels per input pixel, along either axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,15 +104,15 @@ class Decoder:
     shared: SharedImages | None = None
 
     @classmethod
-    def of(cls, demand: Demand, split: str, cache: ImageCache, budget: int) -> Self:
-        reductions = np.ones(len(demand.names), np.int64)
+    def of(cls, required: RequiredResolution, split: str, cache: ImageCache, budget: int) -> Self:
+        reductions = np.ones(len(required.names), np.int64)
         for reduction in REDUCTIONS:
-            reductions[demand.steps >= reduction] = reduction
+            reductions[required.max_reductions >= reduction] = reduction
         # Sides that do not divide cost a resampling, which takes longer than halving saves.
-        reductions[(reductions == 2) & (demand.sizes % 2).any(1)] = 1
+        reductions[(reductions == 2) & (required.sizes % 2).any(1)] = 1
         # By name, so that the room which a split needs is known without opening its files again.
-        reductions[[not name.lower().endswith(JPEG_SUFFIXES) for name in demand.names.tolist()]] = 1
-        return cls(reductions, cache.reserve(f"{split} images", -(-demand.sizes // reductions[:, None]), budget))
+        reductions[[not name.lower().endswith(JPEG_SUFFIXES) for name in required.names.tolist()]] = 1
+        return cls(reductions, cache.reserve(f"{split} images", -(-required.sizes // reductions[:, None]), budget))
 
     def pixels(self, index: int, read: Callable[[int], Pixels]) -> Pixels:
         """`read` takes a reduction, as `read_image` does. The result may be read-only."""

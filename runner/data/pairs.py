@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner import InputError
-from runner.data.classification import PhotoSet
+from runner.data.classification import ClassificationSet
 from runner.data.decoding import SharedImages
 from runner.data.formats.class_folders import ClassFolders, find_classes
 from runner.data.formats.pairs_file import Pairing, split_pairs
@@ -52,7 +52,7 @@ class Batch(TypedDict):
     same: Tensor  # (batch,)
 
 
-def collate(samples: Sequence[Sample], share: bool) -> Batch:
+def collate(samples: Sequence[Sample], deduplicate: bool) -> Batch:
     """With `share`, an image that is in several pairs goes through the network once."""
     images: list[Tensor] = []
     names: list[str] = []
@@ -61,7 +61,7 @@ def collate(samples: Sequence[Sample], share: bool) -> Batch:
     for sample in samples:
         for image, name in zip(sample.images, sample.names, strict=True):
             # A video's frames all have its name.
-            if not (share and name in known and torch.equal(image, images[known[name]])):
+            if not (deduplicate and name in known and torch.equal(image, images[known[name]])):
                 known[name] = len(images)
                 images.append(image)
                 names.append(name)
@@ -75,8 +75,8 @@ def collate(samples: Sequence[Sample], share: bool) -> Batch:
 
 
 @dataclass(frozen=True, eq=False)
-class Singles(Dataset[Sample]):
-    images: PhotoSet
+class SingleImages(Dataset[Sample]):
+    images: ClassificationSet
 
     def __len__(self) -> int:
         return len(self.images)
@@ -88,7 +88,7 @@ class Singles(Dataset[Sample]):
 
 @dataclass(frozen=True, eq=False)
 class ListedPairs(Dataset[Sample]):
-    images: PhotoSet
+    images: ClassificationSet
     rows: Rows
     inputs: SharedImages | None = None  # of images that are not augmented
 
@@ -110,35 +110,35 @@ class ListedPairs(Dataset[Sample]):
 class RandomPairs(Dataset[Sample]):
     """Each image with a fresh partner, which is of its own class half of the time."""
 
-    images: PhotoSet
+    images: ClassificationSet
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> Sample:
-        start, end = _class_span(self._runs, index)
+        start, end = _class_span(self._boundaries, index)
         same = end - start > 1 and random.random() < 0.5
         draw = random.randrange(end - start - 1 if same else len(self) - (end - start))
         first, second = self.images[index], self.images[_partner(index, start, end, same, draw)]
         return Sample([first["image"], second["image"]], [first["name"], second["name"]], int(same))
 
     @functools.cached_property
-    def _runs(self) -> NDArray[np.int64]:
-        return _run_edges(self.images.photos)
+    def _boundaries(self) -> NDArray[np.int64]:
+        return _class_boundaries(self.images.photos)
 
 
 def fixed_pairs(photos: Photos, partners: int) -> Rows:
     """Pairs that no seed changes. Each image chooses partners by a hash of its name, and no pair comes twice."""
-    edges, pairs = _run_edges(photos), set()
+    boundaries, pairs = _class_boundaries(photos), set()
     for index in range(len(photos)):
-        start, end = _class_span(edges, index)
+        start, end = _class_span(boundaries, index)
         name = hashlib.sha256(str(photos.names[index]).encode(errors="surrogateescape")).digest()
         for same, choices in ((True, end - start - 1), (False, len(photos) - (end - start))):
             draws: set[int] = set()
-            lot = name + bytes([same])
+            hashed = name + bytes([same])
             while len(draws) < min(partners, choices):
-                lot = hashlib.sha256(lot).digest()
-                draws.add(int.from_bytes(lot) % choices)
+                hashed = hashlib.sha256(hashed).digest()
+                draws.add(int.from_bytes(hashed) % choices)
             pairs |= {(*sorted((index, _partner(index, start, end, same, draw))), same) for draw in draws}
     return np.array(sorted(pairs), np.int64).reshape(-1, 3)
 
@@ -177,7 +177,7 @@ class PairSplits:
         elif self.pairs("train") is None:
             raise InputError(f"{self.data.root} leaves no pairs to train on. Mark some as train in a split column.")
         photos = self.photos("train")
-        if not self.is_listed and photos is not None and not 1 < len(_run_edges(photos)) - 1 < len(photos):
+        if not self.is_listed and photos is not None and not 1 < len(_class_boundaries(photos)) - 1 < len(photos):
             raise InputError(f"{self.data.root} needs training images of two classes, and two of one class. Add some.")
 
     def fingerprint(self, split: str) -> str | None:
@@ -208,14 +208,14 @@ class PairSplits:
         return None if photos is None else (photos, fixed_pairs(photos, self.data.partners))
 
 
-def _run_edges(photos: Photos) -> NDArray[np.int64]:
+def _class_boundaries(photos: Photos) -> NDArray[np.int64]:
     """A class's images are adjacent; these are where each class begins, and where the last one ends."""
     return np.concatenate([[0], np.flatnonzero(np.diff(photos.class_ids)) + 1, [len(photos)]])
 
 
-def _class_span(edges: NDArray[np.int64], index: int) -> tuple[int, int]:
-    run = np.searchsorted(edges, index, side="right")
-    return int(edges[run - 1]), int(edges[run])
+def _class_span(boundaries: NDArray[np.int64], index: int) -> tuple[int, int]:
+    position = np.searchsorted(boundaries, index, side="right")
+    return int(boundaries[position - 1]), int(boundaries[position])
 
 
 def _partner(index: int, start: int, end: int, same: bool, draw: int) -> int:

@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner import InputError, Section
-from runner.data.decoding import Decoder, Demand
+from runner.data.decoding import Decoder, RequiredResolution
 from runner.data.formats.coco import CocoPart
 from runner.data.formats.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
 from runner.data.formats.splits import choose, divide
 from runner.data.formats.validate import report
 from runner.data.images import Sizes, read_image
 from runner.data.labels import Corners, digest
-from runner.data.section import Names, Parts, Sides
-from runner.data.views import View, ViewAugment, finest_steps, retouch
+from runner.data.section import Names, Sides, SplitSubsets
+from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
 from runner.errors import abridge, suggest
 
 VAL_SHARE = 0.2
@@ -39,7 +39,7 @@ class PoseData(Section):
     """The crop in pixels, width first: `128`, `192 256` or `192x256`."""
     classes: Names = ()
     """The categories to use. By default all that have keypoints."""
-    splits: Parts = ()
+    splits: SplitSubsets = ()
     """Which JSON files make each split, as in `train=train2017, val=val2017`. By default they are found by name."""
     padding: Annotated[float, Field(ge=1, le=4)] = 1.25
     """The crop is the box, grown by this factor and then to the shape of `size`."""
@@ -57,7 +57,7 @@ class PoseData(Section):
         return tuple(sorted("=".join(pair) for pair in pairs))
 
 
-class Original(NamedTuple):
+class ObjectMetadata(NamedTuple):
     """An object in its image's own pixels, which is where it is scored."""
 
     image: str
@@ -70,14 +70,14 @@ class Sample(NamedTuple):
     image: Tensor  # uint8 (3, height, width)
     points: Tensor  # (points, 2), in the crop's pixels
     labelled: Tensor  # bool (points,), false also for a point outside the crop
-    original: Original
+    original: ObjectMetadata
 
 
 class Batch(TypedDict):
     images: Tensor
     points: Tensor
     labelled: Tensor
-    originals: list[Original]
+    originals: list[ObjectMetadata]
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,24 +126,24 @@ class PoseSet(Dataset[Sample]):
         read = functools.partial(read_image, self.objects.top / name)
         whole = Image.fromarray(self.decoder.pixels(self.objects.image_ids[index], read))
         image = view.on_reduced(whole, tuple(self.objects.image_sizes[index])).render(whole)
-        seen = points[list(self.mirrored)] if view.mirrors else points
-        positions = view.to_input(seen[:, :2])
-        labelled = (seen[:, 2] > 0) & (positions >= 0).all(1) & (positions <= self.data.size).all(1)
+        reordered = points[list(self.mirrored)] if view.mirrors else points
+        positions = view.to_input(reordered[:, :2])
+        labelled = (reordered[:, 2] > 0) & (positions >= 0).all(1) & (positions <= self.data.size).all(1)
         return Sample(
-            retouch(image, self.augment) if self.augment else image,
+            jitter_colour(image, self.augment) if self.augment else image,
             torch.tensor(positions, dtype=torch.float32),
             torch.tensor(labelled),
-            Original(name, corners, points, view),
+            ObjectMetadata(name, corners, points, view),
         )
 
 
-def demand(objects: Objects, data: PoseData, augment: ViewAugment) -> Demand:
+def required_resolution(objects: Objects, data: PoseData, augment: ViewAugment) -> RequiredResolution:
     """An image's smallest object decides for all of them."""
     sides = data.padding * (objects.boxes[:, 2:] - objects.boxes[:, :2])
     firsts = np.unique(objects.image_ids, return_index=True)[1]
-    steps = np.full(len(firsts), np.inf)
-    np.minimum.at(steps, objects.image_ids, finest_steps(sides, data.size, "letterbox", augment))
-    return Demand(objects.images[firsts], objects.image_sizes[firsts], steps)
+    reductions = np.full(len(firsts), np.inf)
+    np.minimum.at(reductions, objects.image_ids, max_reductions(sides, data.size, "letterbox", augment))
+    return RequiredResolution(objects.images[firsts], objects.image_sizes[firsts], reductions)
 
 
 def plain_view(box: Corners, data: PoseData) -> View:
@@ -153,7 +153,7 @@ def plain_view(box: Corners, data: PoseData) -> View:
 def unlabelled(image: Image.Image, name: str, box: Corners, data: PoseData, count: int) -> Sample:
     view = plain_view(box, data)
     nothing = torch.zeros(count, dtype=torch.bool)
-    return Sample(view.render(image), torch.zeros(count, 2), nothing, Original(name, box, None, view))
+    return Sample(view.render(image), torch.zeros(count, 2), nothing, ObjectMetadata(name, box, None, view))
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
@@ -191,8 +191,8 @@ class PoseFiles:
         if split == "test" or "val" in parts or "train" not in parts:
             return self._listed(split) if split in parts else []
         objects = self._listed("train")
-        homes = divide([found.image for found in objects], 0, VAL_SHARE)
-        return [found for found, home in zip(objects, homes, strict=True) if home == split]
+        assigned_splits = divide([found.image for found in objects], 0, VAL_SHARE)
+        return [found for found, assigned in zip(objects, assigned_splits, strict=True) if assigned == split]
 
     def _listed(self, split: str) -> list[Posed]:
         if split not in self._read:

@@ -29,7 +29,7 @@ def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
     return classes
 
 
-def _one_entry_a_split(splits: Any) -> list[str]:
+def _normalise_splits(splits: Any) -> list[str]:
     """In one spelling and order, so that equal choices have equal ids."""
     if isinstance(splits, dict):
         splits = [f"{k}={'+'.join(map(str, v)) if isinstance(v, list) else v}" for k, v in splits.items()]
@@ -48,7 +48,7 @@ def _one_entry_a_split(splits: Any) -> list[str]:
 
 
 Names = Annotated[tuple[str, ...], AfterValidator(_distinct)]
-Parts = Annotated[tuple[str, ...], BeforeValidator(_one_entry_a_split)]
+SplitSubsets = Annotated[tuple[str, ...], BeforeValidator(_normalise_splits)]
 ViewSide = Annotated[int, Field(ge=32, le=4096)]
 Sides = Annotated[tuple[ViewSide, ViewSide], BeforeValidator(width_and_height)]
 Framing = Literal["crop", "stretch", "letterbox"]
@@ -68,7 +68,7 @@ class DetectionData(Section):
     """How an image is brought to `size`: stretched, or scaled with its aspect ratio kept and padded."""
     format: Format = added("auto")
     """The format of the labels. It needs naming only where a folder holds several."""
-    splits: Parts = added(())
+    splits: SplitSubsets = added(())
     """Which parts of the set make each split, as in `train=VOC2007/trainval+VOC2012/trainval, val=VOC2007/test`.
     `runner data` lists the parts. A split that is not named here is found by its usual names."""
     sha256: str | None = added(None)

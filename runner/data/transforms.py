@@ -17,11 +17,11 @@ Fit = Literal["stretch", "letterbox"]
 Outline = Literal["ellipse", "rectangle"]
 
 PADDING = 114  # a mid grey
-THINNEST = 2  # input pixels; what a crop leaves of a box must be at least this wide and high
+MIN_BOX_SIDE = 2  # input pixels; what a crop leaves of a box must be at least this wide and high
 
 
 @dataclass(frozen=True)
-class Scene:
+class ImageWithBoxes:
     image: Tensor  # uint8 (3, height, width)
     boxes: Tensor  # float32 (boxes, 4), corners in this image's pixels
     labels: Tensor  # int64 (boxes,)
@@ -41,72 +41,73 @@ def placement(image: Size, size: Size, fit: Fit) -> tuple[tuple[int, int], Size]
     return ((size[0] - width) // 2, (size[1] - height) // 2), (width, height)
 
 
-def fit_into(scene: Scene, size: Size, fit: Fit) -> Scene:
-    (left, top), inner = placement(scene.full_size or scene.size, size, fit)
-    scene = stretch(scene, inner)
+def fit_into(sample: ImageWithBoxes, size: Size, fit: Fit) -> ImageWithBoxes:
+    (left, top), inner = placement(sample.full_size or sample.size, size, fit)
+    sample = stretch(sample, inner)
     if inner == size:
-        return scene
-    return Scene(_window(scene.image, (-left, -top), size), scene.boxes + torch.tensor([left, top] * 2), scene.labels)
+        return sample
+    image = _window(sample.image, (-left, -top), size)
+    return ImageWithBoxes(image, sample.boxes + torch.tensor([left, top] * 2), sample.labels)
 
 
-def stretch(scene: Scene, size: Size) -> Scene:
+def stretch(sample: ImageWithBoxes, size: Size) -> ImageWithBoxes:
     """Resize, whatever the aspect ratio."""
-    width, height = scene.size
+    width, height = sample.size
     if (width, height) == size:
-        return scene
-    image = F.interpolate(scene.image[None], size[::-1], mode="bilinear", antialias=True)[0]
-    return Scene(image, scene.boxes * torch.tensor([size[0] / width, size[1] / height] * 2), scene.labels)
+        return sample
+    image = F.interpolate(sample.image[None], size[::-1], mode="bilinear", antialias=True)[0]
+    return ImageWithBoxes(image, sample.boxes * torch.tensor([size[0] / width, size[1] / height] * 2), sample.labels)
 
 
-def crop(scene: Scene, start: tuple[int, int], size: Size, min_visible: float) -> Scene:
+def crop(sample: ImageWithBoxes, start: tuple[int, int], size: Size, min_visible: float) -> ImageWithBoxes:
     """The window of `size` at (left, top), padded where it leaves the image."""
-    whole = scene.boxes - torch.tensor(start * 2)
+    whole = sample.boxes - torch.tensor(start * 2)
     boxes = whole.clamp(min=0).minimum(torch.tensor(size * 2))
     sides, whole_sides = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
-    keep = (sides.prod(1) >= min_visible * whole_sides.prod(1)) & (sides >= whole_sides.clamp(max=THINNEST)).all(1)
-    return Scene(_window(scene.image, start, size), boxes[keep], scene.labels[keep])
+    keep = (sides.prod(1) >= min_visible * whole_sides.prod(1)) & (sides >= whole_sides.clamp(max=MIN_BOX_SIDE)).all(1)
+    return ImageWithBoxes(_window(sample.image, start, size), boxes[keep], sample.labels[keep])
 
 
-def flip(scene: Scene, axis: int) -> Scene:
+def flip(sample: ImageWithBoxes, axis: int) -> ImageWithBoxes:
     """Mirror x (axis 0) or y (axis 1)."""
-    boxes = scene.boxes.clone()
-    boxes[:, [axis, axis + 2]] = scene.size[axis] - scene.boxes[:, [axis + 2, axis]]
-    return Scene(scene.image.flip(2 - axis), boxes, scene.labels)
+    boxes = sample.boxes.clone()
+    boxes[:, [axis, axis + 2]] = sample.size[axis] - sample.boxes[:, [axis + 2, axis]]
+    return ImageWithBoxes(sample.image.flip(2 - axis), boxes, sample.labels)
 
 
-def transpose(scene: Scene) -> Scene:
+def transpose(sample: ImageWithBoxes) -> ImageWithBoxes:
     """Swap x and y."""
-    return Scene(scene.image.transpose(1, 2), scene.boxes[:, [1, 0, 3, 2]], scene.labels)
+    return ImageWithBoxes(sample.image.transpose(1, 2), sample.boxes[:, [1, 0, 3, 2]], sample.labels)
 
 
-def rotate(scene: Scene, degrees: float, outline: Outline) -> Scene:
+def rotate(sample: ImageWithBoxes, degrees: float, outline: Outline) -> ImageWithBoxes:
     """Turn anticlockwise about the centre, on a canvas that grows to hold the corners.
 
     A box does not say where its object's edge is, so the new box fits the `outline` that filled the old one.
     """
-    picture = Image.fromarray(scene.image.permute(1, 2, 0).numpy())
-    turned = picture.rotate(degrees, Image.Resampling.BILINEAR, expand=True, fillcolor=(PADDING,) * 3)
+    pil_image = Image.fromarray(sample.image.permute(1, 2, 0).numpy())
+    rotated = pil_image.rotate(degrees, Image.Resampling.BILINEAR, expand=True, fillcolor=(PADDING,) * 3)
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    turn = torch.tensor([[cos, -sin], [sin, cos]])  # for row vectors, with y pointing down
-    centres = (scene.boxes[:, :2] + scene.boxes[:, 2:] - torch.tensor(scene.size)) / 2 @ turn
-    centres += torch.tensor(turned.size) / 2
-    halves = (scene.boxes[:, 2:] - scene.boxes[:, :2]) / 2
-    halves = (halves.square() @ turn.square()).sqrt() if outline == "ellipse" else halves @ turn.abs()
-    image = torch.from_numpy(np.array(turned)).permute(2, 0, 1)
-    return Scene(image, torch.cat([centres - halves, centres + halves], 1), scene.labels)
+    rotation = torch.tensor([[cos, -sin], [sin, cos]])  # for row vectors, with y pointing down
+    centres = (sample.boxes[:, :2] + sample.boxes[:, 2:] - torch.tensor(sample.size)) / 2 @ rotation
+    centres += torch.tensor(rotated.size) / 2
+    halves = (sample.boxes[:, 2:] - sample.boxes[:, :2]) / 2
+    halves = (halves.square() @ rotation.square()).sqrt() if outline == "ellipse" else halves @ rotation.abs()
+    image = torch.from_numpy(np.array(rotated)).permute(2, 0, 1)
+    return ImageWithBoxes(image, torch.cat([centres - halves, centres + halves], 1), sample.labels)
 
 
-def join(scenes: Sequence[Scene], axis: int) -> Scene:
+def join(samples: Sequence[ImageWithBoxes], axis: int) -> ImageWithBoxes:
     """Lay scenes side by side (axis 0) or one under another (axis 1)."""
     boxes, start = [], torch.zeros(4)
-    for scene in scenes:
-        boxes.append(scene.boxes + start)
-        start[axis::2] += scene.size[axis]
-    image = torch.cat([scene.image for scene in scenes], 2 - axis)
-    return Scene(image, torch.cat(boxes), torch.cat([scene.labels for scene in scenes]))
+    for sample in samples:
+        boxes.append(sample.boxes + start)
+        start[axis::2] += sample.size[axis]
+    image = torch.cat([sample.image for sample in samples], 2 - axis)
+    return ImageWithBoxes(image, torch.cat(boxes), torch.cat([sample.labels for sample in samples]))
 
 
-def recolour(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
+def adjust_colour(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
     """Apply three gains, for each of which 1 changes nothing."""
     gain = brightness * contrast
     mean = int(image.numpy().sum()) / image.numel()  # an integer sum does not depend on the number of threads
@@ -125,9 +126,9 @@ def shift_hue(image: Tensor, turns: float) -> Tensor:
 
 def blur(image: Tensor, sigma: float) -> Tensor:
     """A Gaussian blur, with its standard deviation in pixels."""
-    reach = math.ceil(3 * sigma)
-    weights = (-0.5 * (torch.arange(-reach, reach + 1) / sigma).square()).softmax(0).tolist()
-    pixels = F.pad(image.contiguous().float(), (reach,) * 4, mode="replicate")
+    radius = math.ceil(3 * sigma)
+    weights = (-0.5 * (torch.arange(-radius, radius + 1) / sigma).square()).softmax(0).tolist()
+    pixels = F.pad(image.contiguous().float(), (radius,) * 4, mode="replicate")
     for axis in (1, 2):  # sums of shifted views: a convolution would compile a kernel for each size
         views = [pixels.narrow(axis, start, image.shape[axis]) for start in range(len(weights))]
         pixels = torch.zeros_like(views[0])

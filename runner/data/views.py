@@ -17,7 +17,7 @@ from runner import Section
 from runner.data.augment import Fraction, Zooms
 from runner.data.images import read_image
 from runner.data.section import Framing
-from runner.data.transforms import PADDING, Size, recolour, shift_hue
+from runner.data.transforms import PADDING, Size, adjust_colour, shift_hue
 
 Points = NDArray[np.float64]
 """Shape (points, 2): x and y in pixels, where (0, 0) is the image's top left corner."""
@@ -52,10 +52,10 @@ class View:
     def of(cls, box: tuple[float, float, float, float], size: Size, fit: Framing, padding: float = 1) -> Self:
         """The plain view of a box's corners, after it has grown by the factor `padding`."""
         corners = np.array(box, np.float64).reshape(2, 2)
-        steps = padding * (corners[1] - corners[0]) / size
+        pixel_ratios = padding * (corners[1] - corners[0]) / size
         if fit != "stretch":
-            steps = np.full(2, steps.min() if fit == "crop" else steps.max())
-        return cls(size, corners.mean(0), np.diag(steps))
+            pixel_ratios = np.full(2, pixel_ratios.min() if fit == "crop" else pixel_ratios.max())
+        return cls(size, corners.mean(0), np.diag(pixel_ratios))
 
     @property
     def mirrors(self) -> bool:
@@ -74,8 +74,8 @@ class View:
         angle = math.radians(random.uniform(-settings.rotation, settings.rotation))
         flips = [-1 if random.random() < p else 1 for p in (settings.horizontal_flip, settings.vertical_flip)]
         move = np.array([side * random.uniform(-settings.shift, settings.shift) for side in self.size])
-        turn = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
-        axes = np.diag(flips) @ turn @ self.axes / zoom
+        rotation = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
+        axes = np.diag(flips) @ rotation @ self.axes / zoom
         return View(self.size, self.centre + move @ axes, axes)
 
     def on_reduced(self, image: Image.Image, full_size: Size) -> "View":
@@ -92,28 +92,28 @@ class View:
             return torch.full((3, height, width), PADDING, dtype=torch.uint8)
         # Pillow's affine transform does not antialias, so the part in view is first brought to the input's scale.
         sides = ((high - low) / np.linalg.norm(self.axes, axis=0)).round().clip(min=1)
-        part = image.resize((int(sides[0]), int(sides[1])), Image.Resampling.BILINEAR, (*low, *high))
+        visible = image.resize((int(sides[0]), int(sides[1])), Image.Resampling.BILINEAR, (*low, *high))
         scale = sides / (high - low)
         matrix = np.column_stack([(self.axes * scale).T, (corners[0] - low) * scale]).ravel().tolist()
-        seen = part.transform(
+        rendered = visible.transform(
             self.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor=(PADDING,) * 3
         )
-        return torch.from_numpy(np.array(seen)).permute(2, 0, 1)
+        return torch.from_numpy(np.array(rendered)).permute(2, 0, 1)
 
 
-def finest_steps(sides: NDArray[Any], size: Size, fit: Framing, augment: ViewAugment) -> NDArray[np.float64]:
+def max_reductions(sides: NDArray[Any], size: Size, fit: Framing, augment: ViewAugment) -> NDArray[np.float64]:
     """For boxes of these (boxes, 2) sides, the fewest image pixels to an input pixel in any view, plain or not."""
-    steps = sides / size
-    return np.asarray((steps.max(1) if fit == "letterbox" else steps.min(1)) / max(augment.scale[1], 1))
+    pixel_ratios = sides / size
+    return np.asarray((pixel_ratios.max(1) if fit == "letterbox" else pixel_ratios.min(1)) / max(augment.scale[1], 1))
 
 
 def open_image(path: Path) -> Image.Image:
     return Image.fromarray(read_image(path))
 
 
-def retouch(image: Tensor, settings: ViewAugment) -> Tensor:
+def jitter_colour(image: Tensor, settings: ViewAugment) -> Tensor:
     if settings.colour:
-        image = recolour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
+        image = adjust_colour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
     if settings.hue:
         image = shift_hue(image, random.uniform(-settings.hue, settings.hue))
     return image

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Task
-from runner.data.classification import Batch, PhotoSet, Sample, as_input, demand
+from runner.data.classification import Batch, ClassificationSet, Sample, as_input, required_resolution
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.formats.class_folders import ClassFolders, find_classes
 from runner.data.labels import UNLABELLED
 from runner.data.section import FolderData
 from runner.data.views import ViewAugment, open_image
 from runner.errors import suggest
-from runner.vision.draw import grid
+from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thumbnail, with_caption, with_text
 from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
-from runner.vision.metrics.classes import TOP, classification_scores, confusion, surest_mistakes
+from runner.vision.metrics.classes import TOP_K, classification_scores, confusion, most_confident_errors
 
 BALANCED = ("balanced",)
 PICTURED, COLUMNS = 12, 6  # images on a sheet, and in a row of it
@@ -98,11 +98,11 @@ class Classify(Task):
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         return backbone_and_head(self)
 
-    def dataset(self, split: str) -> PhotoSet | None:
-        return self._photo_set(split, self.augment if split == "train" else None)
+    def dataset(self, split: str) -> ClassificationSet | None:
+        return self._image_set(split, self.augment if split == "train" else None)
 
-    def evaluation_dataset(self, split: str) -> PhotoSet | None:
-        return self._photo_set(split, None)
+    def evaluation_dataset(self, split: str) -> ClassificationSet | None:
+        return self._image_set(split, None)
 
     def sample_names(self, split: str) -> Sequence[str]:
         photos = self.folders.photos(split)
@@ -129,7 +129,7 @@ class Classify(Task):
         return torch.stack([self.head(self.backbone.features(view)).float() for view in views]).mean(0).softmax(1)
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
-        top = self.probabilities(batch["image"]).topk(min(TOP, len(self.classes)))
+        top = self.probabilities(batch["image"]).topk(min(TOP_K, len(self.classes)))
         rows = zip(batch["name"], top.indices.tolist(), top.values.tolist(), batch["label"].tolist(), strict=True)
         return [
             {"image": name, "label": self.classes[ids[0]], "labels": [self.classes[i] for i in ids], "scores": scores}
@@ -141,31 +141,32 @@ class Classify(Task):
         return classification_scores(records, self.classes)
 
     def draw(self, batch: Batch) -> dict[str, Image]:
-        return {"predictions": _sheet(batch["image"][:PICTURED], self.predict(batch)[:PICTURED])}
+        return {"predictions": _draw_predictions(batch["image"][:PICTURED], self.predict(batch)[:PICTURED])}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         counts, names = confusion(records, self.classes)
         title = f"Accuracy {self.score(records)['accuracy']:.3f} on {len(records)} images"
-        pictures = {"confusion": charts.confusion(counts, names, names, title)}
-        if worst := surest_mistakes(records)[:PICTURED]:
+        drawn = {"confusion": charts.confusion_matrix(counts, names, names, title)}
+        if worst := most_confident_errors(records)[:PICTURED]:
             images = [as_input(open_image(self.data.root / record["image"]), self.data) for record in worst]
-            pictures["worst"] = _sheet(images, worst)
-        return pictures
+            drawn["worst"] = _draw_predictions(images, worst)
+        return drawn
 
     def read_image(self, image: Image, name: str) -> Sample:
         return Sample(image=as_input(image, self.data), label=UNLABELLED, name=name)
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
         lines = [f"{name} {score:.2f}" for name, score in zip(record["labels"], record["scores"], strict=True)]
-        return grid.headed(image, lines[:ANNOTATED])
+        return with_text(image, lines[:ANNOTATED])
 
-    def _photo_set(self, split: str, augment: ViewAugment | None) -> PhotoSet | None:
+    def _image_set(self, split: str, augment: ViewAugment | None) -> ClassificationSet | None:
         if (photos := self.folders.photos(split)) is None:
             return None
-        decoder = Decoder.of(demand(photos, self.data, self.augment), split, self.image_cache, self.cache_bytes)
-        return PhotoSet(photos, self.data, augment, decoder)
+        required = required_resolution(photos, self.data, self.augment)
+        decoder = Decoder.of(required, split, self.image_cache, self.cache_bytes)
+        return ClassificationSet(photos, self.data, augment, decoder)
 
 
 def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Sequence[int]) -> list[float]:
@@ -181,10 +182,10 @@ def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Seq
     return weights
 
 
-def _sheet(images: Iterable[Tensor], records: Sequence[dict[str, Any]]) -> Image:
+def _draw_predictions(images: Iterable[Tensor], records: Sequence[dict[str, Any]]) -> Image:
     panels = []
     for image, record in zip(images, records, strict=True):
-        ink = grid.RIGHT if record["label"] == record["truth"] else grid.WRONG
-        panel = grid.captioned(grid.tile(image), f"{record['label'][:20]} {record['scores'][0]:.2f}", ink)
-        panels.append(grid.captioned(panel, f"true: {record['truth'][:20]}"))
-    return grid.sheet(panels, min(COLUMNS, len(panels)))
+        text_colour = RIGHT_COLOUR if record["label"] == record["truth"] else WRONG_COLOUR
+        panel = with_caption(thumbnail(image), f"{record['label'][:20]} {record['scores'][0]:.2f}", text_colour)
+        panels.append(with_caption(panel, f"true: {record['truth'][:20]}"))
+    return image_grid(panels, min(COLUMNS, len(panels)))

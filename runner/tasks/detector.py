@@ -14,12 +14,20 @@ from torch.nn import functional as F
 from runner import Graph, InputError, Task
 from runner.data.augment import Augment
 from runner.data.decoding import Decoder, ImageCache
-from runner.data.detection.dataset import Batch, DetectionSet, Original, Sample, collate, demand, unlabelled
+from runner.data.detection.dataset import (
+    Batch,
+    DetectionSet,
+    ImageMetadata,
+    Sample,
+    collate,
+    required_resolution,
+    unlabelled,
+)
 from runner.data.detection.source import Splits, find_classes
 from runner.data.section import DetectionData
 from runner.data.transforms import Size
 from runner.errors import suggest
-from runner.vision.draw.boxes import annotated, overlays, truth_and_predictions
+from runner.vision.draw.boxes import confidence_overlays, ground_truth_and_predictions, with_detections
 from runner.vision.metrics.box_matching import confusion, match
 from runner.vision.metrics.boxes import at_best_threshold, coco_results, detection_scores
 
@@ -75,8 +83,8 @@ class Detector(Task):
         if labels is None:
             return None
         # Every split is reduced as training allows, so that the network is scored on pixels like those it learnt from.
-        wanted = demand(labels, self.greatest_size(), self.data.fit, self.augment)
-        decoder = Decoder.of(wanted, split, self.image_cache, self.cache_bytes)
+        required = required_resolution(labels, self.greatest_size(), self.data.fit, self.augment)
+        decoder = Decoder.of(required, split, self.image_cache, self.cache_bytes)
         return DetectionSet(self.splits.source, labels, self.data, self.augment if split == "train" else None, decoder)
 
     def evaluation_dataset(self, split: str) -> DetectionSet | None:
@@ -84,7 +92,7 @@ class Detector(Task):
         return None if found is None else dataclasses.replace(found, augment=None)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        return {name: weights for name, part in self.named_children() if (weights := list(part.parameters()))}
+        return {name: parameters for name, child in self.named_children() if (parameters := list(child.parameters()))}
 
     def fingerprint(self, split: str) -> str | None:
         labels = self.splits.labels(split)
@@ -112,10 +120,10 @@ class Detector(Task):
         records, inputs = self.predict(batch), batch["images"][:PICTURED]
         # Detectors differ widely in how confident they are, so the threshold is the best one for this batch.
         threshold = at_best_threshold(match(records, self.classes))["threshold"]
-        pictures = {"detections": self._beside_truth(records[:PICTURED], threshold)}
+        images = {"detections": self._draw_records(records[:PICTURED], threshold)}
         if maps := {name: found.float().cpu().numpy() for name, found in self.confidence_maps(inputs).items()}:
-            pictures["confidence"] = overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)
-        return pictures
+            images["confidence"] = confidence_overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)
+        return images
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
         from runner.vision.draw import charts  # matplotlib is slow to import
@@ -123,21 +131,21 @@ class Detector(Task):
         matches = match(records, self.classes)
         best = at_best_threshold(matches)
         threshold = best["threshold"]
-        missed, false = matches.mistakes(threshold)
+        missed, false = matches.errors_per_image(threshold)
         worst = np.argsort(-(missed + false), kind="stable")[:PICTURED]
         notes = [f"{missed[image]} missed, {false[image]} false" for image in worst]
         counts = confusion(records, self.classes, threshold)
         return {
-            "precision_recall": charts.precision_recall(matches, self.classes, best),
-            "confusion": charts.confusion_matrix(counts, self.classes, threshold),
-            "worst": self._beside_truth([records[image] for image in worst], threshold, notes),
+            "precision_recall": charts.precision_recall_curves(matches, self.classes, best),
+            "confusion": charts.detection_confusion_matrix(counts, self.classes, threshold),
+            "worst": self._draw_records([records[image] for image in worst], threshold, notes),
         }
 
     def read_image(self, image: Image, name: str) -> Sample:
         return unlabelled(np.array(image), name, self.data)
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
-        return annotated(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
+        return with_detections(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
 
     def graph(self) -> Graph:
         width, height = self.data.size
@@ -149,27 +157,27 @@ class Detector(Task):
             DetectionGraph(self), {"image": example}, outputs, lambda b: [b["images"]], detection_errors, varying
         )
 
-    def _record(self, original: Original, found: Detections, input_size: tuple[int, int]) -> dict[str, Any]:
-        boxes = original.restore(found.boxes, input_size)
+    def _record(self, metadata: ImageMetadata, found: Detections, input_size: tuple[int, int]) -> dict[str, Any]:
+        boxes = metadata.restore(found.boxes, input_size)
         # A box in a letterbox's padding has nothing left of it.
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & torch.isin(found.labels, found.labels.new_tensor(self._reported))
         record = {
-            "image": original.name,
-            "width": original.size[0],
-            "height": original.size[1],
+            "image": metadata.name,
+            "width": metadata.size[0],
+            "height": metadata.size[1],
             "boxes": boxes[kept].tolist(),
             "scores": found.scores[kept].tolist(),
             "labels": [self.classes[i] for i in found.labels[kept].tolist()],
         }
-        if original.image_id is None:
+        if metadata.image_id is None:
             return record
-        truth = {key: getattr(original, key).tolist() for key in ("boxes", "difficult", "crowd", "areas")}
-        truth["labels"] = [self.classes[i] for i in original.labels]
-        return record | {"image_id": original.image_id, "truth": truth}
+        ground_truth = {key: getattr(metadata, key).tolist() for key in ("boxes", "difficult", "crowd", "areas")}
+        ground_truth["labels"] = [self.classes[i] for i in metadata.labels]
+        return record | {"image_id": metadata.image_id, "truth": ground_truth}
 
-    def _beside_truth(self, records: list[dict[str, Any]], threshold: float, notes: Sequence[str] = ()) -> Image:
+    def _draw_records(self, records: list[dict[str, Any]], threshold: float, notes: Sequence[str] = ()) -> Image:
         images = [self.splits.source.pixels(record["image"]) for record in records]
-        return truth_and_predictions(images, records, self.classes, threshold, notes)
+        return ground_truth_and_predictions(images, records, self.classes, threshold, notes)
 
 
 class DetectionGraph(nn.Module):

@@ -15,9 +15,10 @@ from runner.data.poses import Batch, Objects, PoseData, PoseFiles, PoseSet, Samp
 from runner.data.views import ViewAugment, open_image
 from runner.vision import keypoint_maps
 from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
-from runner.vision.draw import grid, keypoints
+from runner.vision.draw.grid import image_grid
+from runner.vision.draw.keypoints import heatmap_panels, keypoint_panel, with_keypoints
 from runner.vision.encoders import SMALL_DEPTH, BackboneModel, backbone_and_head
-from runner.vision.metrics.keypoints import by_keypoint, keypoint_scores, worst_first
+from runner.vision.metrics.keypoints import errors_by_keypoint, keypoint_scores, worst_first
 from runner.vision.necks import Neck
 
 STRIDE = 4  # crop pixels to a heatmap cell
@@ -122,14 +123,14 @@ class Keypoints(Task):
         found = zip(batch["originals"], (cells * self.cell).cpu().numpy(), scores.tolist(), strict=True)
         return [
             {
-                "image": original.image,
-                "box": list(original.box),
+                "image": metadata.image,
+                "box": list(metadata.box),
                 "keypoints": self.keypoints,
-                "points": original.view.to_image(points).tolist(),
+                "points": metadata.view.to_image(points).tolist(),
                 "scores": confidences,
             }
-            | ({} if original.points is None else {"truth": original.points.tolist()})
-            for original, points, confidences in found
+            | ({} if metadata.points is None else {"truth": metadata.points.tolist()})
+            for metadata, points, confidences in found
         ]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
@@ -139,9 +140,9 @@ class Keypoints(Task):
         maps, panels = self.heatmaps(batch["images"][:PICTURED]).cpu().numpy(), []
         for i, record in enumerate(self.predict(batch)[:PICTURED]):
             crop, view = batch["images"][i], batch["originals"][i].view
-            panels.append(keypoints.compared(crop, view, record, self.settings.tolerance))
-            panels += keypoints.heatmaps(crop, view, record, maps[i], self.keypoints)
-        return {"heatmaps": grid.sheet(panels, len(panels) // len(maps))}
+            panels.append(keypoint_panel(crop, view, record, self.settings.tolerance))
+            panels += heatmap_panels(crop, view, record, maps[i], self.keypoints)
+        return {"heatmaps": image_grid(panels, len(panels) // len(maps))}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
         from runner.vision.draw import charts  # matplotlib is slow to import
@@ -150,10 +151,10 @@ class Keypoints(Task):
         for record in worst_first(records)[:WORST]:
             view = poses.plain_view(tuple(record["box"]), self.data)
             crop = view.render(open_image(self.files.top / record["image"]))
-            panels.append(keypoints.compared(crop, view, record, tolerance))
+            panels.append(keypoint_panel(crop, view, record, tolerance))
         return {
-            "pck": charts.pck_curves(by_keypoint(records, self.keypoints), tolerance),
-            "worst": grid.sheet(panels, min(COLUMNS, len(panels))),
+            "pck": charts.pck_curves(errors_by_keypoint(records, self.keypoints), tolerance),
+            "worst": image_grid(panels, min(COLUMNS, len(panels))),
         }
 
     def read_image(self, image: Image, name: str) -> Sample:
@@ -166,14 +167,13 @@ class Keypoints(Task):
         return poses.unlabelled(image, name, (left, top, right, bottom), self.data, len(self.keypoints))
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
-        return keypoints.annotated(image, record, self.keypoints, self.skeleton, self.settings.threshold)
+        return with_keypoints(image, record, self.keypoints, self.skeleton, self.settings.threshold)
 
     def _logits(self, images: Tensor) -> Tensor:
         grid = tuple((side + STRIDE - 1) // STRIDE for side in images.shape[2:])
         features = self.neck(self.backbone(images), grid)
-        with torch.autocast(
-            images.device.type, enabled=False
-        ):  # half precision is too coarse for a point within a cell
+        # Half precision is too coarse to place a point within a cell.
+        with torch.autocast(images.device.type, enabled=False):
             logits: Tensor = self.head(features.to(self.head.weight.dtype))
         return logits.contiguous()
 
@@ -185,5 +185,6 @@ class Keypoints(Task):
     def _pose_set(self, split: str, augment: ViewAugment | None) -> PoseSet | None:
         if (objects := self._split(split)) is None:
             return None
-        decoder = Decoder.of(poses.demand(objects, self.data, self.augment), split, self.image_cache, self.cache_bytes)
+        required = poses.required_resolution(objects, self.data, self.augment)
+        decoder = Decoder.of(required, split, self.image_cache, self.cache_bytes)
         return PoseSet(objects, self.data, self.mirrored, augment, decoder)

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from runner import InputError, Task
-from runner.data.classification import PhotoSet, as_input, demand
+from runner.data.classification import ClassificationSet, as_input, required_resolution
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.labels import UNLABELLED, Photos
-from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, Singles, collate
+from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, SingleImages, collate
 from runner.data.views import ViewAugment, open_image
-from runner.vision.draw import grid
+from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thumbnail, with_caption, with_text
 from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
-from runner.vision.metrics.pairs import auc, distances, verification_scores
+from runner.vision.metrics.pairs import auc, split_distances, verification_scores
 
 PICTURED, COLUMNS = 9, 3  # pairs on a sheet, and in a row of it
 
@@ -67,7 +67,7 @@ class Siamese(Task):
         self.splits.check_training()
         if (photos := self.splits.photos(split)) is None:
             return None
-        images = self._photo_set(photos, split, self.augment, self.cache_bytes)
+        images = self._image_set(photos, split, self.augment, self.cache_bytes)
         found = self.splits.pairs(split) if self.splits.is_listed else None
         return RandomPairs(images) if found is None else ListedPairs(images, found[1])
 
@@ -78,11 +78,11 @@ class Siamese(Task):
         # An image is in many pairs and looks the same in each, so it is cached as the network's input.
         sizes = np.tile(self.data.size, (len(photos), 1))
         inputs = self.image_cache.reserve(f"{split} inputs", sizes, self.cache_bytes)
-        return ListedPairs(self._photo_set(photos, split), rows, inputs)
+        return ListedPairs(self._image_set(photos, split), rows, inputs)
 
-    def embedding_dataset(self, split: str) -> Singles | None:
+    def embedding_dataset(self, split: str) -> SingleImages | None:
         photos = self.splits.photos(split)
-        return None if photos is None else Singles(self._photo_set(photos, split))
+        return None if photos is None else SingleImages(self._image_set(photos, split))
 
     def sample_names(self, split: str) -> Sequence[str]:
         photos = self.splits.photos(split)
@@ -92,7 +92,7 @@ class Siamese(Task):
         return self.splits.fingerprint(split)
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
-        return collate(samples, share=step is None)
+        return collate(samples, deduplicate=step is None)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         distances, same = _distances(self.embeddings(batch["images"]), batch["members"]), batch["same"] == 1
@@ -112,11 +112,8 @@ class Siamese(Task):
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
-        embeddings, members, names = (
-            self.embeddings(batch["images"], self.settings.mirror),
-            batch["members"],
-            batch["names"],
-        )
+        embeddings = self.embeddings(batch["images"], self.settings.mirror)
+        members, names = batch["members"], batch["names"]
         records: list[dict[str, Any]] = [{"image": names[i]} for i in members[:, 0].tolist()]
         if members.shape[1] == 2:
             measured = zip(records, members[:, 1].tolist(), _distances(embeddings, members).tolist(), strict=True)
@@ -132,20 +129,21 @@ class Siamese(Task):
     def draw(self, batch: Batch) -> dict[str, Image.Image]:
         records = self.predict(batch)
         chosen = range(0, len(records), max(len(records) // PICTURED, 1))[:PICTURED]  # neighbours share an image
-        return {"pairs": _sheet([batch["images"][batch["members"][i]] for i in chosen], [records[i] for i in chosen])}
+        pairs = [batch["images"][batch["members"][i]] for i in chosen]
+        return {"pairs": _draw_pairs(pairs, [records[i] for i in chosen])}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image.Image]:
         from runner.vision.draw import charts  # matplotlib is slow to import
 
-        same, different = distances(records)
+        same, different = split_distances(records)
         title = f"ROC AUC {auc(same, different):.3f}"
-        pictures = {"distances": charts.distances(same, different, self.threshold, title)}
+        drawn = {"distances": charts.distance_histograms(same, different, self.threshold, title)}
         wrong = (record for record in records if record["same"] != record["truth"])
         if worst := sorted(wrong, key=lambda record: -abs(record["distance"] - self.threshold))[:PICTURED]:
             top = self.data.root.parent if self.splits.is_listed else self.data.root
             pairs = [[as_input(open_image(top / r[key]), self.data) for key in ("image", "other")] for r in worst]
-            pictures["worst"] = _sheet(pairs, worst)
-        return pictures
+            drawn["worst"] = _draw_pairs(pairs, worst)
+        return drawn
 
     def read_image(self, image: Image.Image, name: str) -> Sample:
         if self.data.reference is None:
@@ -155,7 +153,7 @@ class Siamese(Task):
     def annotate(self, image: Image.Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image.Image:
         """The reference in a corner with the verdict or, with no reference, the embedding as a strip of greys."""
         if "distance" in record:
-            copy = grid.headed(image, [_verdict(record)])
+            copy = with_text(image, [_caption(record)])
             inset = ImageOps.contain(self._reference[0], (max(min(image.size) // 3, 16),) * 2)
         else:
             copy, embedding = image.copy(), torch.tensor(record["embedding"])
@@ -173,9 +171,11 @@ class Siamese(Task):
             raise InputError(f"data/reference: {error}") from None
         return image, as_input(image, self.data)
 
-    def _photo_set(self, photos: Photos, split: str, augment: ViewAugment | None = None, budget: int = 0) -> PhotoSet:
-        decoder = Decoder.of(demand(photos, self.data, self.augment), split, self.image_cache, budget)
-        return PhotoSet(photos, self.data, augment, decoder)
+    def _image_set(
+        self, photos: Photos, split: str, augment: ViewAugment | None = None, budget: int = 0
+    ) -> ClassificationSet:
+        decoder = Decoder.of(required_resolution(photos, self.data, self.augment), split, self.image_cache, budget)
+        return ClassificationSet(photos, self.data, augment, decoder)
 
 
 def _distances(embeddings: Tensor, members: Tensor) -> Tensor:
@@ -183,14 +183,15 @@ def _distances(embeddings: Tensor, members: Tensor) -> Tensor:
     return distances
 
 
-def _verdict(record: dict[str, Any]) -> str:
+def _caption(record: dict[str, Any]) -> str:
     return f"{'same' if record['same'] else 'different'}, distance {record['distance']:.2f}"
 
 
-def _sheet(pairs: Sequence[Iterable[Tensor]], records: Sequence[dict[str, Any]]) -> Image.Image:
+def _draw_pairs(pairs: Sequence[Iterable[Tensor]], records: Sequence[dict[str, Any]]) -> Image.Image:
     panels = []
     for images, record in zip(pairs, records, strict=True):
-        both = ImageOps.expand(grid.sheet([grid.tile(image) for image in images], 2), (0, 0, 20, 0), "white")
-        panel = grid.captioned(both, _verdict(record), grid.RIGHT if record["same"] == record["truth"] else grid.WRONG)
-        panels.append(grid.captioned(panel, f"true: {'same' if record['truth'] else 'different'}"))
-    return grid.sheet(panels, min(COLUMNS, len(panels)))
+        both = ImageOps.expand(image_grid([thumbnail(image) for image in images], 2), (0, 0, 20, 0), "white")
+        text_colour = RIGHT_COLOUR if record["same"] == record["truth"] else WRONG_COLOUR
+        panel = with_caption(both, _caption(record), text_colour)
+        panels.append(with_caption(panel, f"true: {'same' if record['truth'] else 'different'}"))
+    return image_grid(panels, min(COLUMNS, len(panels)))

@@ -77,7 +77,7 @@ class TimmBackbone(Backbone):
         self.levels = [i for i, reduction in enumerate(reductions) if reduction >= min(stride, max(reductions))]
         self.channels = [net.feature_info.channels()[i] for i in self.levels]
         self.channels_at_end = getattr(net, "output_fmt", None) == "NHWC"
-        self._try_out()
+        self._dry_run()
 
     def forward(self, images: Tensor) -> list[Tensor]:
         maps = self.net(self.normalise(images))
@@ -89,7 +89,7 @@ class TimmBackbone(Backbone):
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _try_out(self) -> None:
+    def _dry_run(self) -> None:
         """Refuse a size that the network cannot take, and freeze the weights that its maps do not depend on.
 
         Some models keep parts of their classifier, which would count as weights to train.
@@ -97,7 +97,7 @@ class TimmBackbone(Backbone):
         with timm_models.trial_image(self.name, self.size, self.net) as image:
             maps = self.eval()(image)
         self.train()
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        gradients = torch.autograd.grad([level.sum() for level in maps], weights, allow_unused=True)
-        for weight, gradient in zip(weights, gradients, strict=True):
-            weight.requires_grad_(gradient is not None)
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad([level.sum() for level in maps], parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.requires_grad_(gradient is not None)

@@ -13,30 +13,30 @@ def as_corners(centres: Tensor, sides: Tensor) -> Tensor:
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
-    shared, union = shared_and_union(a, b)
-    return shared / (union + EPSILON)
+    intersection, union = intersection_and_union(a, b)
+    return intersection / (union + EPSILON)
 
 
 def giou(a: Tensor, b: Tensor) -> Tensor:
     """The generalised IoU, which goes on falling as disjoint boxes move apart."""
-    shared, union = shared_and_union(a, b)
-    hull = _area(a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:]))
-    return shared / (union + EPSILON) - (hull - union) / (hull + EPSILON)
+    intersection, union = intersection_and_union(a, b)
+    enclosing = _area(a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:]))
+    return intersection / (union + EPSILON) - (enclosing - union) / (enclosing + EPSILON)
 
 
-def shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    shared = _area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
-    return shared, _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
+def intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    intersection = _area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
+    return intersection, _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - intersection
 
 
-def padded(parts: Sequence[Tensor], fill: int = 0) -> Tensor:
+def padded(tensors: Sequence[Tensor], fill: int = 0) -> Tensor:
     """Parts of (objects, ...) as (parts, most objects, ...), with room for at least one object.
 
     `pad_sequence` would launch a kernel for each part.
     """
-    shape = max(1, *map(len, parts)), *parts[0].shape[1:]
-    filler = parts[0].new_full(shape, fill)
-    return torch.cat([piece for part in parts for piece in (part, filler[len(part) :])]).view(-1, *shape)
+    shape = max(1, *map(len, tensors)), *tensors[0].shape[1:]
+    filler = tensors[0].new_full(shape, fill)
+    return torch.cat([rows for tensor in tensors for rows in (tensor, filler[len(tensor) :])]).view(-1, *shape)
 
 
 def _area(top_left: Tensor, bottom_right: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class TimmEncoder(Backbone):
         net = timm_models.create_model(name, size, features_only=False, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
         self.name, self.size, self.net = name, size, net
-        self.length = self._try_out()
+        self.length = self._dry_run()
 
     def features(self, images: Tensor) -> Tensor:
         pooled: Tensor = self.net(self.normalise(images))
@@ -72,7 +72,7 @@ class TimmEncoder(Backbone):
         self.net.load_state_dict(pretrained.state_dict())
 
     @torch.no_grad()
-    def _try_out(self) -> int:
+    def _dry_run(self) -> int:
         """The length of the vector, which not every model states rightly."""
         with timm_models.trial_image(self.name, self.size, self.net) as image:
             features = self.eval().features(image)
@@ -89,8 +89,8 @@ def encoder(model: EncoderModel, size: tuple[int, int]) -> SmallEncoder | GridEn
 
 def backbone_and_head(task: nn.Module) -> dict[str, Iterable[nn.Parameter]]:
     """A task's parameter groups: `head` is all that the backbone does not hold."""
-    weights = dict(task.named_parameters())
+    parameters = dict(task.named_parameters())
     return {
-        "backbone": [weight for name, weight in weights.items() if name.startswith("backbone.")],
-        "head": [weight for name, weight in weights.items() if not name.startswith("backbone.")],
+        "backbone": [parameter for name, parameter in parameters.items() if name.startswith("backbone.")],
+        "head": [parameter for name, parameter in parameters.items() if not name.startswith("backbone.")],
     }

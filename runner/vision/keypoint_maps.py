@@ -32,11 +32,11 @@ def decode(maps: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
     peak = maps.flatten(2).argmax(2)
     peaks = torch.stack([peak % columns, peak // columns], 2) + 0.5
     across, down = _offsets(peaks, rows, columns)
-    reach = math.ceil(3 * sigma)
-    near = maps * (down.abs() <= reach)[..., :, None] * (across.abs() <= reach)[..., None, :]
+    radius = math.ceil(3 * sigma)
+    near = maps * (down.abs() <= radius)[..., :, None] * (across.abs() <= radius)[..., None, :]
     mass = near.sum((2, 3))
-    moves = torch.stack([(near.sum(2) * across).sum(2), (near.sum(3) * down).sum(2)], 2)
-    return peaks + moves / mass[..., None], mass.clamp(max=1)
+    shifts = torch.stack([(near.sum(2) * across).sum(2), (near.sum(3) * down).sum(2)], 2)
+    return peaks + shifts / mass[..., None], mass.clamp(max=1)
 
 
 def _offsets(points: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:

@@ -35,19 +35,19 @@ def root(tmp_path_factory):
 @pytest.fixture
 def decodes(tmp_path, monkeypatch):
     """Gives the name and the longer side of each JPEG that any process has decoded since the last call."""
-    journal, prepare = tmp_path / "decodes", JpegImagePlugin.JpegImageFile.load_prepare
+    log_file, prepare = tmp_path / "decodes", JpegImagePlugin.JpegImageFile.load_prepare
 
     def noted(image):
-        with journal.open("a") as file:
+        with log_file.open("a") as file:
             file.write(f"{Path(image.fp.name).name} {max(image.size)}\n")
         prepare(image)
 
     def since():
-        rows = [line.split() for line in journal.read_text().splitlines()]
-        journal.write_text("")
+        rows = [line.split() for line in log_file.read_text().splitlines()]
+        log_file.write_text("")
         return [(name, int(side)) for name, side in rows]
 
-    journal.touch()
+    log_file.touch()
     monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load_prepare", noted)
     return since
 
@@ -55,9 +55,9 @@ def decodes(tmp_path, monkeypatch):
 def an_epoch(task, split, workers):
     """The batches from freshly forked workers. The data set is asked for anew, too."""
     opened = open_split(task, split, 0)
-    orders = [BatchIndices(0, 0, [(list(range(first, opened.size, 2)), 1.0)]) for first in (0, 1)]
-    with load_batches(Fetcher(opened, task.collate, 0), orders, workers, False) as stream:
-        batches = [pieces[0].batch for pieces in stream]
+    indices = [BatchIndices(0, 0, [(list(range(first, opened.size, 2)), 1.0)]) for first in (0, 1)]
+    with load_batches(Fetcher(opened, task.collate, 0), indices, workers, False) as stream:
+        batches = [micro_batches[0].batch for micro_batches in stream]
     return [[value for key, value in batch.items() if key not in ("name", "names", "originals")] for batch in batches]
 
 
@@ -76,7 +76,7 @@ def test_workers_decode_an_image_once_between_them_and_samples_stay_the_same(roo
 
 
 def test_splits_share_the_budget_and_each_says_once_whether_it_fits(root, decodes, caplog, monkeypatch):
-    monkeypatch.setattr(decoding, "_told", set())
+    monkeypatch.setattr(decoding, "_logged", set())
     caplog.set_level(logging.INFO, decoding.__name__)
     task = build("centernet", root)
     task.cache_bytes = 2 * IMAGES * 3 * 151 * 131 - 1  # of images that are reduced by 4
@@ -90,7 +90,7 @@ def test_splits_share_the_budget_and_each_says_once_whether_it_fits(root, decode
     assert copy.deepcopy(task).dataset("val").decoder.shared is not None
 
 
-def test_room_that_is_not_filled_takes_no_memory():
+def test_reserved_space_that_is_not_filled_takes_no_memory():
     before = psutil.Process().memory_info().rss
     shared = ImageCache().reserve("images", np.full((100, 2), 1000), 10**9)
     shared.get(50, lambda: np.ones((1000, 1000, 3), np.uint8))
@@ -175,7 +175,7 @@ def test_an_image_is_reduced_as_far_as_the_greatest_zoom_allows(root, decodes, n
 
 def test_only_jpegs_are_reduced_and_only_even_sides_are_halved():
     names, sizes = np.array(["a.JPG", "b.jpg", "c.png"]), np.array([[640, 480], [640, 481], [640, 480]])
-    decoder = decoding.Decoder.of(decoding.Demand(names, sizes, np.full(3, 2.0)), "train", ImageCache(), 0)
+    decoder = decoding.Decoder.of(decoding.RequiredResolution(names, sizes, np.full(3, 2.0)), "train", ImageCache(), 0)
     assert decoder.reductions.tolist() == [2, 1, 1]
 
 
@@ -201,8 +201,8 @@ def test_reduced_samples_have_the_labels_of_whole_ones_and_nearly_their_pixels(r
 @pytest.mark.parametrize("size", [64, 66, 70])
 def test_boxes_return_to_the_original_pixels_and_predict_sees_what_eval_does(root, size):
     task = build("centernet", root, size=size, scale=(1, 1))
-    for scene, original in (task.dataset("val")[i] for i in range(IMAGES)):
-        assert original.size == SIZE
-        assert original.restore(scene.boxes, (size, size))[0].tolist() == pytest.approx(BOX, abs=1e-3)
-        alone = task.collate([task.read_image(Image.fromarray(read_image(root / original.name)), "")], None)
-        assert (images_of(alone)[0].float() - scene.image).abs().mean() < 2
+    for boxed, metadata in (task.dataset("val")[i] for i in range(IMAGES)):
+        assert metadata.size == SIZE
+        assert metadata.restore(boxed.boxes, (size, size))[0].tolist() == pytest.approx(BOX, abs=1e-3)
+        alone = task.collate([task.read_image(Image.fromarray(read_image(root / metadata.name)), "")], None)
+        assert (images_of(alone)[0].float() - boxed.image).abs().mean() < 2

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner import InputError
-from runner.data.classification import PhotoSet
+from runner.data.classification import ClassificationSet
 from runner.data.formats.pairs_file import Pair, read_pairs, split_pairs
 from runner.data.labels import Photos
 from runner.data.pairs import PairData, PairSplits, RandomPairs, fixed_pairs
@@ -119,7 +119,7 @@ def test_fixed_pairs_are_true_distinct_and_cover_every_image(counts, partners):
 
 def test_training_pairs_are_true_and_mixed(tmp_path):
     data = PairData(root=discs(tmp_path, (4, 3, 1)), size=32, test_share=0, val_share=0)
-    pairs = RandomPairs(PhotoSet(PairSplits(data).photos("train"), data))
+    pairs = RandomPairs(ClassificationSet(PairSplits(data).photos("train"), data))
     random.seed(0)
     drawn = [pairs[i % 8] for i in range(80)]
     assert all(a != b and same == (Path(a).parent == Path(b).parent) for _, (a, b), same in drawn)

@@ -20,9 +20,9 @@ def shared(name):
 
 def disc(path, colour="red"):
     """A disc of that colour, somewhere on grey."""
-    lot = random.Random(path.name)
-    image = Image.new("RGB", (lot.randint(40, 56), lot.randint(40, 56)), (lot.randint(90, 160),) * 3)
-    x, y = lot.randint(4, 14), lot.randint(4, 14)
+    rng = random.Random(path.name)
+    image = Image.new("RGB", (rng.randint(40, 56), rng.randint(40, 56)), (rng.randint(90, 160),) * 3)
+    x, y = rng.randint(4, 14), rng.randint(4, 14)
     ImageDraw.Draw(image).ellipse((x, y, x + 26, y + 26), COLOURS[colour])
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)
@@ -38,12 +38,12 @@ def discs(root, counts=(20, 15, 15)):
 
 def faces(root, split="train", count=24):
     """Two white eyes above a red nose. Returns the COCO content, which it also writes."""
-    lot, images, annotations = random.Random(split), [], []
+    rng, images, annotations = random.Random(split), [], []
     (root / split).mkdir(parents=True)
     for number in range(count):
-        image, left, top = Image.new("RGB", (100, 80)), lot.randint(5, 50), lot.randint(5, 30)
+        image, left, top = Image.new("RGB", (100, 80)), rng.randint(5, 50), rng.randint(5, 30)
         points = [
-            (left + x + lot.randint(-4, 4), top + y + lot.randint(-4, 4)) for x, y in ((30, 10), (10, 10), (20, 30))
+            (left + x + rng.randint(-4, 4), top + y + rng.randint(-4, 4)) for x, y in ((30, 10), (10, 10), (20, 30))
         ]
         for (x, y), colour in zip(points, ("white", "white", "red"), strict=True):
             ImageDraw.Draw(image).rectangle((x - 3, y - 3, x + 2, y + 2), colour)
@@ -62,5 +62,5 @@ def write_coco(root, content, split="train"):
     (root / "annotations" / f"keypoints_{split}.json").write_text(json.dumps(content))
 
 
-def pictures_of(run):
+def logged_images(run):
     return {path.name for path in Path(run["dir"], "artifacts/images").iterdir()}

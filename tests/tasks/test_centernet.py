@@ -38,34 +38,34 @@ def test_only_the_head_depends_on_the_classes(centernet):
     assert {name for name in few if few[name].shape != many[name].shape} == {"head.weight", "head.bias"}
 
 
-def test_ideal_maps_cost_nothing_and_decode_to_the_truth():
+def test_ideal_maps_have_no_loss_and_decode_to_the_ground_truth():
     boxes = torch.tensor([[0.2, 1, 5.1, 7.3], [9.5, 2.5, 10.1, 3.2], [4, 4, 12, 8]])  # the last centred on a border
     labels = torch.tensor([1, 0, 1])
-    heat, wanted, weights = (part[0] for part in targets([8 * boxes], [labels], torch.Size((1, 2, 9, 12)), 8))
-    assert (heat == 1).nonzero().tolist() == [[0, 2, 9], [1, 4, 2], [1, 6, 8]]
+    heatmap, wanted, weights = (part[0] for part in targets([8 * boxes], [labels], torch.Size((1, 2, 9, 12)), 8))
+    assert (heatmap == 1).nonzero().tolist() == [[0, 2, 9], [1, 4, 2], [1, 6, 8]]
     assert weights.sum().item() == pytest.approx(3)
     starts, ends = wanted[None, ..., :2], wanted[None, ..., 2:]
-    maps = Maps(torch.where(heat == 1, 20.0, -20.0)[None], (starts + ends) / 2, ends - starts)
+    maps = Maps(torch.where(heatmap == 1, 20.0, -20.0)[None], (starts + ends) / 2, ends - starts)
     assert all(abs(term) < 1e-5 for term in losses(maps, [8 * boxes], [labels], 8).values())
-    (found,) = decode(maps, stride=8, most=100, threshold=0.01)
+    (found,) = decode(maps, stride=8, max_detections=100, threshold=0.01)
     order = found.boxes[:, 1].argsort()
     torch.testing.assert_close(found.boxes[order], boxes * 8)
     assert torch.equal(found.labels[order], labels)
 
 
 def test_cells_near_a_peak_vote_if_they_agree_with_it():
-    heat = torch.full((1, 1, 7, 7), 1e-6)
+    heatmap = torch.full((1, 1, 7, 7), 1e-6)
     centres, sides = torch.full((1, 7, 7, 2), 3.5), torch.full((1, 7, 7, 2), 4.0)
-    heat[0, 0, 3, 2:5] = torch.tensor([0.4, 0.8, 0.4])
+    heatmap[0, 0, 3, 2:5] = torch.tensor([0.4, 0.8, 0.4])
     sides[0, 3, 2], sides[0, 3, 4] = 5, 1
-    (found,) = decode(Maps(heat.logit(), centres, sides), stride=1, most=5, threshold=0.1)
+    (found,) = decode(Maps(heatmap.logit(), centres, sides), stride=1, max_detections=5, threshold=0.1)
     assert found.boxes.tolist() == [pytest.approx([1.4, 1.4, 5.6, 5.6])]
 
 
 def test_each_class_has_a_confidence_map_that_peaks_at_its_best_score(centernet):
     task, images = centernet(info={"classes": ["a", "b"]}).eval(), torch.randint(255, (1, 3, 64, 96), dtype=torch.uint8)
     maps, (found,) = task.confidence_maps(images), task.detect(images)
-    assert {name: heat.shape for name, heat in maps.items()} == {"a": (1, 8, 12), "b": (1, 8, 12)}
+    assert {name: heatmap.shape for name, heatmap in maps.items()} == {"a": (1, 8, 12), "b": (1, 8, 12)}
     assert maps[task.classes[found.labels[0]]].max().item() == pytest.approx(found.scores[0].item())
 
 
@@ -98,7 +98,7 @@ def test_giou_equals_torchvisions():
 
 
 @pytest.mark.parametrize(("backbone", "stride"), [("small", 4), ("small", 16), ("resnet10t", 4), ("test_vit", 8)])
-def test_every_weight_has_a_gradient_with_no_objects(pets, centernet, backbone, stride):
+def test_every_parameter_has_a_gradient_with_no_objects(pets, centernet, backbone, stride):
     task = centernet(pets.root, size="96x64", backbone=backbone, stride=stride)
     terms = task(batch_of(task, "train", [1, 1]))
     assert terms.keys() == task.loss_weights.keys()
@@ -119,13 +119,13 @@ def test_losses_are_float32_under_autocast(centernet, dtype):
 @pytest.mark.parametrize("cells", [1, 2 * 5 * 9 * 12, 2**18])
 def test_an_images_targets_do_not_depend_on_the_rest_of_its_batch(monkeypatch, cells):
     monkeypatch.setattr("runner.tasks.centernet.maps.CPU_CELLS", cells)
-    lot = torch.Generator().manual_seed(0)
-    boxes = [(16 * torch.rand(count, 2, 2, generator=lot)).cumsum(1).flatten(1) for count in (1, 5, 0, 0, 3)]
-    labels = [torch.randint(3, (len(image),), generator=lot) for image in boxes]
+    rng = torch.Generator().manual_seed(0)
+    boxes = [(16 * torch.rand(count, 2, 2, generator=rng)).cumsum(1).flatten(1) for count in (1, 5, 0, 0, 3)]
+    labels = [torch.randint(3, (len(image),), generator=rng) for image in boxes]
     together = targets(boxes, labels, torch.Size((5, 3, 9, 12)), 4)
     alone = [targets([b], [c], torch.Size((1, 3, 9, 12)), 4) for b, c in zip(boxes, labels, strict=True)]
     torch.testing.assert_close(tuple(together), tuple(map(torch.cat, zip(*alone, strict=True))))
-    assert not together.heat[2:4].any() and not together.weights[2:4].any()
+    assert not together.heatmap[2:4].any() and not together.weights[2:4].any()
 
 
 def test_it_overfits_a_few_images(centernet):
@@ -140,7 +140,7 @@ def test_it_overfits_a_few_images(centernet):
 
 
 @pytest.fixture
-def knowing(pets, centernet):
+def perfect_detector(pets, centernet):
     """A task that finds exactly the boxes of its input, and that batch."""
     task = centernet(pets.root, size="200x64")
     batch = batch_of(task, "val", [0])
@@ -148,8 +148,8 @@ def knowing(pets, centernet):
     return task, batch
 
 
-def test_records_are_plain_data_in_the_original_pixels(knowing):
-    task, batch = knowing
+def test_records_are_plain_data_in_the_original_pixels(perfect_detector):
+    task, batch = perfect_detector
     (record,) = json.loads(json.dumps(task.predict(batch)))
     boxes = [[5, 5, 45, 35], [50, 40, 100, 80]]
     assert record == {
@@ -172,13 +172,13 @@ def test_records_are_plain_data_in_the_original_pixels(knowing):
     assert [scores[name] for name in ("map", "map50", "map75", "ap/cat")] == pytest.approx([1] * 4)
 
 
-def test_the_picture_shows_the_truth_beside_confident_predictions(knowing):
-    task, batch = knowing
-    sheet = np.asarray(task.draw(batch)["detections"])
-    truth, predicted = sheet[22:, :480], sheet[22:, -480:]  # the 100x80 image at 4.8 times its size
-    background, cat_edge, dog_edge = tuple(truth[300, 100]), (100, 24), (300, 240)
-    assert tuple(truth[cat_edge]) == tuple(predicted[cat_edge]) != background
-    assert tuple(truth[dog_edge]) != tuple(predicted[dog_edge]) == background
+def test_draw_shows_the_ground_truth_beside_confident_predictions(perfect_detector):
+    task, batch = perfect_detector
+    drawn = np.asarray(task.draw(batch)["detections"])
+    ground_truth, predicted = drawn[22:, :480], drawn[22:, -480:]  # the 100x80 image at 4.8 times its size
+    background, cat_edge, dog_edge = tuple(ground_truth[300, 100]), (100, 24), (300, 240)
+    assert tuple(ground_truth[cat_edge]) == tuple(predicted[cat_edge]) != background
+    assert tuple(ground_truth[dog_edge]) != tuple(predicted[dog_edge]) == background
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def launches(task, batch):
         lambda x: torch.ones(2).to(x.device),
     ],
 )
-def test_the_watch_sees_each_kind_of_wait(wait):
+def test_each_kind_of_host_synchronisation_is_caught(wait):
     values = torch.ones(2, device=META)
     with NoPythonData(), OnlyTheDevice(), pytest.raises(HostWaitsError):
         wait(values)
@@ -126,7 +126,7 @@ def test_images_are_bytes_and_channels_last_weights_change_nothing(root, name, m
 
 def test_torchvision_is_given_no_box_without_an_area(root):
     task = build("fcos", root, backbone="small", neck_width=32)
-    scene, original = task.dataset("val")[0]
-    scene.boxes[0, 2] = scene.boxes[0, 0]
-    batch = task.collate([(scene, original)], None)
-    assert torch.equal(batch["boxes"][0], scene.boxes[1:]) and len(batch["labels"][0]) == 1
+    boxed, metadata = task.dataset("val")[0]
+    boxed.boxes[0, 2] = boxed.boxes[0, 0]
+    batch = task.collate([(boxed, metadata)], None)
+    assert torch.equal(batch["boxes"][0], boxed.boxes[1:]) and len(batch["labels"][0]) == 1

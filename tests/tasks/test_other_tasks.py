@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from drawn_sets import QUICK, disc, discs, faces, pictures_of
+from drawn_sets import QUICK, disc, discs, faces, logged_images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -62,7 +62,7 @@ def test_classify(project):
         "top5": 1,
         "recall/red": 1,
     }
-    assert pictures_of(run) >= {"predictions", "confusion"}
+    assert logged_images(run) >= {"predictions", "confusion"}
     task = runner.load(run["dir"])
     assert_keeps_the_contract(task)
     records = task.predict(batch_of(task, task.dataset("val"), [0]))
@@ -93,7 +93,7 @@ def test_siamese(project):
     scores = run["best"]["scores"]
     assert scores["auc"] > 0.95
     assert scores["positive_distance"] < 0.5 < scores["negative_distance"]
-    assert pictures_of(run) >= {"pairs", "distances"}
+    assert logged_images(run) >= {"pairs", "distances"}
     task = runner.load(run["dir"])
     assert_keeps_the_contract(task)
     val = task.dataset("val")
@@ -127,7 +127,7 @@ def test_keypoints(project):
     run = train(project, "keypoints", "set", *more, "data/size=34")
     assert run["best"]["scores"]["pck"] > 0.9
     assert run["best"]["scores"]["pixel_error"] < 2
-    assert pictures_of(run) == {"heatmaps", "pck", "worst"}
+    assert logged_images(run) == {"heatmaps", "pck", "worst"}
     assert_keeps_the_contract(runner.load(run["dir"]))
 
     annotation = content["annotations"][0]
@@ -141,7 +141,7 @@ def test_keypoints(project):
 
 def test_class_scores():
     rows = [("a", "abcde"), ("a", "bcdea"), ("a", "abcde"), ("b", "acdef")]
-    records = [{"truth": truth, "label": labels[0], "labels": list(labels)} for truth, labels in rows]
+    records = [{"truth": ground_truth, "label": labels[0], "labels": list(labels)} for ground_truth, labels in rows]
     expected = {"accuracy": 0.5, "top5": 0.75, "mean_recall": 1 / 3, "recall/a": 2 / 3, "recall/b": 0}
     assert classification_scores(records, "abcdef") == pytest.approx(expected)
     assert confusion(records, "ab")[0].tolist() == [[2, 1], [1, 0]]
@@ -159,7 +159,7 @@ def test_pck_counts_hidden_points_and_no_unlabelled_ones():
 
 
 @given(st.floats(3, 13), st.floats(3, 9))
-def test_a_true_heatmap_costs_nothing_and_gives_its_point_back(x, y):
+def test_a_target_heatmap_has_no_loss_and_decodes_to_its_point(x, y):
     points = torch.tensor([[[x, y], [1.0, 1.0]]])
     maps = keypoint_maps.gaussians(points, 12, 16, sigma=1)
     assert keypoint_maps.decode(maps, 1)[0][0, 0].tolist() == pytest.approx([x, y], abs=0.02)

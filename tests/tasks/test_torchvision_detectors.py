@@ -48,7 +48,7 @@ def test_it_overfits_a_few_images(name):
 
 
 @pytest.mark.parametrize(("name", "model"), [(name, {}) for name in LIGHTEST] + [(name, TINY) for name in FAMILIES])
-def test_every_weight_has_a_gradient_from_a_lone_image_with_no_objects(pets, name, model):
+def test_every_parameter_has_a_gradient_from_a_lone_image_with_no_objects(pets, name, model):
     task = detector(name, pets.root, **model)
     sum(task(batch_of(task, "train", [1])).values()).backward()
     assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in task.parameters())

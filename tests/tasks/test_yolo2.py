@@ -31,21 +31,21 @@ def batch_of(task, split, indices, step=None):
     return task.collate([dataset[i] for i in indices], step)
 
 
-def maps_of(slots):
+def maps_of(outputs):
     """One image's maps, from (rows, columns, anchors, 5 + classes)."""
-    return read_maps(slots.flatten(2).permute(2, 0, 1)[None], ANCHORS, 32)
+    return read_maps(outputs.flatten(2).permute(2, 0, 1)[None], ANCHORS, 32)
 
 
-def looped_losses(slots, boxes, labels, ignore, rescore):
-    """The loss of one image, a slot at a time."""
-    terms, (rows, columns) = Counter(), slots.shape[:2]
+def looped_losses(outputs, boxes, labels, ignore, rescore):
+    """The loss of one image, one anchor position at a time."""
+    terms, (rows, columns) = Counter(), outputs.shape[:2]
     owners = {}
     for box, label in zip(boxes.tolist(), labels.tolist(), strict=True):
         x, y, w, h = (box[0] + box[2]) / 64, (box[1] + box[3]) / 64, box[2] - box[0], box[3] - box[1]
         likeness = [(s := min(w, a) * min(h, b)) / (w * h + a * b - s) for a, b in ANCHORS.tolist()]
         owners[int(y), int(x), likeness.index(max(likeness))] = box, label, x % 1, y % 1, w, h
     for row, column, anchor in itertools.product(range(rows), range(columns), range(2)):
-        raw = slots[row, column, anchor]
+        raw = outputs[row, column, anchor]
         score, offset = raw[0].sigmoid().item(), raw[1:3].sigmoid()
         centre, half = (offset + torch.tensor([column, row])) * 32, ANCHORS[anchor] * raw[3:5].exp() / 2
         found = torch.cat([centre - half, centre + half])
@@ -62,33 +62,35 @@ def looped_losses(slots, boxes, labels, ignore, rescore):
 
 
 @pytest.mark.parametrize(("ignore", "rescore"), [(0.15, True), (1, False)])
-def test_the_losses_equal_a_loop_over_slots_and_are_means_over_images(ignore, rescore):
-    slots = torch.randn(2, 3, 4, 2, 8, generator=torch.Generator().manual_seed(0)) / 2
-    # The first two want one slot, and the third has the same cell but the other anchor.
+def test_the_losses_equal_a_loop_over_anchor_positions_and_are_means_over_images(ignore, rescore):
+    outputs = torch.randn(2, 3, 4, 2, 8, generator=torch.Generator().manual_seed(0)) / 2
+    # The first two share an anchor position, and the third has the same cell but the other anchor.
     crowded = torch.tensor([[5.0, 5, 25, 25], [2, 4, 24, 26], [0, 2, 55, 30], [60, 50, 128, 96]])
     boxes, labels = [crowded, torch.zeros(0, 4)], [torch.tensor([0, 1, 2, 1]), torch.arange(0)]
     terms = losses(
-        read_maps(slots.flatten(3).permute(0, 3, 1, 2), ANCHORS, 32), boxes, labels, ANCHORS, ignore, rescore
+        read_maps(outputs.flatten(3).permute(0, 3, 1, 2), ANCHORS, 32), boxes, labels, ANCHORS, ignore, rescore
     )
-    each = [looped_losses(*image, ignore, rescore) for image in zip(slots, boxes, labels, strict=True)]
+    each = [looped_losses(*image, ignore, rescore) for image in zip(outputs, boxes, labels, strict=True)]
     wanted = {name: (each[0][name] + each[1][name]) / 2 for name in Yolo2.loss_weights}
     assert {name: term.item() for name, term in terms.items()} == pytest.approx(wanted, rel=1e-4)
 
 
 def test_suppression_is_by_class_and_follows_its_thresholds():
-    slots = torch.zeros(2, 4, 2, 7)
-    slots[..., 0] = -20
+    outputs = torch.zeros(2, 4, 2, 7)
+    outputs[..., 0] = -20
     for column, score, label in ((0, 0.9, 0), (1, 0.8, 0), (2, 0.7, 1)):  # 60x30 boxes; neighbours have IoU 0.3
-        slots[1, column, 1, 0], slots[1, column, 1, 5 + label] = torch.tensor(score).logit(), 20
+        outputs[1, column, 1, 0], outputs[1, column, 1, 5 + label] = torch.tensor(score).logit(), 20
 
-    def scores(most=100, threshold=0.1, nms_threshold=0.5):
-        return [round(s, 3) for s in decode(maps_of(slots), most, threshold, nms_threshold)[0].scores.tolist()]
+    def scores(max_detections=100, threshold=0.1, nms_threshold=0.5):
+        return [
+            round(s, 3) for s in decode(maps_of(outputs), max_detections, threshold, nms_threshold)[0].scores.tolist()
+        ]
 
-    (found,) = decode(maps_of(slots), 100, 0.1, 0.5)
+    (found,) = decode(maps_of(outputs), 100, 0.1, 0.5)
     assert (found.boxes[2].tolist(), found.labels.tolist()) == ([50, 33, 110, 63], [0, 0, 1])
     assert scores(nms_threshold=0.25) == [0.9, 0.7]
-    assert scores(threshold=0.75) == scores(most=2) == [0.9, 0.8]
-    slots[1, 0, 1, 3] = math.nan
+    assert scores(threshold=0.75) == scores(max_detections=2) == [0.9, 0.8]
+    outputs[1, 0, 1, 3] = math.nan
     assert 0.9 not in scores()
 
 
@@ -103,7 +105,7 @@ def test_losses_are_float32_under_autocast():
 
 @pytest.mark.parametrize("stride", [16, 32])
 @pytest.mark.parametrize("backbone", ["tiny", "darknet19", "resnet10t", "test_vit"])
-def test_every_weight_has_a_gradient_with_no_objects(pets, backbone, stride):
+def test_every_parameter_has_a_gradient_with_no_objects(pets, backbone, stride):
     task = yolo2(pets.root, size="96x64", backbone=backbone, stride=stride)
     sum(task(batch_of(task, "train", [1, 1])).values()).backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in task.parameters() if p.requires_grad)
@@ -151,11 +153,11 @@ def test_given_anchors_are_used_and_no_checkpoint_overrides_them(written):
 
 def test_each_anchor_has_a_confidence_map():
     maps = yolo2(anchors="10x20 30x40").eval().confidence_maps(torch.zeros(2, 3, 64, 96, dtype=torch.uint8))
-    assert {name: heat.shape for name, heat in maps.items()} == {
+    assert {name: heatmap.shape for name, heatmap in maps.items()} == {
         "anchor 1 10x20": (2, 2, 3),
         "anchor 2 30x40": (2, 2, 3),
     }
-    assert all(((heat > 0) & (heat < 1)).all() for heat in maps.values())
+    assert all(((heatmap > 0) & (heatmap < 1)).all() for heatmap in maps.values())
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ TWELVE = [f"map{end}" for end in ["", 50, 75, *SIZES]] + [f"mar{end}" for end in
 EASY, FAR, HUGE = [0, 0, 20, 20], [50, 50, 80, 80], [100, 100, 400, 400]
 
 
-def record(truth=(), found=(), image_id=1, areas=None):
-    """Truth is (class, corners, "", "difficult" or "crowd"); a detection is (class, corners, score)."""
-    true = {"labels": [row[0] for row in truth], "boxes": [row[1] for row in truth]}
-    true |= {kind: [row[2] == kind for row in truth] for kind in ("difficult", "crowd")}
+def record(ground_truth=(), found=(), image_id=1, areas=None):
+    """An object is (class, corners, "", "difficult" or "crowd"); a detection is (class, corners, score)."""
+    true = {"labels": [row[0] for row in ground_truth], "boxes": [row[1] for row in ground_truth]}
+    true |= {kind: [row[2] == kind for row in ground_truth] for kind in ("difficult", "crowd")}
     true["areas"] = areas or [(right - x) * (bottom - y) for x, y, right, bottom in true["boxes"]]
     columns = {key: [row[i] for row in found] for i, key in enumerate(("labels", "boxes", "scores"))}
     return {"image_id": image_id, "width": 640, "height": 640, "truth": true, **columns}
@@ -28,15 +28,16 @@ def corners(x, y, width, height):
 
 
 def test_the_published_coco_scores_are_reproduced(real_data):
-    truth, detections, expected = (
+    ground_truth, detections, expected = (
         json.loads((real_data / "oracle" / "coco100" / f"{name}.json").read_text())
         for name in ("gt", "detections", "expected")
     )
-    names = {category["id"]: category["name"] for category in truth["categories"]}
+    names = {category["id"]: category["name"] for category in ground_truth["categories"]}
     records = []
-    for image in truth["images"]:
+    for image in ground_truth["images"]:
         true, found = (
-            [row for row in rows if row["image_id"] == image["id"]] for rows in (truth["annotations"], detections)
+            [row for row in rows if row["image_id"] == image["id"]]
+            for rows in (ground_truth["annotations"], detections)
         )
         records.append(
             record(
@@ -67,12 +68,14 @@ def test_the_published_voc_scores_are_reproduced(real_data, name):
         if path.suffix == ".xml":
             tags = ("xmin", "ymin", "xmax", "ymax")
             objects = ElementTree.parse(path).findall("object")
-            truth = [(o.findtext("name"), [float(o.findtext(f"bndbox/{tag}")) for tag in tags], "") for o in objects]
+            ground_truth = [
+                (o.findtext("name"), [float(o.findtext(f"bndbox/{tag}")) for tag in tags], "") for o in objects
+            ]
         else:
-            truth = [(row[0], corners(*row[1:]), "") for row in map(str.split, path.read_text().splitlines())]
+            ground_truth = [(row[0], corners(*row[1:]), "") for row in map(str.split, path.read_text().splitlines())]
         listed = folder / "detections" / f"{path.stem}.txt"
         rows = map(str.split, listed.read_text().splitlines()) if listed.exists() else ()
-        records.append(record(truth, [(row[0], corners(*row[2:]), float(row[1])) for row in rows]))
+        records.append(record(ground_truth, [(row[0], corners(*row[2:]), float(row[1])) for row in rows]))
     expected = json.loads((folder / "expected.json").read_text())
     if name == "voc_7img":  # the published 11-point figure lost its recall-0.6 term to rounding
         expected["published_by_iou"]["0.1"] = expected["computed_here_width_plus_1"]["0.1"]
@@ -89,17 +92,19 @@ def test_pycocotools_scores_our_results_the_same(seed):
     for image_id in rng.permutation(12).tolist():
         starts = rng.uniform(20, 200, (rng.integers(0, 8), 2))
         boxes = np.hstack([starts, starts + rng.uniform(15, 140, starts.shape)]).tolist()
-        truth = [("abc"[rng.integers(3)], box, rng.choice(["difficult", "crowd", "", "", "", ""])) for box in boxes]
-        found = [(name, rng.normal(box, 2).tolist(), round(rng.random(), 1)) for name, box, _ in truth * 2]
-        records.append(record(truth, [*found[2:], ("unused", [0, 0, 9, 9], 0.5)], image_id))
-        for (name, (x, y, right, bottom), kind), area in zip(truth, records[-1]["truth"]["areas"], strict=True):
+        ground_truth = [
+            ("abc"[rng.integers(3)], box, rng.choice(["difficult", "crowd", "", "", "", ""])) for box in boxes
+        ]
+        found = [(name, rng.normal(box, 2).tolist(), round(rng.random(), 1)) for name, box, _ in ground_truth * 2]
+        records.append(record(ground_truth, [*found[2:], ("unused", [0, 0, 9, 9], 0.5)], image_id))
+        for (name, (x, y, right, bottom), kind), area in zip(ground_truth, records[-1]["truth"]["areas"], strict=True):
             row = {"image_id": image_id, "category_id": ids[name], "bbox": [x, y, right - x, bottom - y], "area": area}
             annotations.append(row | {"id": len(annotations) + 1, "iscrowd": int(bool(kind))})
-    truth = COCO()
-    truth.dataset = {"images": [{"id": i} for i in range(12)], "categories": [{"id": i} for i in ids.values()]}
-    truth.dataset["annotations"] = annotations
-    truth.createIndex()
-    evaluation = COCOeval(truth, truth.loadRes(coco_results(records, ids)), "bbox")
+    ground_truth = COCO()
+    ground_truth.dataset = {"images": [{"id": i} for i in range(12)], "categories": [{"id": i} for i in ids.values()]}
+    ground_truth.dataset["annotations"] = annotations
+    ground_truth.createIndex()
+    evaluation = COCOeval(ground_truth, ground_truth.loadRes(coco_results(records, ids)), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
@@ -117,19 +122,19 @@ def test_no_detections_or_no_objects_score_zero(records):
 
 @pytest.mark.parametrize(("kind", "box"), [("difficult", HUGE), ("crowd", [120, 120, 150, 150])])
 def test_a_difficult_object_or_a_crowd_is_neither_a_miss_nor_a_false_positive(kind, box):
-    truth = [("a", EASY, ""), ("a", HUGE, kind)]
+    ground_truth = [("a", EASY, ""), ("a", HUGE, kind)]
     for found in ([("a", EASY, 0.5)], [("a", EASY, 0.5), ("a", box, 0.9), ("a", box, 0.8)]):
-        scores = detection_scores([record(truth, found)], ["a"])
+        scores = detection_scores([record(ground_truth, found)], ["a"])
         assert [scores[key] for key in ("map", "map_voc07", "map_voc12", "f1")] == pytest.approx([1] * 4)
-        assert confusion([record(truth, found)], ["a"], 0.5).tolist() == [[1, 0], [0, 0]]
+        assert confusion([record(ground_truth, found)], ["a"], 0.5).tolist() == [[1, 0], [0, 0]]
 
 
-def test_the_best_threshold_and_the_mistakes_at_it():
+def test_the_best_threshold_and_the_errors_at_it():
     found = [("a", EASY, 0.9), ("a", EASY, 0.8), ("b", FAR, 0.7), ("a", HUGE, 0.7), ("b", HUGE, 0.1), ("b", EASY, 0.1)]
     records = [record([("a", EASY, ""), ("b", FAR, ""), ("b", HUGE, "")], found), record([("a", FAR, "")], image_id=2)]
     scores = detection_scores(records, ["a", "b"])
     assert [scores[key] for key in ("threshold", "precision", "recall", "f1")] == [0.1, 3 / 6, 3 / 4, 0.6]
-    assert [counts.tolist() for counts in match(records, ["a", "b"]).mistakes(0.7)] == [[1, 1], [2, 0]]
+    assert [counts.tolist() for counts in match(records, ["a", "b"]).errors_per_image(0.7)] == [[1, 1], [2, 0]]
     assert confusion(records, ["a", "b"], 0.7).tolist() == [[1, 0, 1], [1, 1, 0], [1, 0, 0]]
 
 
@@ -150,19 +155,19 @@ def outcomes_box_by_box(each):
     def pixels(left, top, right, bottom):
         return {(x, y) for x in range(left, right + 1) for y in range(top, bottom + 1)}
 
-    truth, taken = each["truth"], set()
+    ground_truth, taken = each["truth"], set()
     detections = zip(each["scores"], each["labels"], each["boxes"], strict=True)
     for score, name, box in sorted(detections, key=lambda row: -row[0]):
         own = pixels(*box)
-        same = {i: pixels(*true) for i, true in enumerate(truth["boxes"]) if truth["labels"][i] == name}
-        ious = {i: len(own & true) / len(own | true) for i, true in same.items() if not truth["crowd"][i]}
+        same = {i: pixels(*true) for i, true in enumerate(ground_truth["boxes"]) if ground_truth["labels"][i] == name}
+        ious = {i: len(own & true) / len(own | true) for i, true in same.items() if not ground_truth["crowd"][i]}
         nearest = max((i for i in ious if ious[i] >= 0.5), key=ious.get, default=None)
-        if nearest is not None and truth["difficult"][nearest]:
+        if nearest is not None and ground_truth["difficult"][nearest]:
             continue
         if nearest is not None and nearest not in taken:
             taken.add(nearest)
             yield score, "ab".index(name), True
-        elif not any(truth["crowd"][i] and len(own & true) / len(own) >= 0.5 for i, true in same.items()):
+        elif not any(ground_truth["crowd"][i] and len(own & true) / len(own) >= 0.5 for i, true in same.items()):
             yield score, "ab".index(name), False
 
 
@@ -171,7 +176,7 @@ def test_matching_a_whole_split_equals_matching_box_by_box(seed):
     records = tied_records(np.random.default_rng(seed))
     expected = [(*row, image) for image, each in enumerate(records) for row in outcomes_box_by_box(each)]
     matches = match(records, ["a", "b"])
-    rows = zip(matches.scores, matches.labels, matches.hits, matches.images, strict=True)
+    rows = zip(matches.scores, matches.labels, matches.true_positive, matches.images, strict=True)
     assert list(rows) == sorted(expected, key=lambda row: -row[0])
     by_image = sum(confusion([each], ["a", "b"], 0.5) for each in records)
     assert confusion(records, ["a", "b"], 0.5).tolist() == by_image.tolist()
@@ -184,9 +189,9 @@ def test_a_nan_score_ranks_last():
 
 
 def test_coco_scores_leave_out_detections_of_other_classes():
-    truth, found = [("a", EASY, "")], [("a", EASY, 0.5)]
-    with_other = coco_scores([record(truth, [("other", FAR, 0.9), *found])], ["a"])
-    assert with_other == coco_scores([record(truth, found)], ["a"])
+    ground_truth, found = [("a", EASY, "")], [("a", EASY, 0.5)]
+    with_other = coco_scores([record(ground_truth, [("other", FAR, 0.9), *found])], ["a"])
+    assert with_other == coco_scores([record(ground_truth, found)], ["a"])
 
 
 def test_a_record_with_lists_of_unequal_length_is_refused():

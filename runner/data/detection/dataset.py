@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner.data.augment import Augment, augment
-from runner.data.decoding import Decoder, Demand
+from runner.data.decoding import Decoder, RequiredResolution
 from runner.data.detection.source import Source
 from runner.data.images import Pixels
 from runner.data.labels import Labels
 from runner.data.section import DetectionData
-from runner.data.transforms import Fit, Scene, Size, fit_into, placement
+from runner.data.transforms import Fit, ImageWithBoxes, Size, fit_into, placement
 
 
 @dataclass(frozen=True)
-class Original:
+class ImageMetadata:
     """An image's labels in its own pixels, which is where it is scored."""
 
     name: str
@@ -42,14 +42,14 @@ class Original:
         return boxes.clamp(min=0).minimum(limits)
 
 
-Sample = tuple[Scene, Original]
+Sample = tuple[ImageWithBoxes, ImageMetadata]
 
 
 class Batch(TypedDict):
     images: Tensor  # uint8 (batch, 3, height, width)
     boxes: list[Tensor]  # each (boxes, 4), corners in the input's pixels
     labels: list[Tensor]  # each (boxes,)
-    originals: list[Original]
+    originals: list[ImageMetadata]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,18 +64,18 @@ class DetectionSet(Dataset[Sample]):
         return len(self.labels)
 
     def __getitem__(self, index: int) -> Sample:
-        scene, original = self._read(index)
+        boxed, metadata = self._read(index)
         if self.augment is None:
-            return fit_into(scene, self.data.size, self.data.fit), original
-        return augment(scene, self.data.size, self.data.fit, self.augment, self._another), original
+            return fit_into(boxed, self.data.size, self.data.fit), metadata
+        return augment(boxed, self.data.size, self.data.fit, self.augment, self._random_sample), metadata
 
-    def _another(self) -> Scene:
+    def _random_sample(self) -> ImageWithBoxes:
         return self._read(random.randrange(len(self)))[0]
 
     def _read(self, index: int) -> Sample:
         labels, name, rows = self.labels, str(self.labels.names[index]), self.labels.rows(index)
         pixels = self.decoder.pixels(index, functools.partial(self.source.pixels, name))
-        original = Original(
+        metadata = ImageMetadata(
             name=name,
             size=tuple(labels.sizes[index].tolist()),
             boxes=labels.corners[rows],
@@ -86,19 +86,20 @@ class DetectionSet(Dataset[Sample]):
             image_id=labels.image_ids[index].item(),
             fit=self.data.fit,
         )
-        return _scene(pixels, original), original
+        return _with_boxes(pixels, metadata), metadata
 
 
-def demand(labels: Labels, size: Size, fit: Fit, augment: Augment) -> Demand:
+def required_resolution(labels: Labels, size: Size, fit: Fit, augment: Augment) -> RequiredResolution:
     """Of inputs up to `size`, plain or augmented. It rounds as `placement` and `augment` do."""
     zooms = np.array(size) / labels.sizes
     inner = (labels.sizes * (zooms if fit == "stretch" else zooms.min(1, keepdims=True))).round().clip(min=1)
-    return Demand(labels.names, labels.sizes, (labels.sizes / (inner * max(augment.scale[1], 1)).round()).min(1))
+    largest = (inner * max(augment.scale[1], 1)).round()
+    return RequiredResolution(labels.names, labels.sizes, (labels.sizes / largest).min(1))
 
 
 def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
     """A sample of an image that belongs to no data set."""
-    original = Original(
+    metadata = ImageMetadata(
         name=name,
         size=(pixels.shape[1], pixels.shape[0]),
         boxes=np.zeros((0, 4), np.float32),
@@ -109,24 +110,24 @@ def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
         image_id=None,
         fit=data.fit,
     )
-    return fit_into(_scene(pixels, original), data.size, data.fit), original
+    return fit_into(_with_boxes(pixels, metadata), data.size, data.fit), metadata
 
 
 def collate(samples: list[Sample]) -> Batch:
-    scenes = [scene for scene, _ in samples]
+    inputs = [boxed for boxed, _ in samples]
     return Batch(
-        images=torch.stack([scene.image for scene in scenes]),
-        boxes=[scene.boxes for scene in scenes],
-        labels=[scene.labels for scene in scenes],
-        originals=[original for _, original in samples],
+        images=torch.stack([boxed.image for boxed in inputs]),
+        boxes=[boxed.boxes for boxed in inputs],
+        labels=[boxed.labels for boxed in inputs],
+        originals=[metadata for _, metadata in samples],
     )
 
 
-def _scene(pixels: Pixels, original: Original) -> Scene:
+def _with_boxes(pixels: Pixels, metadata: ImageMetadata) -> ImageWithBoxes:
     """A crowd region is no object to learn."""
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
-    objects = ~original.crowd
-    boxes = torch.tensor(original.boxes[objects])
-    if (size := (pixels.shape[1], pixels.shape[0])) != original.size:
-        boxes *= torch.tensor([size[0] / original.size[0], size[1] / original.size[1]] * 2)
-    return Scene(image, boxes, torch.tensor(original.labels[objects]), original.size)
+    objects = ~metadata.crowd
+    boxes = torch.tensor(metadata.boxes[objects])
+    if (size := (pixels.shape[1], pixels.shape[0])) != metadata.size:
+        boxes *= torch.tensor([size[0] / metadata.size[0], size[1] / metadata.size[1]] * 2)
+    return ImageWithBoxes(image, boxes, torch.tensor(metadata.labels[objects]), metadata.size)

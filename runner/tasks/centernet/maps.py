@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from runner.tasks.detector import Detections
-from runner.vision.box_ops import EPSILON, as_corners, giou, padded, shared_and_union
+from runner.vision.box_ops import EPSILON, as_corners, giou, intersection_and_union, padded
 
-SPREAD = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
-NARROWEST = 0.4  # cells, the least standard deviation
-TAUGHT = 0.05  # the height of a Gaussian down to which cells learn its box
-VOTE_REACH = 2  # cells from a peak
+SIGMA_FRACTION = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
+MIN_SIGMA = 0.4  # cells, the least standard deviation
+MIN_ASSIGNED_HEIGHT = 0.05  # the height of a Gaussian down to which cells learn its box
+VOTE_RADIUS = 2  # cells from a peak
 VOTE_IOU = 0.6  # with the peak's box, for a cell to have a vote
 # The most cells of Gaussians that are drawn in one go. A CPU is quickest on what fits its caches, and a GPU with few
 # launches; its limit is 128 MiB of them.
@@ -26,7 +26,7 @@ class Maps(NamedTuple):
 
 
 class Targets(NamedTuple):
-    heat: Tensor  # (batch, classes, rows, columns), exactly 1 at a centre
+    heatmap: Tensor  # (batch, classes, rows, columns), exactly 1 at a centre
     boxes: Tensor  # (batch, rows, columns, 4): the corners that a cell learns, in cells
     weights: Tensor  # (batch, rows, columns), summing to 1 over the cells of each object
 
@@ -42,79 +42,81 @@ def read_maps(logits: Tensor, offsets: Tensor, log_sides: Tensor) -> Maps:
 def targets(boxes: list[Tensor], labels: list[Tensor], shape: torch.Size, stride: int) -> Targets:
     """What maps of (batch, classes, rows, columns) should say, given each image's boxes in pixels."""
     batch, _, rows, columns = shape
-    heat = boxes[0].new_zeros(shape)
+    heatmap = boxes[0].new_zeros(shape)
     cells = max(1, *map(len, boxes)) * rows * columns
-    count = max((CPU_CELLS if heat.is_cpu else GPU_CELLS) // cells, 1)
+    count = max((CPU_CELLS if heatmap.is_cpu else GPU_CELLS) // cells, 1)
     groups = (slice(start, start + count) for start in range(0, batch, count))
-    drawn = [_draw(heat[group], padded(boxes[group]) / stride, padded(labels[group], -1)) for group in groups]
-    return Targets(heat, *(torch.cat(parts) for parts in zip(*drawn, strict=True)))
+    drawn = [
+        _draw_gaussians(heatmap[group], padded(boxes[group]) / stride, padded(labels[group], -1)) for group in groups
+    ]
+    return Targets(heatmap, *(torch.cat(parts) for parts in zip(*drawn, strict=True)))
 
 
 def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -> dict[str, Tensor]:
     """The three terms, each a mean over the batch's objects. `boxes` are in pixels."""
-    heat, wanted, weights = targets(boxes, labels, maps.logits.shape, stride)
+    heatmap, target_boxes, weights = targets(boxes, labels, maps.logits.shape, stride)
     objects = max(sum(map(len, boxes)), 1)
-    misses = (maps.centres - (wanted[..., :2] + wanted[..., 2:]) / 2).abs().mean(-1)
+    centre_errors = (maps.centres - (target_boxes[..., :2] + target_boxes[..., 2:]) / 2).abs().mean(-1)
     return {
-        "heatmap": focal_loss(maps.logits, heat) / objects,
-        "size": (weights * (1 - giou(as_corners(maps.centres, maps.sides), wanted))).sum() / objects,
-        "offset": (weights * misses).sum() / objects,
+        "heatmap": focal_loss(maps.logits, heatmap) / objects,
+        "size": (weights * (1 - giou(as_corners(maps.centres, maps.sides), target_boxes))).sum() / objects,
+        "offset": (weights * centre_errors).sum() / objects,
     }
 
 
-def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
+def focal_loss(logits: Tensor, heatmap: Tensor) -> Tensor:
     """The summed focal loss of "Objects as Points", which spares the cells near a centre."""
     scores = logits.sigmoid()
     at_centre = (1 - scores).square() * F.logsigmoid(logits)
-    elsewhere = (1 - heat).square().square() * scores.square() * F.logsigmoid(-logits)
-    return -torch.where(heat == 1, at_centre, elsewhere).sum()
+    elsewhere = (1 - heatmap).square().square() * scores.square() * F.logsigmoid(-logits)
+    return -torch.where(heatmap == 1, at_centre, elsewhere).sum()
 
 
-def decode(maps: Maps, stride: int, most: int, threshold: float) -> list[Detections]:
+def decode(maps: Maps, stride: int, max_detections: int, threshold: float) -> list[Detections]:
     """The `most` highest peaks of each image's heatmaps that score above `threshold`, with boxes in pixels."""
     peaks = maps.logits == F.max_pool2d(maps.logits, 3, stride=1, padding=1)
-    found = []
-    for heat, is_peak, corners in zip(maps.logits.sigmoid(), peaks, as_corners(maps.centres, maps.sides), strict=True):
-        scores, places = torch.where(is_peak, heat, 0).flatten().topk(min(most, heat.numel()))
-        _, height, width = heat.shape
-        labels, rows, columns = places // (height * width), places // width % height, places % width
-        boxes = _vote(heat, corners, labels, rows, columns) * stride
+    all_corners, detections = as_corners(maps.centres, maps.sides), []
+    for heatmap, is_peak, corners in zip(maps.logits.sigmoid(), peaks, all_corners, strict=True):
+        scores, indices = torch.where(is_peak, heatmap, 0).flatten().topk(min(max_detections, heatmap.numel()))
+        _, height, width = heatmap.shape
+        labels, rows, columns = indices // (height * width), indices // width % height, indices % width
+        boxes = _vote(heatmap, corners, labels, rows, columns) * stride
         keep = (scores > threshold) & boxes.isfinite().all(1)
-        found.append(Detections(boxes[keep], scores[keep], labels[keep]))
-    return found
+        detections.append(Detections(boxes[keep], scores[keep], labels[keep]))
+    return detections
 
 
-def _vote(heat: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def _vote(heatmap: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Average each peak's box with those of nearby cells that agree with it, weighted by their heat."""
-    steps = torch.arange(-VOTE_REACH, VOTE_REACH + 1, device=heat.device)
-    y = (rows[:, None, None] + steps[:, None]).clamp(0, heat.shape[1] - 1)
-    x = (columns[:, None, None] + steps).clamp(0, heat.shape[2] - 1)
+    steps = torch.arange(-VOTE_RADIUS, VOTE_RADIUS + 1, device=heatmap.device)
+    y = (rows[:, None, None] + steps[:, None]).clamp(0, heatmap.shape[1] - 1)
+    x = (columns[:, None, None] + steps).clamp(0, heatmap.shape[2] - 1)
     votes = corners[y, x]  # (peaks, window, window, 4)
-    shared, union = shared_and_union(votes, corners[rows, columns][:, None, None])
-    weights = (heat[labels[:, None, None], y, x].square() * (shared >= VOTE_IOU * union))[..., None]
+    intersection, union = intersection_and_union(votes, corners[rows, columns][:, None, None])
+    weights = (heatmap[labels[:, None, None], y, x].square() * (intersection >= VOTE_IOU * union))[..., None]
     return (weights * votes).sum((1, 2)) / weights.sum((1, 2))
 
 
-def _draw(heat: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _draw_gaussians(heatmap: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Draw (images, objects, 4) boxes in cells into `heat`, and give each cell's box and weight. Label -1 pads."""
-    images, _, rows, columns = heat.shape
+    images, _, rows, columns = heatmap.shape
     centres, sides = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
-    deviations = (SPREAD * sides).clamp(min=NARROWEST)
-    across, down = (_bells(centres[..., i], deviations[..., i], count) for i, count in enumerate((columns, rows)))
-    bells = (down * (labels >= 0)[..., None])[..., None] * across[..., None, :]  # (images, objects, rows, columns)
-    heat.scatter_reduce_(1, labels.clamp(min=0)[..., None, None].expand_as(bells), bells, "amax")
-    height, owner = bells.max(1)
-    weights = height * (height >= TAUGHT)
-    owned = owner[:, None] == torch.arange(boxes.shape[1], device=boxes.device)[:, None, None]
-    totals = (owned * weights[:, None]).sum((2, 3))
-    at = torch.arange(images, device=boxes.device)[:, None, None], owner
+    sigmas = (SIGMA_FRACTION * sides).clamp(min=MIN_SIGMA)
+    across, down = (_gaussians_1d(centres[..., i], sigmas[..., i], count) for i, count in enumerate((columns, rows)))
+    gaussians = (down * (labels >= 0)[..., None])[..., None] * across[..., None, :]  # (images, objects, rows, columns)
+    heatmap.scatter_reduce_(1, labels.clamp(min=0)[..., None, None].expand_as(gaussians), gaussians, "amax")
+    height, assigned_object = gaussians.max(1)
+    weights = height * (height >= MIN_ASSIGNED_HEIGHT)
+    is_assigned = assigned_object[:, None] == torch.arange(boxes.shape[1], device=boxes.device)[:, None, None]
+    totals = (is_assigned * weights[:, None]).sum((2, 3))
+    at = torch.arange(images, device=boxes.device)[:, None, None], assigned_object
     return boxes[at], weights / totals[at].clamp(min=EPSILON)
 
 
-def _bells(centres: Tensor, deviations: Tensor, count: int) -> Tensor:
+def _gaussians_1d(centres: Tensor, sigmas: Tensor, count: int) -> Tensor:
     """Gaussians along one axis, (..., count), each scaled to be exactly 1 in the cell of its centre."""
     # Kept off the borders between cells, so that one cell alone is the nearest.
     centres = centres.floor() + centres.frac().clamp(0.01, 0.99)
-    squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[..., None]) / deviations[..., None]).square()
+    squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[..., None]) / sigmas[..., None]).square()
     # The floor keeps products of two bells away from denormal numbers, which are slow.
     return (0.5 * (squares.amin(-1, keepdim=True) - squares)).clamp(min=-20).exp()

@@ -18,15 +18,15 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, roi_align
 from runner import InputError
 from runner.vision.backbones import Backbone
 
-FINEST = 8  # the stride of a pyramid's first level
-POOLED = 7  # cells on each side of a Faster R-CNN region
-ASPECTS = 0.5, 1.0, 2.0
+FINEST_STRIDE = 8  # the stride of a pyramid's first level
+ROI_SIZE = 7  # cells on each side of a Faster R-CNN region
+ASPECT_RATIOS = 0.5, 1.0, 2.0
 
 
-def published(name: str, classes: int) -> Any:
+def published_model(name: str, classes: int) -> Any:
     """The architecture as torchvision defines it, with random weights."""
     net = get_model(name, weights=None, weights_backbone=None, num_classes=classes)
-    return _adapted(net, Normalised(net.transform.image_mean, net.transform.image_std))
+    return _adapted(net, NormaliseTransform(net.transform.image_mean, net.transform.image_std))
 
 
 def published_weights(name: str) -> dict[str, Tensor]:
@@ -40,20 +40,20 @@ def published_weights(name: str) -> dict[str, Tensor]:
         ) from error
 
 
-def assembled(family: str, backbone: Backbone, width: int, classes: int, size: tuple[int, int]) -> Any:
+def model_on_backbone(family: str, backbone: Backbone, width: int, classes: int, size: tuple[int, int]) -> Any:
     """One of the families on a feature pyramid of `width` channels over any backbone."""
     pyramid = Pyramid(backbone, width)
-    strides = [FINEST * 2**level for level in range(len(backbone.channels))]
+    strides = [FINEST_STRIDE * 2**level for level in range(len(backbone.channels))]
     # An anchor spans 4 to 6 cells of its level; the last level also serves the objects that are larger still.
     sizes = [tuple(round(4 * stride * 2 ** (third / 3)) for third in range(3)) for stride in strides]
     sizes[-1] = 4 * strides[-1], 8 * strides[-1], 16 * strides[-1]
-    anchors = AnchorGenerator(tuple(sizes), (ASPECTS,) * len(sizes))
+    anchors = AnchorGenerator(tuple(sizes), (ASPECT_RATIOS,) * len(sizes))
     if family == "fasterrcnn":
         net = detection.FasterRCNN(
             pyramid,
             rpn_anchor_generator=anchors,
-            box_roi_pool=MultiScaleRoIAlign(pyramid.names, POOLED, sampling_ratio=2),
-            box_head=TwoMLPHead(width * POOLED**2, 4 * width),
+            box_roi_pool=MultiScaleRoIAlign(pyramid.names, ROI_SIZE, sampling_ratio=2),
+            box_head=TwoMLPHead(width * ROI_SIZE**2, 4 * width),
             box_predictor=FastRCNNPredictor(4 * width, classes),
         )
     elif family == "retinanet":
@@ -67,7 +67,7 @@ def assembled(family: str, backbone: Backbone, width: int, classes: int, size: t
         boxes = DefaultBoxGenerator([[2, 3]] * len(strides), min_ratio=0.1, max_ratio=0.7)
         head = SSDLiteHead([width] * len(strides), boxes.num_anchors_per_location(), classes, nn.BatchNorm2d)
         net = detection.ssd.SSD(pyramid, boxes, size, classes, head=head)
-    return _adapted(net, Unchanged())
+    return _adapted(net, IdentityTransform())
 
 
 class Pyramid(nn.Module):
@@ -80,7 +80,7 @@ class Pyramid(nn.Module):
         return self.fpn(OrderedDict(zip(self.names, self.body(images), strict=True)))
 
 
-class TraceablePool(nn.Module):
+class TraceableRoIAlign(nn.Module):
     """Pools regions as `inner` does, whose own trace holds the example's number of regions at each level."""
 
     def __init__(self, inner: Any) -> None:
@@ -102,7 +102,7 @@ class TraceablePool(nn.Module):
         return torch.cat(parts)[torch.cat(chosen).argsort()]
 
 
-class Unchanged(nn.Module):
+class IdentityTransform(nn.Module):
     """Stands in for torchvision's transform, which would resize and pad images that are already at `data/size`."""
 
     def forward(self, images: Tensor, targets: Any) -> tuple[Any, Any]:
@@ -112,7 +112,7 @@ class Unchanged(nn.Module):
         return detections
 
 
-class Normalised(Unchanged):
+class NormaliseTransform(IdentityTransform):
     mean: Tensor
     std: Tensor
 
@@ -125,10 +125,10 @@ class Normalised(Unchanged):
         return super().forward((images - self.mean) / self.std, targets)
 
 
-def _adapted(net: Any, transform: Unchanged) -> Any:
+def _adapted(net: Any, transform: IdentityTransform) -> Any:
     net.transform = transform
     if hasattr(net, "rpn"):
-        net.roi_heads.box_roi_pool = TraceablePool(net.roi_heads.box_roi_pool)
+        net.roi_heads.box_roi_pool = TraceableRoIAlign(net.roi_heads.box_roi_pool)
     # Anchors take the type of the feature maps, and losses and boxes that of the heads' outputs.
     heads = [net.rpn.head, net.roi_heads.box_predictor] if hasattr(net, "rpn") else [net.head]
     for module in (net.backbone, *heads):

@@ -90,13 +90,13 @@ class TorchvisionDetector(Detector):
         outputs = self.first_label + len(self.classes)
         if model.backbone:
             backbone = (
-                SmallBackbone(model.neck_width // 2, 1, nets.FINEST)
+                SmallBackbone(model.neck_width // 2, 1, nets.FINEST_STRIDE)
                 if model.backbone == SMALL
-                else TimmBackbone(model.backbone, data.size, nets.FINEST)
+                else TimmBackbone(model.backbone, data.size, nets.FINEST_STRIDE)
             )
-            net = nets.assembled(model.family, backbone, model.neck_width, outputs, data.size)
+            net = nets.model_on_backbone(model.family, backbone, model.neck_width, outputs, data.size)
         else:
-            net = nets.published(model.full_name, outputs)
+            net = nets.published_model(model.full_name, outputs)
         # The task owns the net's parts and not the net, so that the weights that depend on the classes are `head…`.
         self.__dict__["net"] = net
         self.transform, self.backbone = net.transform, net.backbone

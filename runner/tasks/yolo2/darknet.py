@@ -11,7 +11,7 @@ from runner.vision.backbones import Backbone
 TINY, DARKNET19 = "tiny", "darknet19"
 
 
-def scaled(channels: int, width: float) -> int:
+def scaled_channels(channels: int, width: float) -> int:
     """A multiple of 8, which is what convolution kernels work in."""
     return 8 * max(round(channels * width / 8), 1)
 
@@ -34,7 +34,7 @@ class Tiny(Backbone):
 
     def __init__(self, width: float, stride: int) -> None:
         super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
-        widths = [3, *(scaled(16 * 2**i, width) for i in range(7))]
+        widths = [3, *(scaled_channels(16 * 2**i, width) for i in range(7))]
         self.stages = nn.Sequential(
             *(convolutions(widths[i], [widths[i + 1]], pool=2**i < stride) for i in range(6)),
             nn.ReplicationPad2d((0, 1, 0, 1)),
@@ -54,7 +54,7 @@ class Darknet19(Backbone):
 
     def __init__(self, width: float, stride: int) -> None:
         super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
-        widths = [[scaled(channels, width) for channels in stage] for stage in self.STAGES]
+        widths = [[scaled_channels(channels, width) for channels in stage] for stage in self.STAGES]
         inputs = [3, *(stage[-1] for stage in widths)]
         self.stages = nn.Sequential(*(convolutions(inputs[i], widths[i], pool=2**i < stride // 2) for i in range(5)))
         self.last = convolutions(inputs[5], widths[5])
@@ -70,7 +70,7 @@ class Passthrough(nn.Module):
 
     def __init__(self, channels: list[int], width: float) -> None:
         super().__init__()
-        wide, narrow = scaled(1024, width), scaled(64, width)
+        wide, narrow = scaled_channels(1024, width), scaled_channels(64, width)
         self.deepen = convolutions(channels[-1], [wide, wide])
         self.narrow = nn.Sequential(
             nn.Conv2d(sum(channels[:-1]), narrow, 1, bias=False), nn.BatchNorm2d(narrow), nn.LeakyReLU(0.1, True)
@@ -84,12 +84,12 @@ class Passthrough(nn.Module):
         return merged
 
 
-class Plain(nn.Module):
+class SingleMapNeck(nn.Module):
     """One convolution, after a backbone that has only one map."""
 
     def __init__(self, channels: list[int], width: float) -> None:
         super().__init__()
-        self.merge = convolutions(channels[0], [scaled(1024, width)])
+        self.merge = convolutions(channels[0], [scaled_channels(1024, width)])
 
     def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
         merged: Tensor = self.merge(_resized(maps[0], grid))

@@ -26,67 +26,70 @@ class Maps(NamedTuple):
 def read_maps(outputs: Tensor, anchors: Tensor, stride: int) -> Maps:
     """Give the head's output, (batch, anchors * (5 + classes), rows, columns), its meaning."""
     batch, _, rows, columns = outputs.shape
-    slots = outputs.float().permute(0, 2, 3, 1).reshape(batch, rows, columns, anchors.shape[0], -1)
+    raw = outputs.float().permute(0, 2, 3, 1).reshape(batch, rows, columns, anchors.shape[0], -1)
     x, y = (torch.arange(count, device=outputs.device) for count in (columns, rows))
     cells = torch.stack(torch.meshgrid(y, x, indexing="ij")[::-1], -1)[:, :, None]
-    offsets, log_scales = slots[..., 1:3].sigmoid(), slots[..., 3:5]
+    offsets, log_scales = raw[..., 1:3].sigmoid(), raw[..., 3:5]
     sides = anchors.float() * log_scales.clamp(max=8).exp()  # no input is wider than e^8 anchors
     boxes = as_corners((cells + offsets) * stride, sides)
-    return Maps(slots[..., 0], offsets, log_scales, slots[..., 5:], boxes, stride)
+    return Maps(raw[..., 0], offsets, log_scales, raw[..., 5:], boxes, stride)
 
 
 def losses(
-    maps: Maps, boxes: list[Tensor], labels: list[Tensor], anchors: Tensor, ignore: float, rescore: bool
+    maps: Maps, boxes: list[Tensor], labels: list[Tensor], anchors: Tensor, ignore_threshold: float, rescore: bool
 ) -> dict[str, Tensor]:
     """The five terms, each summed over an image and averaged over the batch.
 
     An object is taught to one slot: in the cell of its centre, the anchor that is most like it.
     """
     batch, rows, columns, count = maps.confidence.shape
-    confidence, offsets, log_scales, logits, found = (part.flatten(1, 3) for part in maps[:5])
-    wanted, classes = padded(boxes), padded(labels)  # (batch, objects, ...) from here on; padding has no area
-    centres, sides = (wanted[..., :2] + wanted[..., 2:]) / (2 * maps.stride), wanted[..., 2:] - wanted[..., :2]
+    confidence, offsets, log_scales, logits, predicted = (part.flatten(1, 3) for part in maps[:5])
+    target_boxes, classes = padded(boxes), padded(labels)  # (batch, objects, ...) from here on; padding has no area
+    centres = (target_boxes[..., :2] + target_boxes[..., 2:]) / (2 * maps.stride)
+    sides = target_boxes[..., 2:] - target_boxes[..., :2]
     x, y = centres[..., 0].long().clamp(0, columns - 1), centres[..., 1].long().clamp(0, rows - 1)
     anchor = iou(F.pad(sides, (2, 0))[:, :, None], F.pad(anchors, (2, 0))).argmax(-1)
-    slots = (y * columns + x) * count + anchor
-    taught, occupied = _share_out(slots, (sides > 0).all(-1), confidence.shape[1])
-    at = torch.arange(batch, device=slots.device)[:, None], slots
+    positions = (y * columns + x) * count + anchor
+    assigned, occupied = _assign(positions, (sides > 0).all(-1), confidence.shape[1])
+    at = torch.arange(batch, device=positions.device)[:, None], positions
 
-    found = found.detach()
-    background = ~occupied & (iou(found[:, :, None], wanted[:, None]).amax(-1) <= ignore)
-    fit = iou(found[at], wanted) if rescore else torch.ones_like(confidence[at])
-    weights = taught * (2 - sides.prod(-1) / (rows * columns * maps.stride**2))  # small boxes count up to double
-    wanted_scales = (sides.clamp(min=1e-3) / anchors[anchor]).log()
+    predicted = predicted.detach()
+    background = ~occupied & (iou(predicted[:, :, None], target_boxes[:, None]).amax(-1) <= ignore_threshold)
+    target_confidence = iou(predicted[at], target_boxes) if rescore else torch.ones_like(confidence[at])
+    weights = assigned * (2 - sides.prod(-1) / (rows * columns * maps.stride**2))  # small boxes count up to double
+    target_scales = (sides.clamp(min=1e-3) / anchors[anchor]).log()
+    confidence_losses = F.binary_cross_entropy_with_logits(confidence[at], target_confidence, reduction="none")
     terms = {
-        "foreground": taught * F.binary_cross_entropy_with_logits(confidence[at], fit, reduction="none"),
+        "foreground": assigned * confidence_losses,
         "background": background * F.softplus(confidence),
         "center": weights * (offsets[at] - (centres - torch.stack([x, y], -1))).square().sum(-1),
-        "size": weights * (log_scales[at] - wanted_scales).square().sum(-1),
-        "cls": taught * -logits[at].log_softmax(-1).gather(-1, classes[..., None])[..., 0],
+        "size": weights * (log_scales[at] - target_scales).square().sum(-1),
+        "cls": assigned * -logits[at].log_softmax(-1).gather(-1, classes[..., None])[..., 0],
     }
     return {name: term.sum() / batch for name, term in terms.items()}
 
 
-def decode(maps: Maps, most: int, threshold: float, nms_threshold: float) -> list[Detections]:
+def decode(maps: Maps, max_detections: int, threshold: float, nms_threshold: float) -> list[Detections]:
     """The `most` best boxes of each image that score above `threshold` and that no better box of their class hides."""
     from torchvision.ops import nms  # takes seconds
 
     _, rows, columns, _, classes = maps.logits.shape
-    reach = maps.stride * (rows + columns)
+    extent = maps.stride * (rows + columns)
     all_scores = (maps.confidence.sigmoid()[..., None] * maps.logits.softmax(-1)).flatten(1)
-    found = []
-    for heat, corners in zip(all_scores, maps.boxes.flatten(1, 3), strict=True):
-        scores, places = heat.topk(min(CANDIDATES * most, heat.shape[0]))
-        boxes, labels = corners[places // classes], places % classes
-        apart = boxes.clamp(-reach, reach) + labels[:, None] * (3 * reach)  # so that classes never overlap
-        kept = nms(apart, scores, nms_threshold)[:most]
+    detections = []
+    for image_scores, corners in zip(all_scores, maps.boxes.flatten(1, 3), strict=True):
+        scores, indices = image_scores.topk(min(CANDIDATES * max_detections, image_scores.shape[0]))
+        boxes, labels = corners[indices // classes], indices % classes
+        shifted = boxes.clamp(-extent, extent) + labels[:, None] * (3 * extent)  # so that classes never overlap
+        kept = nms(shifted, scores, nms_threshold)[:max_detections]
         kept = kept[(scores[kept] > threshold) & boxes[kept].isfinite().all(1)]
-        found.append(Detections(boxes[kept], scores[kept], labels[kept]))
-    return found
+        detections.append(Detections(boxes[kept], scores[kept], labels[kept]))
+    return detections
 
 
-def _share_out(slots: Tensor, real: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _assign(positions: Tensor, real: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Which objects get their slot (of several that want one, the last), and which of `count` slots are taken."""
-    numbers = torch.arange(slots.shape[1], device=slots.device)
-    owners = slots.new_full((len(slots), count), -1).scatter_reduce(1, slots, torch.where(real, numbers, -1), "amax")
-    return owners.gather(1, slots) == numbers, owners >= 0
+    numbers = torch.arange(positions.shape[1], device=positions.device)
+    claims = torch.where(real, numbers, -1)
+    owners = positions.new_full((len(positions), count), -1).scatter_reduce(1, positions, claims, "amax")
+    return owners.gather(1, positions) == numbers, owners >= 0

@@ -20,7 +20,7 @@ from runner.data.detection.source import Splits
 from runner.data.section import DetectionData
 from runner.data.transforms import Size, placement, stretch
 from runner.tasks.detector import Detections, Detector
-from runner.tasks.yolo2.darknet import DARKNET19, TINY, Darknet19, Passthrough, Plain, Tiny, scaled
+from runner.tasks.yolo2.darknet import DARKNET19, TINY, Darknet19, Passthrough, SingleMapNeck, Tiny, scaled_channels
 from runner.tasks.yolo2.maps import Maps, decode, losses, read_maps
 from runner.vision.backbones import Backbone, TimmBackbone
 
@@ -129,9 +129,9 @@ class Yolo2(Detector):
         self.settings, self.multiscale = model, multiscale
         self.backbone = _backbone(model, data.size, multiscale)
         channels = self.backbone.channels
-        self.neck = (Passthrough if len(channels) > 1 else Plain)(channels, model.width)
+        self.neck = (Passthrough if len(channels) > 1 else SingleMapNeck)(channels, model.width)
         anchors = torch.tensor(model.anchors or info["anchors"], dtype=torch.float32).view(-1, 2)
-        self.head = Head(scaled(1024, model.width), len(self.classes), anchors, clustered=not model.anchors)
+        self.head = Head(scaled_channels(1024, model.width), len(self.classes), anchors, clustered=not model.anchors)
 
     @classmethod
     def describe(cls, data: DetectionData, model: Yolo2Model) -> dict[str, Any]:  # type: ignore[override]
@@ -159,7 +159,7 @@ class Yolo2(Detector):
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
         size = self.data.size if step is None else self.multiscale.size_at(step, self.data.size, self.settings.stride)
-        return super().collate([(stretch(scene, size), original) for scene, original in samples], step)
+        return super().collate([(stretch(boxed, size), metadata) for boxed, metadata in samples], step)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         maps, model = self.maps(batch["images"]), self.settings

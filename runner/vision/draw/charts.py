@@ -10,35 +10,37 @@ from PIL import Image
 
 from runner.charts import new_figure, render
 from runner.vision.metrics.box_matching import Integers, Matches
-from runner.vision.metrics.boxes import envelope
+from runner.vision.metrics.boxes import precision_envelope
 
-COUNTED_ROWS = 21  # with more, the cells are too small for numbers
+MAX_NUMBERED_ROWS = 21  # with more, the cells are too small for numbers
 MAX_NAMED_CURVES = 10  # as many as there are colours; with more, only the weakest are coloured and named
 
 
-def confusion(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
+def confusion_matrix(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
     side = min(4.5 + 0.2 * len(counts), 16)
     figure = new_figure(side + 1, side)
     axes = figure.subplots()
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row", shrink=0.7)
-    font = 10 if len(counts) <= COUNTED_ROWS else 7
-    axes.set_xticks(range(len(counts)), [literal(name) for name in predicted], rotation=45, ha="right", fontsize=font)
-    axes.set_yticks(range(len(counts)), [literal(name) for name in true], fontsize=font)
+    font = 10 if len(counts) <= MAX_NUMBERED_ROWS else 7
+    axes.set_xticks(
+        range(len(counts)), [_plain_text(name) for name in predicted], rotation=45, ha="right", fontsize=font
+    )
+    axes.set_yticks(range(len(counts)), [_plain_text(name) for name in true], fontsize=font)
     axes.set(xlabel="predicted", ylabel="true", title=title)
-    if len(counts) <= COUNTED_ROWS:
+    if len(counts) <= MAX_NUMBERED_ROWS:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour)
     return render(figure)
 
 
-def confusion_matrix(counts: Integers, classes: Sequence[str], threshold: float) -> Image.Image:
+def detection_confusion_matrix(counts: Integers, classes: Sequence[str], threshold: float) -> Image.Image:
     title = f"Score {threshold:.2f} or more (best F1), IoU 0.5"
-    return confusion(counts, [*classes, "(background)"], [*classes, "(missed)"], title)
+    return confusion_matrix(counts, [*classes, "(background)"], [*classes, "(missed)"], title)
 
 
-def distances(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
+def distance_histograms(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
     """Histograms of the distances within pairs."""
     figure = new_figure(7, 4.2)
     axes = figure.subplots()
@@ -57,7 +59,7 @@ def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Im
     limits = np.linspace(0, 3 * tolerance, 121)
     weakest = sorted(errors, key=lambda name: (errors[name] <= tolerance).mean())[:MAX_NAMED_CURVES]
     lines = [axes.plot(limits, (errors[name][:, None] <= limits).mean(0))[0] for name in weakest]
-    names = [f"{literal(name)}  {(errors[name] <= tolerance).mean():.3f}" for name in weakest]
+    names = [f"{_plain_text(name)}  {(errors[name] <= tolerance).mean():.3f}" for name in weakest]
     title = f"PCK at {tolerance:g}" + (f", the weakest {MAX_NAMED_CURVES}" if len(errors) > MAX_NAMED_CURVES else "")
     figure.legend(lines, names, loc="outside right upper", title=title)
     axes.axvline(tolerance, color="black", linestyle="--")
@@ -66,14 +68,14 @@ def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Im
     return render(figure)
 
 
-def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, float]) -> Image.Image:
+def precision_recall_curves(matches: Matches, classes: Sequence[str], best: dict[str, float]) -> Image.Image:
     figure = new_figure(7.5, 4.8)
     axes = figure.subplots()
     curves = []
-    for label, total in enumerate(matches.objects.sum(0)):
+    for label, total in enumerate(matches.object_counts.sum(0)):
         if total:
             found, precision = matches.curve(label)
-            recall, precision = np.append(0, found / total), envelope(np.append(0, precision))
+            recall, precision = np.append(0, found / total), precision_envelope(np.append(0, precision))
             curves.append((float(precision[1:] @ np.diff(recall)), classes[label], recall, precision))
     lines: list[Artist] = []
     names: list[str] = []
@@ -81,7 +83,7 @@ def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, f
         colour, layer = (f"C{rank}", 2) if rank < MAX_NAMED_CURVES else ("0.85", 1)
         (line,) = axes.step([*recall, recall[-1]], [*precision, 0], where="pre", color=colour, zorder=layer)
         if rank < MAX_NAMED_CURVES:
-            lines, names = [line, *lines], [f"{literal(name)}  {ap:.3f}", *names]
+            lines, names = [line, *lines], [f"{_plain_text(name)}  {ap:.3f}", *names]
     lines += axes.plot(best["recall"], best["precision"], "ko")
     names.append(f"all: F1 {best['f1']:.3f} at score {best['threshold']:.2f}")
     weakest = f", the weakest {MAX_NAMED_CURVES}" if len(curves) > MAX_NAMED_CURVES else ""
@@ -91,6 +93,6 @@ def precision_recall(matches: Matches, classes: Sequence[str], best: dict[str, f
     return render(figure)
 
 
-def literal(name: str) -> str:
+def _plain_text(name: str) -> str:
     """Between two dollar signs, matplotlib would read a class's name as a formula."""
     return name[:30].encode(errors="replace").decode().replace("$", r"\$")

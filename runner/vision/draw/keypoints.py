@@ -9,34 +9,36 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from runner.data.views import Points, View
-from runner.vision.draw import grid
-from runner.vision.metrics.keypoints import Record, errors
+from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, class_colour, thumbnail, with_caption, with_heatmap
+from runner.vision.metrics.keypoints import Record, keypoint_errors
 
-MOST_MAPS = 5  # beside each crop
-NAMED = 6  # with more keypoints, their names would hide the object
+MAX_MAPS = 5  # beside each crop
+MAX_NAMED = 6  # with more keypoints, their names would hide the object
 
 
-def compared(crop: Tensor, view: View, record: Record, tolerance: float) -> Image.Image:
-    pixels, relative, labelled = (values[0] for values in errors([record]))
+def keypoint_panel(crop: Tensor, view: View, record: Record, tolerance: float) -> Image.Image:
+    pixels, relative, labelled = (values[0] for values in keypoint_errors([record]))
     near = relative[labelled] <= tolerance
     caption = f"{near.sum()} of {len(near)} right, error {pixels[labelled].mean():.1f} px"
-    image = _marked(grid.tile(crop), view, record, range(len(labelled)))
-    return grid.captioned(image, caption, grid.RIGHT if near.all() else grid.WRONG)
+    image = _draw_points(thumbnail(crop), view, record, range(len(labelled)))
+    return with_caption(image, caption, RIGHT_COLOUR if near.all() else WRONG_COLOUR)
 
 
-def heatmaps(crop: Tensor, view: View, record: Record, maps: NDArray[Any], names: Sequence[str]) -> list[Image.Image]:
+def heatmap_panels(
+    crop: Tensor, view: View, record: Record, maps: NDArray[Any], names: Sequence[str]
+) -> list[Image.Image]:
     """A panel for each of the first keypoints. Each map is scaled to its own peak."""
-    image = grid.tile(crop)
+    image = thumbnail(crop)
     return [
-        grid.captioned(
-            _marked(grid.glowing(image, maps[i] / maps[i].max()), view, record, [i]),
+        with_caption(
+            _draw_points(with_heatmap(image, maps[i] / maps[i].max()), view, record, [i]),
             f"{name[:20]} {record['scores'][i]:.2f}",
         )
-        for i, name in enumerate(names[:MOST_MAPS])
+        for i, name in enumerate(names[:MAX_MAPS])
     ]
 
 
-def annotated(
+def with_keypoints(
     image: Image.Image, record: Record, names: Sequence[str], skeleton: Sequence[Sequence[int]], threshold: float
 ) -> Image.Image:
     """The image at its own size, with the points that score `threshold` or more."""
@@ -47,24 +49,24 @@ def annotated(
         if a in shown and b in shown:
             pen.line([shown[a], shown[b]], "white", round(unit))
     for i, (x, y) in shown.items():
-        pen.ellipse(_around((x, y), 3.5 * unit), grid.colour(i), "black")
-        if len(names) <= NAMED:
+        pen.ellipse(_around((x, y), 3.5 * unit), class_colour(i), "black")
+        if len(names) <= MAX_NAMED:
             name = " ".join(names[i].split())
             left = max(min(x + 6 * unit, image.width - pen.textlength(name, font)), 0)
-            pen.text((left, max(y - 16 * unit, 0)), name, grid.colour(i), font, stroke_width=1, stroke_fill="black")
+            pen.text((left, max(y - 16 * unit, 0)), name, class_colour(i), font, stroke_width=1, stroke_fill="black")
     return image
 
 
-def _marked(image: Image.Image, view: View, record: Record, points: Sequence[int]) -> Image.Image:
-    pen, zoom, truth = ImageDraw.Draw(image), image.width / view.size[0], np.array(record["truth"], np.float64)
-    true: Points = view.to_input(truth[:, :2]) * zoom
+def _draw_points(image: Image.Image, view: View, record: Record, points: Sequence[int]) -> Image.Image:
+    pen, zoom, ground_truth = ImageDraw.Draw(image), image.width / view.size[0], np.array(record["truth"], np.float64)
+    true: Points = view.to_input(ground_truth[:, :2]) * zoom
     found: Points = view.to_input(np.array(record["points"])) * zoom
     for i in points:
-        if truth[i, 2]:
+        if ground_truth[i, 2]:
             pen.line([*true[i], *found[i]], "white")
             pen.ellipse(_around(true[i].tolist(), 8), outline="black", width=4)
-            pen.ellipse(_around(true[i].tolist(), 7), outline=grid.colour(i), width=2)
-        pen.ellipse(_around(found[i].tolist(), 3.5), grid.colour(i), "black")
+            pen.ellipse(_around(true[i].tolist(), 7), outline=class_colour(i), width=2)
+        pen.ellipse(_around(found[i].tolist(), 3.5), class_colour(i), "black")
     return image
 
 

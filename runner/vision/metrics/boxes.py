@@ -6,18 +6,26 @@ from typing import Any
 import hotcoco
 import numpy as np
 
-from runner.vision.metrics.box_matching import Floats, Found, Matches, Objects, Record, columns, match_columns
+from runner.vision.metrics.box_matching import (
+    Floats,
+    GroundTruth,
+    Matches,
+    Predictions,
+    Record,
+    as_arrays,
+    match_arrays,
+)
 
 IOU_50, IOU_75 = 0, 5  # places among COCO's thresholds .50, .55, ... .95
 AREAS = ("small", "medium", "large")
-LIMITS = (1, 10, 100)  # detections of a class in an image
+MAX_DETECTIONS = (1, 10, 100)  # detections of a class in an image
 
 
 def detection_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
     """The headline scores come first. A class with no object to find has no AP and is in no mean."""
-    truth, found = columns(records, classes)
-    coco = _coco_scores(records, classes, truth, found)
-    matches = match_columns(truth, found, (len(records), len(classes)))
+    ground_truth, predictions = as_arrays(records, classes)
+    coco = _coco_scores(records, classes, ground_truth, predictions)
+    matches = match_arrays(ground_truth, predictions, (len(records), len(classes)))
     return (
         {key: coco[key] for key in ("map", "map50", "map75")} | voc_scores(matches) | at_best_threshold(matches) | coco
     )
@@ -26,51 +34,55 @@ def detection_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[
 def coco_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
     """COCO's twelve numbers, less those of a size that no object has, and each class's AP."""
     others = {name for record in records for name in record["labels"]}.difference(classes)  # these go unscored
-    return _coco_scores(records, classes, *columns(records, [*classes, *others]))
+    return _coco_scores(records, classes, *as_arrays(records, [*classes, *others]))
 
 
-def _coco_scores(records: Sequence[Record], classes: Sequence[str], truth: Objects, found: Found) -> dict[str, float]:
+def _coco_scores(
+    records: Sequence[Record], classes: Sequence[str], ground_truth: GroundTruth, predictions: Predictions
+) -> dict[str, float]:
     # pycocotools breaks ties between scores by image id, so the images are numbered in that order.
     keys = [(isinstance(record["image_id"], str), record["image_id"]) for record in records]
     ids = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
     dataset = hotcoco.COCO.from_arrays(
         [{"id": i, "width": r["width"], "height": r["height"]} for i, r in zip(ids.tolist(), records, strict=True)],
         [{"id": number, "name": name} for number, name in enumerate(classes)],
-        ids[truth.images],
-        truth.labels,
-        _corner_and_size(truth.boxes),
-        area=truth.areas,
-        iscrowd=~truth.counts,  # COCO's only way to make an object neither a miss nor a false positive
+        ids[ground_truth.images],
+        ground_truth.labels,
+        _corner_and_size(ground_truth.boxes),
+        area=ground_truth.areas,
+        iscrowd=~ground_truth.required,  # COCO's only way to make an object neither a miss nor a false positive
     )
-    scores = np.fmax(found.scores, -np.inf)  # hotcoco refuses a NaN score, which pycocotools ranks last
-    results = np.column_stack([ids[found.images], _corner_and_size(found.boxes), scores, found.labels])
-    evaluation = hotcoco.COCOeval(dataset, dataset.load_res(results[found.labels < len(classes)]), "bbox")
+    scores = np.fmax(predictions.scores, -np.inf)  # hotcoco refuses a NaN score, which pycocotools ranks last
+    boxes = _corner_and_size(predictions.boxes)
+    results = np.column_stack([ids[predictions.images], boxes, scores, predictions.labels])
+    evaluation = hotcoco.COCOeval(dataset, dataset.load_res(results[predictions.labels < len(classes)]), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
     precision = np.asarray(evaluation.eval["precision"])[..., -1]  # (IoU, recall, class, area)
     recall = np.asarray(evaluation.eval["recall"])  # (IoU, class, area, limit)
-    parts = {
+    slices = {
         "map": precision[..., 0],
         "map50": precision[IOU_50, ..., 0],
         "map75": precision[IOU_75, ..., 0],
         **{f"map_{size}": precision[..., i] for i, size in enumerate(AREAS, 1)},
-        **{f"mar{limit}": recall[:, :, 0, i] for i, limit in enumerate(LIMITS)},
+        **{f"mar{limit}": recall[:, :, 0, i] for i, limit in enumerate(MAX_DETECTIONS)},
         **{f"mar_{size}": recall[:, :, i, -1] for i, size in enumerate(AREAS, 1)},
         **{f"ap/{name}": precision[:, :, i, 0] for i, name in enumerate(classes)},
         **{f"ap50/{name}": precision[IOU_50, :, i, 0] for i, name in enumerate(classes)},
     }
-    defined = {key: float(part[part >= 0].mean()) for key, part in parts.items() if (part >= 0).any()}  # -1: no truth
+    # COCO writes -1 where there is no ground truth.
+    defined = {key: float(values[values >= 0].mean()) for key, values in slices.items() if (values >= 0).any()}
     return {"map": 0.0, "map50": 0.0, "map75": 0.0} | defined
 
 
 def voc_scores(matches: Matches) -> dict[str, float]:
     """The mean of the 11-point AP of 2007, and of the area under the curve of later years."""
     eleven, area = [], []
-    for label, total in enumerate(matches.objects.sum(0)):
+    for label, total in enumerate(matches.object_counts.sum(0)):
         if total:
             found, precision = matches.curve(label)
-            best_ahead = envelope(precision)
+            best_ahead = precision_envelope(precision)
             # Recall is compared in whole numbers, since 6 * 0.1 is more than 0.6.
             firsts = np.searchsorted(10 * found, np.arange(11) * total)
             eleven.append(np.append(best_ahead, 0)[firsts].mean())
@@ -80,18 +92,18 @@ def voc_scores(matches: Matches) -> dict[str, float]:
 
 def at_best_threshold(matches: Matches) -> dict[str, float]:
     """Precision, recall and F1 over all objects, of the detections that score `threshold` or more."""
-    total = int(matches.objects.sum())
-    if not matches.hits.any():
+    total = int(matches.object_counts.sum())
+    if not matches.true_positive.any():
         return {"precision": 0.0, "recall": 0.0, "f1": 0.0, "threshold": float(matches.scores.max(initial=0))}
-    found, kept = np.cumsum(matches.hits), np.arange(1, len(matches.hits) + 1)
+    found, kept = np.cumsum(matches.true_positive), np.arange(1, len(matches.true_positive) + 1)
     can_cut = np.append(np.diff(matches.scores) < 0, True)  # no threshold parts equal scores
     f1 = 2 * found / (kept + total)
     cut = int((f1 * can_cut).argmax())
-    figures = {"precision": found[cut] / kept[cut], "recall": found[cut] / total, "f1": f1[cut]}
-    return {key: float(value) for key, value in (figures | {"threshold": matches.scores[cut]}).items()}
+    metrics = {"precision": found[cut] / kept[cut], "recall": found[cut] / total, "f1": f1[cut]}
+    return {key: float(value) for key, value in (metrics | {"threshold": matches.scores[cut]}).items()}
 
 
-def envelope(precision: Floats) -> Floats:
+def precision_envelope(precision: Floats) -> Floats:
     """At each recall, the best precision at that recall or a higher one."""
     return np.maximum.accumulate(precision[::-1])[::-1]
 

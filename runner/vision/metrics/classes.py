@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-TOP = 5
-CHARTED = 50  # classes; of more, the confusion matrix shows those with the lowest recall
+TOP_K = 5
+MAX_CHARTED_CLASSES = 50  # classes; of more, the confusion matrix shows those with the lowest recall
 
 Record = dict[str, Any]
 
@@ -17,7 +17,7 @@ def classification_scores(records: Sequence[Record], classes: Sequence[str]) -> 
     recalls = _recalls(records, classes)
     return {
         "accuracy": sum(record["label"] == record["truth"] for record in records) / len(records),
-        "top5": sum(record["truth"] in record["labels"][:TOP] for record in records) / len(records),
+        "top5": sum(record["truth"] in record["labels"][:TOP_K] for record in records) / len(records),
         "mean_recall": sum(recalls.values()) / len(recalls),
     } | {f"recall/{name}": recall for name, recall in recalls.items()}
 
@@ -25,16 +25,16 @@ def classification_scores(records: Sequence[Record], classes: Sequence[str]) -> 
 def confusion(records: Sequence[Record], classes: Sequence[str]) -> tuple[NDArray[np.int64], list[str]]:
     """Counts with a row for each true class and a column for each predicted one, and the names of both."""
     names = list(classes)
-    if len(classes) > CHARTED:
+    if len(classes) > MAX_CHARTED_CLASSES:
         recalls = _recalls(records, classes)
-        names = [*sorted(recalls, key=recalls.__getitem__)[:CHARTED], "(others)"]
+        names = [*sorted(recalls, key=recalls.__getitem__)[:MAX_CHARTED_CLASSES], "(others)"]
     ids, counts = {name: i for i, name in enumerate(names)}, np.zeros((len(names),) * 2, np.int64)
     for record in records:
         counts[ids.get(record["truth"], -1), ids.get(record["label"], -1)] += 1
     return counts, names
 
 
-def surest_mistakes(records: Sequence[Record]) -> list[Record]:
+def most_confident_errors(records: Sequence[Record]) -> list[Record]:
     wrong = (record for record in records if record["label"] != record["truth"])
     return sorted(wrong, key=lambda record: -record["scores"][0])
 

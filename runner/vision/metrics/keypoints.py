@@ -9,27 +9,27 @@ from numpy.typing import NDArray
 Record = dict[str, Any]
 
 
-def errors(records: Sequence[Record]) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
+def keypoint_errors(records: Sequence[Record]) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
     """Each (objects, points): the error in pixels, the same over the box's longer side, and whether it counts."""
-    truth, found, boxes = (np.array([r[key] for r in records], np.float64) for key in ("truth", "points", "box"))
-    pixels = np.linalg.norm(found - truth[..., :2], axis=2)
-    return pixels, pixels / (boxes[:, 2:] - boxes[:, :2]).max(1, keepdims=True), truth[..., 2] > 0
+    ground_truth, found, boxes = (np.array([r[key] for r in records], np.float64) for key in ("truth", "points", "box"))
+    pixels = np.linalg.norm(found - ground_truth[..., :2], axis=2)
+    return pixels, pixels / (boxes[:, 2:] - boxes[:, :2]).max(1, keepdims=True), ground_truth[..., 2] > 0
 
 
-def by_keypoint(records: Sequence[Record], names: Sequence[str]) -> dict[str, NDArray[np.float64]]:
+def errors_by_keypoint(records: Sequence[Record], names: Sequence[str]) -> dict[str, NDArray[np.float64]]:
     """The relative errors of each keypoint that is labelled anywhere."""
-    _, relative, labelled = errors(records)
+    _, relative, labelled = keypoint_errors(records)
     return {name: relative[labelled[:, i], i] for i, name in enumerate(names) if labelled[:, i].any()}
 
 
 def keypoint_scores(records: Sequence[Record], names: Sequence[str], tolerance: float) -> dict[str, float]:
-    pixels, relative, labelled = errors(records)
+    pixels, relative, labelled = keypoint_errors(records)
     scores = {"pck": float((relative[labelled] <= tolerance).mean()), "pixel_error": float(pixels[labelled].mean())}
     return scores | {
-        f"pck/{name}": float((own <= tolerance).mean()) for name, own in by_keypoint(records, names).items()
+        f"pck/{name}": float((own <= tolerance).mean()) for name, own in errors_by_keypoint(records, names).items()
     }
 
 
 def worst_first(records: Sequence[Record]) -> list[Record]:
-    _, relative, labelled = errors(records)
+    _, relative, labelled = keypoint_errors(records)
     return [records[i] for i in np.argsort(-(relative * labelled).max(1), kind="stable")]

@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 Distances = NDArray[np.float64]
 
 
-def distances(records: Sequence[dict[str, Any]]) -> tuple[Distances, Distances]:
+def split_distances(records: Sequence[dict[str, Any]]) -> tuple[Distances, Distances]:
     """Of the pairs that are truly the same, and of the others."""
     values = np.array([record["distance"] for record in records], np.float64)
-    truth = np.array([record["truth"] for record in records], np.bool_)
-    return values[truth], values[~truth]
+    ground_truth = np.array([record["truth"] for record in records], np.bool_)
+    return values[ground_truth], values[~ground_truth]
 
 
 def verification_scores(records: Sequence[dict[str, Any]]) -> dict[str, float]:
     """`eval/limit` may leave pairs of only one kind, and the scores that need the other are then NaN."""
-    same, different = distances(records)
+    same, different = split_distances(records)
     return {
         "accuracy": sum(record["same"] == record["truth"] for record in records) / len(records),
         "auc": auc(same, different),
