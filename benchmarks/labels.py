@@ -32,6 +32,7 @@ VAL_SHARE = 1 / 24
 
 
 def generate(root, label_format, images, boxes):
+    """Write a data set with a train and a val split into `root`, with these numbers of images and boxes in all."""
     rng, jpeg = np.random.default_rng(0), io.BytesIO()
     Image.new("L", (WIDTH, HEIGHT)).save(jpeg, "JPEG", optimize=True)
     for split, share in (("train", 1 - VAL_SHARE), ("val", VAL_SHARE)):
@@ -121,6 +122,7 @@ def read_an_epoch(labels, results):
 
 
 def in_a_new_process(function, *arguments):
+    """Call `function` in a fresh process, so that its peak memory and caches are its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -1,4 +1,4 @@
-"""data."""
+"""The `runner data` command, which checks a detection data set without training on it."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from runner.data.detection.report import DatasetReport
     from runner.data.section import DetectionData
 
-MAX_PROBLEMS_SHOWN = 30  # problems; --json has them all
+MAX_PROBLEMS_SHOWN = 30  # --json lists them all
 
 
 @options.command()
@@ -24,7 +24,10 @@ MAX_PROBLEMS_SHOWN = 30  # problems; --json has them all
 @options.modify
 @click.option("--export-coco", metavar="DIR", type=Path, help="Write what was read to DIR, as <split>.json.")
 @click.option(
-    "--sheet", metavar="FILE", type=Path, help="Where the contact sheet goes.  [default: in the user's cache]"
+    "--sheet",
+    metavar="FILE",
+    type=Path,
+    help="Where to save the contact sheet, a grid of example images with their boxes.  [default: in the user's cache]",
 )
 @click.option(
     "--anchors", type=click.IntRange(1, 100), default=5, metavar="N", help="How many anchors to fit.  [default: 5]"
@@ -47,7 +50,7 @@ def data(
 ) -> None:
     """Show what a detection data set holds and what is wrong with it.
 
-    PATH is anything that data/root takes, and -m takes the other keys of [data].
+    PATH is anything that data/root takes. Use -m to set the other keys of [data].
     """
     from runner.data.detection.report import DatasetReport
 
@@ -64,6 +67,7 @@ def data(
 
 
 def _section(path: str, modify: tuple[str, ...]) -> "DetectionData":
+    """Build the `data` section from the PATH argument and the -m settings."""
     from runner.config.layers import read_layers
     from runner.config.paths import expand
     from runner.config.settings import Setting
@@ -83,6 +87,7 @@ def _section(path: str, modify: tuple[str, ...]) -> "DetectionData":
 
 
 def _outside_the_data(path: Path, flag: str, dataset: "DatasetReport") -> Path:
+    """Resolve the output path of `flag`, and refuse one inside the data set."""
     from runner.data.detection.source import FileSource
 
     target = path.expanduser().resolve()
@@ -92,6 +97,10 @@ def _outside_the_data(path: Path, flag: str, dataset: "DatasetReport") -> Path:
 
 
 def _write_grid(dataset: "DatasetReport", path: Path | None, notes: list[str]) -> Path | None:
+    """Save the image grid at `path`, or else in the user's cache, and return where it went.
+
+    A cache that cannot be written is no error: it adds to `notes`, and the result is None.
+    """
     from runner.resources import cache_folder
     from runner.system.atomic import replacing
     from runner.vision.draw.dataset import draw_dataset_grid
@@ -115,6 +124,7 @@ def _write_grid(dataset: "DatasetReport", path: Path | None, notes: list[str]) -
 
 
 def _export(dataset: "DatasetReport", folder: Path) -> list[Path]:
+    """Write each split into `folder` as COCO JSON, and return the files."""
     from runner.data.formats.coco import as_coco
     from runner.system.atomic import write_text
 

@@ -1,1 +1,1 @@
-"""Label formats, archives, images, augmentation and the generated shapes set."""
+"""Image data for the built-in tasks: label formats, archives, decoding, augmentation and data sets."""

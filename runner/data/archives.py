@@ -1,4 +1,4 @@
-"""Unpack a zip or tar archive that anyone may have made: plain files and folders only, within limits."""
+"""Unpack a zip or tar archive that is not trusted: only plain files and folders, and within size limits."""
 
 import lzma
 import shutil
@@ -15,10 +15,10 @@ from humanize import naturalsize
 from runner import InputError
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-MAX_BYTES = 200 * 10**9  # of an archive, and of all that it holds
+MAX_BYTES = 200 * 10**9  # for the archive itself, and for its unpacked contents
 MAX_ENTRIES = 2_000_000
-MAX_GROWTH = 100  # times the archive's size; images hardly shrink at all
-MIN_LIMIT = 10**8  # bytes, to which the smallest archive may grow
+MAX_GROWTH = 100  # unpacked size over archive size; images hardly compress, so more suggests a zip bomb
+MIN_LIMIT = 10**8  # bytes that any archive may unpack to, however small it is
 UNPACK_YOURSELF = "Unpack it yourself, and give the folder as data/root."
 _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
 
@@ -30,7 +30,14 @@ class _Entry(NamedTuple):
 
 
 def unpack(archive: Path, destination: Path, display_name: str, on_progress: Callable[[int], None]) -> None:
-    """`shown` is what errors call the archive; `advance` is told the bytes of each file that is written."""
+    """Unpack an archive, or raise `InputError` if it is damaged, unsafe or too large.
+
+    Args:
+        archive: A zip or tar file, which is recognised by its content.
+        destination: The folder to create. After an error it may hold some files, which the caller removes.
+        display_name: What error messages call the archive, such as its URL.
+        on_progress: Called after each file with its size in bytes.
+    """
     destination.mkdir(parents=True)
     limits = _Limits(archive, destination, display_name)
     try:
@@ -40,12 +47,12 @@ def unpack(archive: Path, destination: Path, display_name: str, on_progress: Cal
             with content, target.open("wb") as file:
                 shutil.copyfileobj(content, file)
             on_progress(entry.size)
-    except (*_DAMAGED, RuntimeError) as error:  # the last: a password, or a compression that Python lacks
+    except (*_DAMAGED, RuntimeError) as error:  # RuntimeError: a password, or an unsupported compression
         raise InputError(f"Cannot unpack {display_name}: {error}. Get it again, or unpack it yourself.") from None
 
 
 class _Limits:
-    """Refuses an entry from its header, before any of it is written."""
+    """Counts an archive's entries and bytes, and refuses an entry by its header, before any of it is written."""
 
     def __init__(self, archive: Path, destination: Path, display_name: str) -> None:
         self.name, self.entries, self.bytes = display_name, 0, 0

@@ -1,6 +1,6 @@
-"""Turn an archive, at a URL or on disk, into a folder of the user's cache, once.
+"""Download an archive if it is a URL, and unpack it into the user's cache, once.
 
-A set lies in `sets/<the archive's SHA-256>` and appears there by one rename, so a folder that exists is whole.
+Its contents go to `sets/<the archive's SHA-256>` by a single rename, so a folder that exists there is complete.
 """
 
 import contextlib
@@ -25,12 +25,15 @@ from runner.system.atomic import write_text
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = (15, 60)  # seconds to connect, and of silence
-CHUNK_BYTES = 1 << 16  # bytes
+TIMEOUT = (15, 60)  # seconds to connect, and seconds to wait for the next bytes
+CHUNK_BYTES = 1 << 16
 
 
 def unpack_to_cache(archive: str | Path, sha256: str | None) -> Path:
-    """The folder of an archive that is given as a URL or as a path."""
+    """Return the cached folder of `archive`, a URL (str) or a local file (Path), unpacking it if need be.
+
+    With `sha256`, the archive must have that hash. A lock makes concurrent processes share one download.
+    """
     display_name: str = redact(str(archive))  # a run's stored config has the masked URL, and must find the same folder
     if isinstance(archive, Path):
         stat = archive.stat()
@@ -72,6 +75,7 @@ def unpack_to_cache(archive: str | Path, sha256: str | None) -> Path:
 
 
 def _install(archive: str | Path, display_name: str, sha256: str | None, work: Path, sets: Path) -> Path:
+    """Download, check and unpack an archive inside `work`, then move it into `sets`. Returns its folder there."""
     if isinstance(archive, str):
         _download(archive, display_name, work / "archive")
         archive = work / "archive"

@@ -1,4 +1,4 @@
-"""Image files as upright RGB pixels."""
+"""Read image files as 8-bit RGB pixels, turned upright as their EXIF orientation says."""
 
 import warnings
 from pathlib import Path
@@ -17,25 +17,30 @@ Sizes = NDArray[np.int64]
 
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 SUFFIXES = (*JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff")
-PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # whatever the suffix says
+PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # found from a file's content, not its suffix
 MAX_PIXELS = 80_000_000
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)  # Pillow raises each of these for damaged files
 
 
 class Header(NamedTuple):
+    """What an image file says of itself without being decoded."""
+
     size: tuple[int, int]  # width and height of what `read_image` returns
-    orientation: int  # EXIF's; from 5 to 8 the image is stored on its side
+    orientation: int  # the EXIF value, 1 to 8; from 5 on, width and height are stored swapped
 
 
 def read_header(path: Path) -> Header:
-    """Decodes no pixels. Raises one of UNREADABLE."""
+    """Read the size and orientation of the image at `path`. A damaged file raises one of `UNREADABLE`."""
     with path.open("rb") as file, _open(file) as image:
         orientation = _orientation(image)
         return Header((image.height, image.width) if orientation >= 5 else image.size, orientation)
 
 
 def read_image(path: Path, reduction: int = 1) -> Pixels:
-    """The whole image, with its sides divided by `reduction` and rounded up."""
+    """Decode the image at `path`, with its sides divided by `reduction` and rounded up.
+
+    A JPEG is decoded directly at the smaller size, which is faster. A damaged file raises `InputError`.
+    """
     try:
         with path.open("rb") as file, _open(file) as opened:
             needs_transpose = _orientation(opened) != 1
@@ -48,7 +53,10 @@ def read_image(path: Path, reduction: int = 1) -> Pixels:
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    """Given a path instead, Pillow maps an uncompressed TIFF into memory, and garbles one that lies on its side."""
+    """Open an image without decoding it, and refuse one that is too large or has float pixels.
+
+    It takes an open file because, given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
+    """
     too_large = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -63,10 +71,10 @@ def _open(file: BinaryIO) -> Image.Image:
 
 
 def _reduced(image: Image.Image, reduction: int) -> Image.Image:
-    """Still as it is stored, and with its EXIF."""
+    """Shrink an image by `reduction`. The result is not yet turned upright, and keeps its EXIF data for that."""
     size = -(-image.width // reduction), -(-image.height // reduction)
     if (drafted := image.draft(None, (max(image.width // reduction, 1), max(image.height // reduction, 1)))) is None:
-        smaller = Image.fromarray(_rgb(image)).resize(size, Image.Resampling.LANCZOS)  # a JPEG only by its name
+        smaller = Image.fromarray(_rgb(image)).resize(size, Image.Resampling.LANCZOS)  # not really a JPEG
         smaller.info = image.info
         return smaller
     # Where a side does not divide, the last pixel reaches past the image's edge, which would move every label.

@@ -1,4 +1,8 @@
-"""The labels of one split, in the form that every format is read into."""
+"""The labels of one split in memory: `Labels` for boxes, and `Photos` for images with one class each.
+
+Both hold flat NumPy arrays. Forked loader workers share those, whereas they would copy a Python object for each box as
+soon as they read it.
+"""
 
 import hashlib
 import json
@@ -15,20 +19,24 @@ from runner.data import images
 Corners = tuple[float, float, float, float]
 """Left, top, right and bottom in pixels, where (0, 0) is the image's top left corner."""
 
-PER_IMAGE = ("names", "file_bytes", "sizes", "image_ids")
-PER_BOX = ("corners", "class_ids", "difficult", "crowd", "areas")
-UNLABELLED = -1
+PER_IMAGE = ("names", "file_bytes", "sizes", "image_ids")  # the arrays of `Labels` with a row for each image
+PER_BOX = ("corners", "class_ids", "difficult", "crowd", "areas")  # and those with a row for each box
+UNLABELLED = -1  # the class id of an image that has no class
 
 
 class Box(NamedTuple):
+    """One labelled object: its class name and its corners, with VOC's `difficult` flag and COCO's `crowd` flag."""
+
     name: str
     corners: Corners
     difficult: bool = False
     crowd: bool = False
-    area: float | None = None  # of its mask, where the file states one
+    area: float | None = None  # of its mask in square pixels, if the label file states one
 
 
 class LabelledImage(NamedTuple):
+    """One image file and its boxes, as a reader gathers them for `Labels.pack`."""
+
     name: str  # the path from the data set's folder, or the whole path of an image outside it
     file_bytes: int
     boxes: Sequence[Box]
@@ -37,24 +45,31 @@ class LabelledImage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Flat arrays: unlike an object for each box, forked loader workers can read them without copying them."""
+    """The images and boxes of a detection split, in the form that every label format is read into.
+
+    The boxes of all images lie one after another in the per-box arrays, and `rows` finds those of one image.
+    """
 
     classes: tuple[str, ...]
     names: NDArray[np.str_]  # (images,)
     file_bytes: NDArray[np.int64]  # (images,)
     starts: NDArray[np.int64]  # (images + 1,), each image's first row in the arrays below
     corners: NDArray[np.float32]  # (boxes, 4)
-    class_ids: NDArray[np.int64]  # (boxes,), into `classes`
+    class_ids: NDArray[np.int64]  # (boxes,), indices into `classes`
     difficult: NDArray[np.bool_]  # (boxes,)
     crowd: NDArray[np.bool_]  # (boxes,)
     areas: NDArray[np.float64]  # (boxes,), for COCO's size classes
     sizes: NDArray[np.int64]  # (images, 2), width and height
-    image_ids: NDArray[Any]  # (images,), as COCO results must name them
-    category_ids: Mapping[str, int]  # by class, likewise
-    problems: tuple[str, ...] = ()  # what was left out or is in doubt, each naming its file
+    image_ids: NDArray[Any]  # (images,), the ids that a COCO results file uses
+    category_ids: Mapping[str, int]  # by class name, the ids that a COCO results file uses
+    problems: tuple[str, ...] = ()  # messages on what was left out or looks wrong, each naming its file
 
     @classmethod
     def pack(cls, images: Sequence[LabelledImage], problems: Sequence[str] = ()) -> Self:
+        """Build the arrays from `images`, and attach the `problems` that their reader found.
+
+        Classes are sorted by name. Image ids and category ids count from 1.
+        """
         boxes = [box for image in images for box in image.boxes]
         ids = {name: i for i, name in enumerate(sorted({box.name for box in boxes}))}
         return cls(
@@ -75,7 +90,7 @@ class Labels:
 
     @classmethod
     def join(cls, subsets: Sequence[Self]) -> Self:
-        """The images of each in turn, with classes matched by name. Ids are kept as they are, even if they clash."""
+        """Concatenate `subsets`, matching classes by name. Image and category ids are kept even if they clash."""
         classes = sorted({name for subset in subsets for name in subset.classes})
         subsets = [subset.select_classes(classes) for subset in subsets]
         arrays = {
@@ -93,11 +108,11 @@ class Labels:
         return len(self.names)
 
     def rows(self, index: int) -> slice:
-        """Where the boxes of one image lie."""
+        """The slice of the per-box arrays that belongs to the image at `index`."""
         return slice(self.starts[index], self.starts[index + 1])
 
     def filter_images(self, keep: NDArray[np.bool_]) -> Self:
-        """The marked images, and the classes that occur in them."""
+        """Keep the images where the mask `keep` (images,) is true, and only the classes that occur in them."""
         counts = np.diff(self.starts)
         boxes = np.repeat(keep, counts)
         arrays = {field: getattr(self, field)[keep] for field in PER_IMAGE}
@@ -106,7 +121,7 @@ class Labels:
         return kept.select_classes([self.classes[i] for i in np.unique(kept.class_ids)])
 
     def select_classes(self, classes: Sequence[str]) -> Self:
-        """The same images with only the boxes of `classes`, numbered in that order."""
+        """Keep every image but only the boxes of `classes`, which are renumbered in that order."""
         ids = {name: i for i, name in enumerate(classes)}
         class_ids = np.array([ids.get(name, -1) for name in self.classes], np.int64)[self.class_ids]
         keep = class_ids >= 0
@@ -122,7 +137,10 @@ class Labels:
         )
 
     def digest(self) -> str:
-        """A hash of the file names, file sizes and boxes. Neither folders nor the order of the classes enter it."""
+        """The split's fingerprint: a hash of its file names, file sizes and boxes.
+
+        Folders and the order of the classes do not enter it, so a data set that was moved has the same fingerprint.
+        """
         used = self.select_classes(sorted(self.classes[i] for i in np.unique(self.class_ids)))
         files = [name.rpartition("/")[2] for name in used.names.tolist()]
         digest = hashlib.sha256(json.dumps([used.classes, files]).encode())
@@ -133,17 +151,25 @@ class Labels:
 
 @dataclass(frozen=True, eq=False)
 class Photos:
-    """Flat arrays, which forked loader workers can read without copying them."""
+    """The image files of a split, each with its size and one class id. Classification and pairs use it."""
 
     top: Path
-    names: NDArray[np.str_]  # paths from `top`
-    class_ids: NDArray[np.int64]
+    names: NDArray[np.str_]  # (images,), paths from `top`
+    class_ids: NDArray[np.int64]  # (images,)
     sizes: images.Sizes
 
     @classmethod
     def of(
         cls, top: Path, names: Sequence[str], sizes: Sequence[tuple[int, int]], class_ids: Sequence[int] | None = None
     ) -> Self:
+        """Build the arrays from lists with one entry for each image.
+
+        Args:
+            top: The folder that the names start from.
+            names: Each image's path from `top`.
+            sizes: Each image's width and height in pixels.
+            class_ids: Each image's class. With None, every image gets `UNLABELLED`.
+        """
         ids = [UNLABELLED] * len(names) if class_ids is None else class_ids
         return cls(top, np.array(names, np.str_), np.array(ids, np.int64), np.array(sizes, np.int64).reshape(-1, 2))
 
@@ -151,16 +177,17 @@ class Photos:
         return len(self.names)
 
     def path(self, index: int) -> Path:
+        """The file of the image at `index`."""
         return self.top / str(self.names[index])
 
     def identity(self, index: int) -> tuple[str, int]:
-        """What a fingerprint knows of a file: its name and size, and none of its folders."""
+        """The file name and size in bytes of the image at `index`, which is all that a fingerprint takes from it."""
         path = self.path(index)
         return path.name, path.stat().st_size
 
 
 def size_or_problem(path: Path) -> tuple[int, int] | str:
-    """An image's width and height, or why it cannot be read, judged by its header."""
+    """The width and height of the image at `path`, or a message if its header cannot be read."""
     try:
         return images.read_header(path).size
     except images.UNREADABLE as error:
@@ -168,7 +195,7 @@ def size_or_problem(path: Path) -> tuple[int, int] | str:
 
 
 def digest(rows: Iterable[object]) -> str:
-    """The fingerprint of a split, from a row of plain values for each sample."""
+    """Hash `rows`, which hold plain Python values for each sample, into a split's fingerprint."""
     hashed = hashlib.sha256()
     for row in rows:
         hashed.update(ascii(row).encode())

@@ -1,3 +1,5 @@
+"""The `runner data` command."""
+
 import json
 import shutil
 

@@ -1,3 +1,5 @@
+"""Archives and URLs as data roots."""
+
 import hashlib
 import io
 import shutil

@@ -1,3 +1,5 @@
+"""Image modes, EXIF rotation and size limits."""
+
 import numpy as np
 import pytest
 from label_files import boxes_of, opened, voc, write_image

@@ -1,4 +1,7 @@
-"""Small data sets in each format, written from one description so that readings can be compared."""
+"""Write small data sets in each label format from one description, so that the readers can be compared.
+
+The description, `images`, maps each image's stem to its boxes, as in `TRAIN`.
+"""
 
 import json
 from xml.sax.saxutils import escape
@@ -14,16 +17,19 @@ VAL = {"d": [("cat", (5, 5, 45, 35))], "e": [("dog", (50, 40, 100, 80))]}
 
 
 def opened(root, **keys):
+    """The source of the data set at `root`, with other `keys` of the data section."""
     return open_source(DetectionData(root=root, **keys))
 
 
 def boxes_of(labels, index=0):
+    """The class name and corners of each box of one image."""
     rows = labels.rows(index)
     pairs = zip(labels.class_ids[rows], labels.corners[rows].astype(float).round(3).tolist(), strict=True)
     return [(labels.classes[i], tuple(corners)) for i, corners in pairs]
 
 
 def boxes_by_image(labels):
+    """`labels` in the form of `TRAIN`."""
     return {name.rpartition("/")[2].rpartition(".")[0]: boxes_of(labels, i) for i, name in enumerate(labels.names)}
 
 
@@ -34,7 +40,7 @@ def write(path, text):
 
 
 def write_image(path, size=(100, 80), **options):
-    """Its bytes depend on its name alone."""
+    """Write a plain image, whose bytes differ from those of an image with another name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", size, "navy").save(path, comment=path.name.encode(), **options)
 
@@ -55,6 +61,7 @@ def voc(folder, images, more=""):
 
 
 def devkit(folder, **lists):
+    """Write the VOCdevkit layout, with a split list for each keyword."""
     for name, images in lists.items():
         voc(folder / "Annotations", images)
         write_images(folder / "JPEGImages", images)
@@ -84,5 +91,6 @@ def coco(path, images, classes=CLASSES, prefix="", first_id=0):
 
 
 def edit(path, old, new):
+    """Replace the first `old` in a file, which must be there."""
     assert old in path.read_text(encoding="utf-8")
     write(path, path.read_text(encoding="utf-8").replace(old, new, 1))

@@ -1,16 +1,16 @@
-"""Anchor boxes, clustered from a data set's boxes by k-means with IoU as the likeness."""
+"""Fit anchor boxes to a data set's boxes by k-means, with IoU as the measure of similarity."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_BOXES = 20_000  # boxes at most; more would not move the anchors
-MAX_ITERATIONS = 100  # at most
+MAX_BOXES = 20_000  # that are clustered; more would not move the anchors
+MAX_ITERATIONS = 100
 
 
 def fit_anchors(sides: NDArray[np.floating[Any]], count: int) -> NDArray[np.float64]:
-    """`count` widths and heights that fit `sides` (boxes, 2), smallest area first.
+    """Cluster `sides`, the (boxes, 2) widths and heights, into (`count`, 2) anchors, smallest area first.
 
     The result does not depend on the boxes' order. With fewer distinct boxes than anchors, anchors repeat.
     """
@@ -25,7 +25,10 @@ def fit_anchors(sides: NDArray[np.floating[Any]], count: int) -> NDArray[np.floa
 
 
 def mean_iou(sides: NDArray[np.floating[Any]], anchors: NDArray[np.floating[Any]]) -> float:
-    """How well anchors fit: the mean IoU of each box with its best anchor, when their centres coincide."""
+    """How well `anchors` fit the boxes of `sides`: the mean IoU of each box with its best anchor.
+
+    Both hold widths and heights, in the shape (n, 2). Boxes are compared with their centres aligned.
+    """
     return float(_ious(sides, anchors).max(1).mean())
 
 
@@ -42,12 +45,12 @@ def _k_means(boxes: NDArray[np.float64], anchors: NDArray[np.float64]) -> NDArra
 
 
 def _evenly_spaced(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """The middle box of each of `count` equal parts."""
+    """Cut the boxes into `count` equal runs, and take the middle box of each."""
     return boxes[(2 * np.arange(count) + 1) * len(boxes) // (2 * count)]
 
 
 def _farthest_first(boxes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """The median box, and then each time the box that the chosen ones fit worst."""
+    """Take the median box, and then repeatedly the box that the chosen ones fit worst."""
     chosen = [len(boxes) // 2]
     while len(chosen) < count:
         chosen.append(int(_ious(boxes, boxes[chosen]).max(1).argmin()))

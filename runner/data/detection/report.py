@@ -1,4 +1,4 @@
-"""What a detection data set holds, and what is wrong with it."""
+"""The report of `runner data`: what a detection data set holds, and what is wrong with it."""
 
 import hashlib
 import itertools
@@ -18,18 +18,21 @@ from runner.data.labels import Labels
 from runner.data.section import SPLITS, DetectionData
 from runner.errors import abridge, suggest
 
-MAX_DECODED_BY_DEFAULT = 2000  # images; a set of up to this many is decoded without being asked
+MAX_DECODED_BY_DEFAULT = 2000  # images; a larger data set is decoded only with --decode
 
 
 @dataclass(frozen=True)
 class DatasetReport:
+    """Every split of a detection data set, read in order to be counted and checked."""
+
     data: DetectionData
     source: Source
     classes: list[str]
-    splits: Mapping[str, Labels]  # each numbered by `classes`
+    splits: Mapping[str, Labels]  # by split name; class ids are indices into `classes`
 
     @classmethod
     def of(cls, data: DetectionData) -> Self:
+        """Read all splits of the data set that `data` names. Raises `InputError` if it has no objects."""
         source = open_source(data)
         splits = {split: labels for split in SPLITS if (labels := source.labels(split)) is not None}
         found = sorted({name for labels in splits.values() for name in labels.classes})
@@ -44,7 +47,10 @@ class DatasetReport:
         return cls(data, source, classes, {split: labels.select_classes(classes) for split, labels in splits.items()})
 
     def as_json(self, anchor_count: int, decode: bool | None) -> dict[str, Any]:
-        """The JSON of `runner data`."""
+        """The counts, problems and notes that `runner data --json` prints, with `anchor_count` fitted anchors.
+
+        `decode` says whether to decode every image to find damaged ones. With None, that is done for small data sets.
+        """
         if decode is None:
             decode = sum(map(len, self.splits.values())) <= MAX_DECODED_BY_DEFAULT
         duplicates = list(self._duplicates())
@@ -123,7 +129,7 @@ class DatasetReport:
             return [found for found in pool.map(problem_of, names) if found]
 
     def _duplicates(self) -> Iterator[list[dict[str, str]]]:
-        """Groups of images with the same bytes that reach into several splits. Only files of equal size are read."""
+        """Groups of identical image files that occur in several splits. Only files of equal size are read."""
         if not isinstance(self.source, FileSource):
             return
         by_size, by_content = defaultdict(list), defaultdict(list)
@@ -137,7 +143,7 @@ class DatasetReport:
         yield from filter(_spans_splits, by_content.values())
 
     def _anchors(self, count: int) -> dict[str, Any] | None:
-        """Fitted to the training boxes as the network sees them."""
+        """Fit `count` anchors to the training boxes, scaled to the network's input size."""
         labels = self.splits["train"] if "train" in self.splits else next(iter(self.splits.values()))
         scales = np.array(self.data.size) / np.repeat(labels.sizes, np.diff(labels.starts), axis=0)
         if self.data.fit == "letterbox":

@@ -9,25 +9,30 @@ from runner.data.images import Pixels
 from runner.data.labels import Box, LabelledImage, Labels
 
 CLASSES = ("circle", "square", "triangle")
-SPLIT_SIZES = {"train": 512, "val": 96, "test": 96}
+SPLIT_SIZES = {"train": 512, "val": 96, "test": 96}  # images
 SIDE = 128  # pixels
 OBJECT_SIDES = (18, 48)  # pixels
 
 
 class Shapes:
+    """The `Source` of `generated:shapes`. Each image is drawn on demand from a seed that its name gives."""
+
     format = "generated"
     notes: tuple[str, ...] = ()
 
     def labels(self, split: str) -> Labels | None:
+        """The boxes of `split`, or None if it is not `train`, `val` or `test`."""
         if split not in SPLIT_SIZES:
             return None
         names = (f"{split}/{index:04}" for index in range(SPLIT_SIZES[split]))
         return Labels.pack([LabelledImage(name, 0, _place_boxes(_generator(name)), (SIDE, SIDE)) for name in names])
 
     def missing_split_hint(self, split: str) -> str:
+        """A sentence that lists the splits there are, whichever `split` was asked for."""
         return f"Its splits are {', '.join(SPLIT_SIZES)}."
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
+        """Draw the image called `name`. `reduction` is ignored, as callers use it only for JPEG files."""
         rng = _generator(name)
         boxes = _place_boxes(rng)
         noise = rng.integers(0, 40, (SIDE, SIDE, 3), np.uint8)
@@ -49,12 +54,12 @@ class Shapes:
 
 
 def _generator(name: str) -> np.random.Generator:
-    """An image is a function of its name alone, whatever the run's seed."""
+    """Seed a generator from an image's name alone, so that the image is the same whatever the run's seed."""
     return np.random.default_rng(list(name.encode()))
 
 
 def _place_boxes(rng: np.random.Generator) -> list[Box]:
-    """One to five shapes whose boxes do not touch."""
+    """Choose one to five shapes whose boxes do not touch."""
     boxes: list[Box] = []
     for _ in range(rng.integers(2, 6)):
         side = int(rng.integers(*OBJECT_SIDES))

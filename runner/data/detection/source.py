@@ -1,4 +1,4 @@
-"""Open the data set of a `data` section, wherever it lies and whatever its format."""
+"""Open the detection data set that a `data` section names, and serve its labels split by split."""
 
 import functools
 import logging
@@ -25,23 +25,27 @@ log = logging.getLogger(__name__)
 
 
 class Source(Protocol):
-    """A detection data set in some format."""
+    """A detection data set, whether it is read from files (`FileSource`) or generated (`Shapes`)."""
 
     format: str
     notes: tuple[str, ...]
-    """What was decided for the user."""
+    """Messages on what was decided for the user, such as holding out a validation split."""
 
     def labels(self, split: str) -> Labels | None:
-        """Read `train`, `val` or `test`; None where there is no such split."""
+        """The labels of `split` (`train`, `val` or `test`), or None if the data set has no such split."""
 
     def missing_split_hint(self, split: str) -> str:
-        """A sentence on how to supply a missing split."""
+        """A sentence that tells the user how to supply `split`, for which `labels` returned None."""
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
-        """The image that the labels call `name`. Only one with a JPEG's name is asked for with a `reduction`."""
+        """Decode the image that the labels call `name`, with its sides divided by `reduction`.
+
+        Callers pass a `reduction` above 1 only for names with a JPEG suffix.
+        """
 
 
 def open_source(data: DetectionData) -> Source:
+    """Open the data set that `data` names. An archive or URL is first unpacked into the user's cache."""
     root = data.root
     if isinstance(root, Path) and not root.exists():
         raise InputError(
@@ -63,18 +67,27 @@ def open_source(data: DetectionData) -> Source:
 
 
 class FileSource:
-    """Reads a part when a split first needs it, and keeps nothing but arrays."""
+    """A detection data set on disk, whose subsets are described by `layout`.
+
+    `requested` is `data/splits`: the names of the subsets that the user chose for each split. A subset is read when a
+    split first needs it, and only its arrays are kept.
+    """
 
     def __init__(self, layout: Layout, requested: Mapping[str, Sequence[str]]) -> None:
         self.layout, self.format = layout, layout.format
         self.assignment = choose(layout, requested)
         self.notes = (*layout.notes, *self.assignment.notes)
         self.unlabelled: dict[str, str] = {}
-        """Why a split that was found by its name is not used."""
+        """For each split that was found but has no labels, the message that says so."""
         self._requested = requested
         self._joined: dict[str, Labels | None] = {}
 
     def labels(self, split: str) -> Labels | None:
+        """The labels of `split`, or None if it has no images.
+
+        Without a validation subset, `val` is held out from `train`. Formats other than COCO have no ids of their own,
+        so their images and categories are numbered from 1.
+        """
         is_divided = self.assignment.holds_out and split in ("train", "val")
         labels = self._read("train" if is_divided else split)
         if labels is None:
@@ -91,6 +104,7 @@ class FileSource:
         return labels if len(labels) else None
 
     def missing_split_hint(self, split: str) -> str:
+        """A sentence that says why `split` is missing, or how to choose a subset for it."""
         if split in self.unlabelled:
             return self.unlabelled[split]
         if split == "val" and self.assignment.holds_out:
@@ -99,12 +113,15 @@ class FileSource:
         return f"Its parts are {abridge(subsets, 10)}; name one, as in -m data/splits={split}={subsets[0]}."
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
+        """Decode the image that the labels call `name`, with its sides divided by `reduction`."""
         return read_image(self.path(name), reduction)
 
     def path(self, name: str) -> Path:
+        """The file of the image that the labels call `name`."""
         return self.layout.top / name
 
     def _read(self, split: str) -> Labels | None:
+        """Read and join the subsets that are assigned to `split`, once."""
         if split not in self._joined:
             subsets = []
             for name in self.assignment.parts.get(split, ()):
@@ -119,6 +136,7 @@ class FileSource:
         return self._joined[split]
 
     def _join(self, subsets: list[Labels]) -> Labels:
+        """Join subsets, dropping repeated images and renumbering COCO ids that clash."""
         if len(subsets) == 1:
             return subsets[0]
         labels = Labels.join(subsets)
@@ -135,7 +153,7 @@ class FileSource:
         return replace(labels, problems=(*labels.problems, *problems))
 
     def _category_ids(self) -> dict[str, int]:
-        """From 1, over the classes that the set declares, or else over those of all its splits."""
+        """Number the classes from 1: those that the data set declares, or else those found in any split."""
         names = [name for name in dict.fromkeys(self.layout.classes) if name]
         if not names:
             splits = (self._read(split) for split in self.assignment.parts)
@@ -144,6 +162,10 @@ class FileSource:
 
 
 def find_classes(data: DetectionData) -> list[str]:
+    """The class names for a new model: those that `data` lists, or else all in `train` and `val`, sorted.
+
+    It raises `InputError` unless both splits exist and have objects, and warns if they share images.
+    """
     source, names = _open_and_warn(data), []
     found: set[str] = set()
     for split in ("train", "val"):
@@ -164,7 +186,10 @@ def find_classes(data: DetectionData) -> list[str]:
 
 
 class Splits:
-    """Touches the data only when a split is asked for."""
+    """The splits of the data set that `data` names, with boxes numbered by the model's `classes`.
+
+    Nothing is read until a split is asked for, so a trained model can be loaded without its data set.
+    """
 
     def __init__(self, data: DetectionData, classes: list[str]) -> None:
         self.data, self.classes = data, classes
@@ -172,9 +197,11 @@ class Splits:
 
     @functools.cached_property
     def source(self) -> Source:
+        """The data set, which is opened on first use."""
         return _open_and_warn(self.data)
 
     def labels(self, split: str) -> Labels | None:
+        """The labels of `split`, or None if there is no such split. The first call logs its problems."""
         if split not in self._splits:
             labels = self.source.labels(split)
             self._splits[split] = None if labels is None else self._in_model_classes(labels, split)

@@ -1,4 +1,4 @@
-"""The user's cache folder, and in it the labels of large parts as plain arrays."""
+"""Cache the labels of large subsets as .npz files in the user's cache folder, since parsing them is slow."""
 
 import contextlib
 import functools
@@ -19,13 +19,26 @@ from runner.system.atomic import replacing
 
 log = logging.getLogger(__name__)
 
-MIN_IMAGES = 1000  # images; fewer are read in a moment
-MIN_AGE = 2.0  # seconds; a file this fresh could change again within its file system's tick, unseen
+MIN_IMAGES = 1000  # a smaller subset is quick to read, and is not cached
+MIN_AGE = 2.0  # seconds; a newer file could change again without getting a new timestamp, so it is not cached
 ARRAYS = ("starts", *PER_IMAGE, *PER_BOX)
+
+_FOLDER = Path(__file__).parent
+CODE_FILES = (
+    *sorted(_FOLDER.glob("*.py")),
+    _FOLDER.parent / "images.py",
+    _FOLDER.parent / "labels.py",
+    _FOLDER.parents[1] / "errors.py",  # words the problems that are stored with the labels
+)
+"""The code that reading labels depends on. A change to any of it invalidates the cache."""
 
 
 def read_subset(subset: Subset) -> Labels:
-    """From the cache, if every folder that the first read looked into is as it was then."""
+    """Read the labels of `subset`, from the cache if that is up to date.
+
+    An entry's key is the subset's repr. It is used only if neither `CODE_FILES` nor any folder that the reader listed
+    has changed since it was written.
+    """
     path = cache_folder() / "labels" / f"{hashlib.sha256(repr(subset).encode()).hexdigest()[:32]}.npz"
     began, disk = time.time(), Disk(record_signatures=True)
     if (labels := _load(path, disk)) is not None:
@@ -41,6 +54,7 @@ def read_subset(subset: Subset) -> Labels:
 
 
 def _load(path: Path, disk: Disk) -> Labels | None:
+    """The cached labels at `path`, or None if the file is missing, damaged or out of date."""
     damaged = (OSError, ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
     with contextlib.suppress(*damaged), path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
         metadata = json.loads(stored["metadata"].tobytes())
@@ -71,7 +85,5 @@ def _save(path: Path, labels: Labels, disk: Disk) -> None:
 
 @functools.cache
 def _code_hash() -> str:
-    """A hash of the code that reads labels, so that no release is served what another one read."""
-    folder = Path(__file__).parent
-    files = [*sorted(folder.glob("*.py")), folder.with_name("images.py"), folder.with_name("labels.py")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    """A hash of `CODE_FILES`, so that one release never uses labels that another one parsed."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in CODE_FILES)).hexdigest()

@@ -1,4 +1,4 @@
-"""A folder of images for each class, with or without `train`, `val` and `test` folders above them."""
+"""Read a classification data set: a folder of images for each class, optionally inside `train`, `val` and `test`."""
 
 import functools
 import re
@@ -15,19 +15,24 @@ from runner.data.labels import Photos, digest, size_or_problem
 from runner.data.section import SPLITS, FolderData
 from runner.errors import abridge, suggest
 
-IGNORED_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these among pictures
+IGNORED_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these among images
 
 ImagesByClass = dict[str, list[str]]
 """For each class, the paths of its images from the root."""
 
 
 class Listing(NamedTuple):
+    """The image paths of each split by class, with notes for the user on what was held out or left out."""
+
     splits: dict[str, ImagesByClass]  # only those with images
     notes: list[str]
 
 
 def list_images(data: FolderData) -> Listing:
-    """Opens no image, so that one which is damaged moves no other to another split."""
+    """List the images of the data set that `data` names, holding out `val` and `test` if it has no `val`.
+
+    No image is opened, so a damaged one cannot move another to a different split.
+    """
     root, disk = data.root, Disk()
     if not root.is_dir():
         raise InputError(f"data/root {root} is no folder. Give the one with the class folders: -m data/root=PATH.")
@@ -62,6 +67,10 @@ def list_images(data: FolderData) -> Listing:
 
 
 def find_classes(data: FolderData) -> list[str]:
+    """The class names for a new model: those that `data` lists, or else all that have training images, sorted.
+
+    Raises `InputError` if there are fewer than two.
+    """
     found = list_images(data).splits.get("train")
     if not found:
         raise InputError(f"data/root {data.root} has no images to train on. Add a train folder, or hold out fewer.")
@@ -80,10 +89,13 @@ def find_classes(data: FolderData) -> list[str]:
 
 
 class ClassFolders:
-    """The splits, with images numbered by `classes`. Touches the data only when a split is asked for."""
+    """The splits of the class folders that `data` names, with class ids that index the model's `classes`.
+
+    With None for `classes`, each split uses `data/classes`, or else the classes that it holds. Nothing is read until a
+    split is asked for.
+    """
 
     def __init__(self, data: FolderData, classes: Sequence[str] | None) -> None:
-        """With no `classes`, each split has those that it holds, as far as `data/classes` allows."""
         self.data, self._classes = data, classes
         self._photos: dict[str, Photos | None] = {}
 
@@ -94,14 +106,17 @@ class ClassFolders:
         return listing.splits
 
     def classes(self, split: str) -> Sequence[str]:
+        """The class names that the class ids of `split` refer to."""
         return self._classes or self.data.classes or sorted(self._splits.get(split, ()))
 
     def photos(self, split: str) -> Photos | None:
+        """The readable images of `split`, sorted by class name, or None if there is no such split."""
         if split not in self._photos:
             self._photos[split] = self._read(split) if split in self._splits else None
         return self._photos[split]
 
     def fingerprint(self, split: str) -> str | None:
+        """A hash of the class, file name and file size of each image in `split`; None if it is missing."""
         if (photos := self.photos(split)) is None:
             return None
         classes = self.classes(split)
@@ -134,7 +149,7 @@ class ClassFolders:
 
 
 def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:
-    """A folder with no class folders inside is no split: `train` may be a class, beside `bus`."""
+    """Find each split's folder. It must have class folders inside, since `train` may be a class, beside `bus`."""
     split_folders: dict[str, Path] = {}
     for name in disk.folder(root).folders:
         split = next((split for split in SPLITS if re.fullmatch(SPLIT_PATTERNS[split], name, re.IGNORECASE)), None)
@@ -171,6 +186,7 @@ def _classes(disk: Disk, root: Path, split_folder: Path, notes: list[str]) -> Im
 
 
 def _split_each_class(classes: ImagesByClass, test_share: float, val_share: float) -> dict[str, ImagesByClass]:
+    """Hold out the same shares of every class, and return the images of each split."""
     splits: dict[str, ImagesByClass] = {}
     for class_name, names in classes.items():
         for name, split in zip(names, divide(names, test_share, val_share), strict=True):

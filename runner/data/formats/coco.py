@@ -1,4 +1,4 @@
-"""COCO JSON: one file for each part, beside its images or in `annotations/`."""
+"""Read and write COCO JSON. Each subset is one file, which lies beside its images or in `annotations/`."""
 
 import json
 import math
@@ -20,8 +20,8 @@ from runner.data.labels import Box, Labels
 from runner.errors import abridge
 
 MAX_BYTES = 4 * 10**9
-MAX_JSON_FILES = 50  # JSON files of a folder that are looked into; where there are more, each describes one image
-MAX_FALLBACK_FOLDERS = 50  # that are searched for images which are in none of the usual places
+MAX_JSON_FILES = 50  # that are inspected in one folder; where there are more, each describes a single image
+MAX_FALLBACK_FOLDERS = 50  # that are searched if the images are in none of the usual places
 OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # beside COCO's instances_*
 FLAGS = {"0": False, "false": False, "none": False, "": False, "1": True, "true": True}
 _GENERIC_WORDS = re.compile(
@@ -32,14 +32,16 @@ _USUAL_NAME = re.compile(r".*/(instances_.*|_annotations\.coco)|annotations/(tra
 
 
 class ImageEntry(NamedTuple):
+    """One image of a COCO file, with the boxes of its annotations."""
+
     id: int | str
     file_name: str
-    size: tuple[float, float] | None
+    size: tuple[float, float] | None  # width and height, if the file states them
     boxes: list[Box]
 
 
 class CocoFile(NamedTuple):
-    """One JSON file as it is written."""
+    """The contents of one COCO file, not yet checked against the images."""
 
     images: list[ImageEntry]
     category_ids: dict[str, int]
@@ -47,6 +49,10 @@ class CocoFile(NamedTuple):
 
 
 def read_coco_file(path: Path) -> CocoFile:
+    """Parse the COCO JSON file at `path`, without opening any image.
+
+    A malformed file raises `InputError`, and one without annotations `UnlabelledError`.
+    """
     content = _load(path)
     entries = _entries(_records(content, "images", path), path)
     annotations = _records(content, "annotations", path) if content.get("annotations") is not None else []
@@ -85,13 +91,16 @@ def read_coco_file(path: Path) -> CocoFile:
 
 @dataclass(frozen=True)
 class CocoPart:
+    """The subset that one COCO JSON file describes."""
+
     top: Path
     file: Path
-    usual_folders: tuple[Path, ...]
-    fallback_folders: tuple[Path, ...]
+    usual_folders: tuple[Path, ...]  # where its images may be, in order of preference
+    fallback_folders: tuple[Path, ...]  # other folders with images, searched if those have none of them
 
     def read(self, disk: Disk) -> Labels:
-        disk.folder(self.file.parent)  # the result depends on it
+        """Parse the file and check it against its images, found through `disk`. COCO's own ids are kept."""
+        disk.folder(self.file.parent)  # so that the cache notices a change to the file
         document, checker = read_coco_file(self.file), LabelChecker(self.top, self.file)
         for problem in document.problems:
             checker.report(self.file, problem)
@@ -121,6 +130,10 @@ class CocoPart:
 
 
 def find_coco(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
+    """Find the COCO subsets below `top`, or return None if there are none.
+
+    `folders` is the result of `disk.walk(top)`. Beside `instances_*.json`, the files of COCO's other tasks are skipped.
+    """
     files: list[Path] = []
     for folder in folders:
         names = folder.files_ending((".json",))
@@ -132,13 +145,17 @@ def find_coco(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
 
 
 def coco_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:
+    """Make a subset of each JSON file in `files`, named by its path from the data set's folder `top`.
+
+    If a file's images are in no usual place, they are searched for in `folders`.
+    """
     image_folders = [folder.path for folder in folders if folder.files_ending(SUFFIXES)]
     subsets: list[tuple[Path, Subset]] = []
     for file in files:
         name = _GENERIC_WORDS.sub("", stem(file.name)).strip("_-. ")
         parents = [file.parent, *([file.parent.parent] if file.parent != top else [])]
         own = name or file.parent.name
-        # With a name of its own, a part's folder comes before a folder that all parts might share.
+        # A folder that is named after the subset comes before one that all subsets might share.
         below = [f"{own}/images", f"{own}/data", f"images/{own}", own] if name else []
         usual_folders = [parent / relative for relative in below for parent in parents]
         usual_folders += [file.parent / relative for relative in ("", "images", "data", "JPEGImages")]
@@ -151,7 +168,10 @@ def coco_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:
 
 
 def as_coco(labels: Labels) -> dict[str, Any]:
-    """COCO has no `difficult`, so such a box becomes a crowd region, as it does in the COCO scores."""
+    """Convert `labels` to the contents of a COCO JSON file.
+
+    COCO has no `difficult` flag, so such a box becomes a crowd region, as it does in the COCO scores.
+    """
     image_ids = labels.image_ids.tolist()
     corners = labels.corners.astype(np.float64)
     columns = zip(
@@ -192,7 +212,7 @@ def _looks_like_coco(path: Path) -> bool:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return bool(re.search(rb'"images"\s*:\s*\[\s*\{', content)) and content.find(b'"file_name"') >= 0
-    except (OSError, ValueError):  # the second: an empty file
+    except (OSError, ValueError):  # ValueError: an empty file
         return False
 
 
@@ -209,7 +229,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
-    """Dropped as they are parsed, since they would take most of the memory."""
+    """Drop an annotation's mask while the JSON is parsed, since masks would take most of the memory."""
     if record.get("bbox"):
         record.pop("segmentation", None)
     return record
@@ -238,6 +258,7 @@ def _entries(images: list[dict[str, Any]], path: Path) -> dict[str, ImageEntry]:
 
 
 def _categories(categories: list[dict[str, Any]], path: Path) -> dict[str, str]:
+    """The category names by id."""
     names: dict[str, str] = {}
     for number, category in enumerate(categories, 1):
         key, name = _key(category.get("id")), category.get("name")
@@ -261,6 +282,7 @@ def _box(annotation: dict[str, Any], name: str) -> Box:
 
 
 def _polygon_bounds(polygons: Any) -> list[float]:
+    """The [x, y, width, height] around a segmentation's polygons, or an empty list if it has none."""
     try:
         points = np.concatenate([np.array(polygon, float).reshape(-1, 2) for polygon in polygons])
         return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()]
@@ -269,7 +291,7 @@ def _polygon_bounds(polygons: Any) -> list[float]:
 
 
 def _key(raw_id: Any) -> str:
-    """The same for 7, 7.0 and "7"."""
+    """Normalize an id, so that 7, 7.0 and "7" are the same."""
     return str(int(raw_id) if isinstance(raw_id, float) and raw_id.is_integer() else raw_id)
 
 

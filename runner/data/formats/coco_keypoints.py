@@ -1,4 +1,4 @@
-"""COCO keypoints: objects, each with a box and named points."""
+"""Read COCO keypoints JSON, in which each object has a box and named keypoints."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ from runner.data.labels import Corners
 from runner.errors import abridge
 
 Id = Annotated[str, BeforeValidator(lambda v: str(int(v)) if isinstance(v, float) and v.is_integer() else v)]
-"""The same for 7, 7.0 and "7"."""
+"""An image or category id, normalized so that 7, 7.0 and "7" are the same."""
 
 
 class _Record(BaseModel):
@@ -55,13 +55,15 @@ class _Document(_Record):
 
 
 class Kind(NamedTuple):
-    """A category's keypoints, and the lines that join them."""
+    """The names of a category's keypoints, and its skeleton as pairs of those names."""
 
     points: list[str]
     skeleton: list[tuple[str, str]]
 
 
 class Posed(NamedTuple):
+    """One annotated object: its image, category, box and keypoints, in pixels of the upright image."""
+
     image: str  # its path from the set's folder
     file_bytes: int
     image_size: tuple[int, int]
@@ -71,13 +73,15 @@ class Posed(NamedTuple):
 
 
 class KeypointLabels(NamedTuple):
+    """The usable objects of one file, the keypoints of each category by name, and the problems found."""
+
     objects: list[Posed]
     kinds: dict[str, Kind]
     problems: list[str]
 
 
 def find_parts(root: Path) -> Layout:
-    """`root` is one JSON file, or a folder with one for each part somewhere below it."""
+    """Find the subsets of the keypoints data set at `root`: one JSON file, or a folder with such files below it."""
     if not root.exists():
         raise InputError(f"data/root {root} does not exist. Give a COCO keypoints set with -m data/root=PATH.")
     top = root if root.is_dir() else root.parent.parent if root.parent.name.lower() == "annotations" else root.parent
@@ -93,6 +97,11 @@ def find_parts(root: Path) -> Layout:
 
 
 def read_poses(subset: CocoPart) -> KeypointLabels:
+    """Parse the file of `subset`, and check it against its images.
+
+    Crowds, objects with no labelled keypoint and objects whose image cannot be used are left out, and noted as
+    problems. A malformed file, or one with no usable object, raises `InputError`.
+    """
     path, document = subset.file, _document(subset.file)
     kinds = {category.name: _schema(category, path) for category in document.categories if category.keypoints}
     if not kinds:
@@ -127,7 +136,11 @@ def read_poses(subset: CocoPart) -> KeypointLabels:
 
 
 def flip_order(names: Sequence[str], pairs: Sequence[str] = ()) -> list[int]:
-    """For each keypoint, the one that it becomes in a mirror: by `pairs` of `a=b`, and else by left and right."""
+    """For each keypoint in `names`, the index of the one that it becomes in a horizontal flip.
+
+    `pairs` are swaps that the user wrote as `a=b`. Other keypoints are paired by the left and right in their names, or
+    else map to themselves.
+    """
     ids = {name.lower(): i for i, name in enumerate(names)}
     order = list(range(len(names)))
     given = [[names.index(name) for name in pair.split("=")] for pair in pairs]
@@ -139,7 +152,7 @@ def flip_order(names: Sequence[str], pairs: Sequence[str] = ()) -> list[int]:
 
 
 def _right_of(name: str) -> str:
-    """`left_eye`, `LeftEye`, `eye_l` and `LEye` each with the side changed; other names as they are."""
+    """The right-hand counterpart of a name such as `left_eye`, `LeftEye`, `eye_l` or `LEye`; others stay."""
     if "left" in name.lower():
         return name.lower().replace("left", "right")
     return re.sub(r"(?<![A-Za-z])[lL](?![A-Za-z])|^[lL](?=[A-Z][a-z])|(?<=[a-z])L$", "r", name)
@@ -177,7 +190,7 @@ def _schema(category: _Category, path: Path) -> Kind:
 
 
 def _images(subset: CocoPart, document: _Document, problems: list[str]) -> dict[str, tuple[File, tuple[int, int]]]:
-    """By id, the annotated images that can be used."""
+    """The file and size of each annotated image that can be used, by id. Adds to `problems` for the others."""
     used = {annotation.image_id for annotation in document.annotations}
     entries = [entry for entry in document.images if entry.id in used]
     disk, written = Disk(), [entry.file_name for entry in entries]

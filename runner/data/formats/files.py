@@ -1,4 +1,7 @@
-"""A data set's files as readers see them: each folder is listed once, and can say whether it has changed."""
+"""File access for label readers: folder listings, text files, and finding the images that a label file names.
+
+Readers list folders through a `Disk`, which tells the label cache what their result depends on.
+"""
 
 import functools
 import hashlib
@@ -29,13 +32,16 @@ UNSUPPORTED_SUFFIXES = (
     ".gz",
     ".tgz",
 )
-MAX_FOLDERS = 20_000  # the root might be someone's home
-SAMPLE_SIZE = 200  # names that decide where the images are
-MAX_KEPT_FOLDERS = 4  # folders at the end of a written path that may still be right
+MAX_FOLDERS = 20_000  # in case the root is something as large as a home directory
+SAMPLE_SIZE = 200  # about this many paths of a label file decide where its images are
+MAX_KEPT_FOLDERS = 4  # at the end of a path from another machine
 
 
 class Folder:
-    """The images, label files and folders in one folder, in order of name. One that does not exist is empty."""
+    """A listing of the folder at `path`: its subfolders, images and label files, sorted by name.
+
+    Hidden files and files with other suffixes are left out. A folder that does not exist is empty.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -46,7 +52,7 @@ class Folder:
             if path.name != "lost+found":
                 raise InputError(f"Cannot list {path}: {error.strerror}. Allow it, or move it away.") from None
             entries = []
-        except (OSError, ValueError):  # also a name from a label file that no path can have
+        except (OSError, ValueError):  # ValueError: a label file gave a name that no path can have
             entries = []
         self.folders = [entry.name for entry in entries if entry.is_dir()]
         known = SUFFIXES + LABEL_SUFFIXES + UNSUPPORTED_SUFFIXES
@@ -54,10 +60,11 @@ class Folder:
         self._stems: dict[tuple[str, ...], dict[str, str]] = {}
 
     def files_ending(self, suffixes: tuple[str, ...]) -> list[str]:
+        """The names of the files that end in one of the lower-case `suffixes`, in any case."""
         return [name for name in self._files if name.lower().endswith(suffixes)]
 
     def by_stem(self, suffixes: tuple[str, ...]) -> dict[str, str]:
-        """Of files that differ only in their suffix, the first."""
+        """Map stems to file names, for files with one of `suffixes`. Of several with one stem, the first wins."""
         if suffixes not in self._stems:
             stems = self._stems[suffixes] = {}
             for name in self.files_ending(suffixes):
@@ -65,27 +72,35 @@ class Folder:
         return self._stems[suffixes]
 
     def find(self, name: str) -> "File | None":
-        """The file that Windows or macOS would open for `name`, since labels are often made there."""
+        """The file called `name`, or None.
+
+        Failing an exact match, case and Unicode normalization are ignored, since labels are often made on Windows or
+        macOS.
+        """
         found = name if name in self._files else self._folded.get(_fold(name))
         return None if found is None else File(self, found)
 
     def child(self, name: str) -> Path | None:
-        """A folder in this one, whatever its case."""
+        """The subfolder whose name in lower case is `name`, or None."""
         return next((self.path / found for found in self.folders if found.lower() == name), None)
 
     def size(self, name: str) -> int:
+        """The size in bytes of the listed file `name`."""
         return self._files[name].stat().st_size
 
     @functools.cached_property
     def signature(self) -> str:
-        """Changes with any file here. The change time catches a copy that kept its size and modification time."""
+        """A hash of the listing and of each file's size and timestamps, which changes whenever a file does.
+
+        It includes the ctime, which catches a copy that kept its size and modification time.
+        """
         stats = ((name, entry.stat()) for name, entry in self._files.items())
         lines = [f"{name}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}" for name, stat in stats]
         return hashlib.sha256("\0".join(lines + self.folders).encode(errors="surrogateescape")).hexdigest()
 
     @property
     def last_changed(self) -> float:
-        """When a file here last changed, in seconds of the epoch."""
+        """When any listed file last changed, as a Unix time."""
         return max((entry.stat().st_ctime for entry in self._files.values()), default=0.0)
 
     @functools.cached_property
@@ -94,22 +109,31 @@ class Folder:
 
 
 class File(NamedTuple):
+    """A file in a listed folder."""
+
     folder: Folder
     name: str
 
     @property
     def path(self) -> Path:
+        """The folder's path joined with the file's name."""
         return self.folder.path / self.name
 
 
 class Disk:
+    """Lists each folder only once, and remembers which ones were listed.
+
+    With `record_signatures`, it takes a folder's signature on listing it, before any of its files can be read. A file
+    that changes during the read then invalidates the cache.
+    """
+
     def __init__(self, record_signatures: bool = False) -> None:
-        """With `watching`, each folder's signature is taken before any of its files can be read."""
         self.listed: dict[Path, Folder] = {}
         self.signatures: dict[str, str] = {}
         self._record_signatures = record_signatures
 
     def folder(self, path: Path) -> Folder:
+        """The listing of the folder at `path`."""
         if (folder := self.listed.get(path)) is None:
             folder = self.listed[path] = Folder(path)
             if self._record_signatures:
@@ -117,7 +141,7 @@ class Disk:
         return folder
 
     def walk(self, top: Path) -> list[Folder]:
-        """`top` and every folder below it, shallowest first. Links are followed, unless they lead back up."""
+        """List `top` and every folder below it, shallowest first. Links are followed, unless they form a loop."""
         found: list[Folder] = []
         queue: deque[tuple[Path, tuple[Path, ...]]] = deque([(top, ())])
         while queue:
@@ -133,6 +157,7 @@ class Disk:
 
 
 def read_text(path: Path) -> str:
+    """Read the UTF-8 file at `path`, with or without a byte order mark, or raise `InputError`."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -145,20 +170,30 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
+    """The stripped lines of the UTF-8 file at `path`. Blank lines are kept, so that line numbers stay right."""
     return [line.strip() for line in read_text(path).split("\n")]
 
 
 def stem(name: str) -> str:
+    """A file's `name` without its last suffix, or an empty string if it has none."""
     return name.rpartition(".")[0]
 
 
 def locate_images(
     disk: Disk, written: Sequence[str], bases: Sequence[Path], origin: Path, ranked: bool = True
 ) -> list[File | None]:
-    """The file for each path that `origin` holds, if there is one.
+    """Find the image file for each path in a label file, or None where there is none.
 
-    One rule, a base folder and how much of a path's end to keep, serves all of them. So a missing image is never
-    made up for by its namesake in another split. Of bases that fit equally, the first wins if they are `ranked`.
+    Such paths often come from another machine, so only their end may be right. One rule is chosen for all of them: a
+    base folder, and how many folders of a path's end to keep. That way, a missing image is never replaced by one of the
+    same name in another split.
+
+    Args:
+        disk: Lists the folders.
+        written: The paths as the label file has them.
+        bases: The folders that the paths may start from.
+        origin: The label file, for error messages.
+        ranked: Whether `bases` are in order of preference. If not, two that fit equally well are an error.
     """
     paths = [_components(text) for text in written]
     sample = paths[:: max(1, len(paths) // SAMPLE_SIZE)]
@@ -181,13 +216,14 @@ def _fold(name: str) -> str:
 
 
 def _components(text: str) -> list[str]:
+    """Split a written path at either kind of slash. An absolute path starts with the component `/`."""
     text = re.sub(r"^/data/local-files/\?d=", "", text.replace("\\", "/"))  # Label Studio's local storage
     components = [component for component in text.split("/") if component not in ("", ".")]
     return ["/", *components] if text.startswith("/") else components or [""]
 
 
 def _find(disk: Disk, components: list[str], base: Path, kept: int | None) -> File | None:
-    """`kept` counts folders; None is the path as written."""
+    """Look below `base` for the path's file name and its last `kept` folders, or with None for the whole path."""
     *folders, name = components if kept is None else components[-kept - 1 :]
     while folders[:1] == [".."]:  # so that the image's name stays a path below the data set's folder
         base, folders = base.parent, folders[1:]

@@ -1,4 +1,4 @@
-"""A table of pairs: two images, whether they show the same thing, and perhaps a split."""
+"""Read a table of image pairs. A row names two images, whether they show the same thing, and optionally a split."""
 
 import csv
 import io
@@ -24,6 +24,8 @@ ROW_HINT = "Write each pair as FIRST,SECOND,SAME or FIRST,SECOND,SAME,SPLIT, as 
 
 
 class Pair(NamedTuple):
+    """One row of the table: two image paths, whether they match, and the split if the table gives one."""
+
     first: str
     second: str
     same: bool
@@ -31,13 +33,18 @@ class Pair(NamedTuple):
 
 
 class Pairing(NamedTuple):
+    """The usable pairs of each split, their images' sizes, and notes on what was held out or left out."""
+
     splits: dict[str, list[Pair]]  # with each image named by its path from the file's folder
-    sizes: dict[str, tuple[int, int]]  # of the images, by those names
+    sizes: dict[str, tuple[int, int]]  # each image's width and height, by that path
     notes: list[str]
 
 
 def read_pairs(path: Path) -> list[Pair]:
-    """The pairs as they are written."""
+    """Parse the table at `path`, without opening any image.
+
+    Commas, semicolons, tabs or spaces may separate the columns, and a header row is optional.
+    """
     rows = list(_rows(path))
     columns = [0, 1, 2, 3]
     if rows and not _image_columns(rows[0][1]):
@@ -62,7 +69,11 @@ def read_pairs(path: Path) -> list[Pair]:
 
 
 def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
-    """No image of a `val` or `test` pair is in a `train` pair."""
+    """Read the table at `path`, find its images and group its pairs by split.
+
+    If it has no `val` pairs, `val_share` of the training images are held out, after `test_share` of them if it has no
+    `test` pairs either. A `val` or `test` pair that shares an image with a `train` pair is left out, with a note.
+    """
     written, notes = read_pairs(path), list[str]()
     names, sizes = _locate(path, sorted({name for pair in written for name in pair[:2]}), notes)
     splits: dict[str, list[Pair]] = {}
@@ -84,7 +95,7 @@ def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each line that has any, with its number."""
+    """Yield the line number and the cells of each row that is neither blank nor a comment."""
     lines = ["" if line.lstrip().startswith(("#", "sep=")) else line for line in read_text(path).split("\n")]
     first = next((line for line in lines if line.strip()), "")
     delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", first).count)
@@ -102,7 +113,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _columns(path: Path, line: int, header: Sequence[str], example: Sequence[str]) -> list[int]:
-    """Where a header puts the first image, the second, the flag and the split."""
+    """The column indices of the first image, the second image, the flag and the split."""
     names = [name.lower() for name in header]
     flags = [i for i, name in enumerate(names) if SAME_COLUMN.fullmatch(name)]
     if len(flags) != 1:
@@ -120,7 +131,7 @@ def _image_columns(cells: Sequence[str]) -> list[int]:
 
 
 def _locate(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[str, str], dict[str, tuple[int, int]]]:
-    """For each image that can be read, its path from the file's folder (or its whole path), and by that its size."""
+    """Find the readable images. Returns their paths from the table's folder by written name, and sizes by path."""
     top, names, sizes, problems = path.parent, {}, {}, []
     for name, file in zip(written, locate_images(Disk(), written, [top, top / "images"], path), strict=True):
         if file is None:
@@ -137,7 +148,10 @@ def _locate(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[
 
 
 def _hold_out(pairs: Sequence[Pair], test_share: float, val_share: float, notes: list[str]) -> dict[str, list[Pair]]:
-    """Images are held out, not pairs, as a model has seen an image whatever it was paired with."""
+    """Divide the images between the splits, and keep each pair whose two images are in the same one.
+
+    Holding out pairs instead would leak, as the model has seen an image whatever it was paired with.
+    """
     names = sorted({name for pair in pairs for name in pair[:2]})
     # By the whole path, since every identity's folder may have a 1.jpg.
     split_of = dict(

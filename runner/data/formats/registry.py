@@ -1,4 +1,4 @@
-"""Recognise the format of a folder or a file from its layout, or say what it holds instead."""
+"""Recognise the label format of a detection data set, or explain why it cannot be read."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from runner.data.images import SUFFIXES
 from runner.data.section import Format
 
 FINDERS = {"voc": find_voc, "coco": find_coco, "yolo": find_yolo}
+"""For each format, a function that returns the `Layout` of a folder, or None if that has no such labels."""
 EXPORT_HINT = "Export the labels as Pascal VOC, COCO JSON or YOLO."
 UNSUPPORTED = {
     ".csv": "CSV",
@@ -25,9 +26,15 @@ UNSUPPORTED = {
     "_annotations.txt": "Keras-style text",
     ".json": "JSON that is not COCO (LabelMe, CreateML, VIA or Label Studio's own)",
 }
+"""Label formats that are not read, by the end of the file name, so that an error can name them."""
 
 
 def recognise(root: Path, requested: Format) -> Layout:
+    """Find the format and subsets of the data set at `root`: a folder, a COCO JSON file or a YOLO config.
+
+    `requested` is `data/format`. With `auto`, exactly one format must be present. Any failure is an `InputError` that
+    says what was found instead.
+    """
     disk = Disk()
     if root.is_file():
         layout = _layout_of_file(disk, root)
@@ -76,7 +83,10 @@ def _layout_of_file(disk: Disk, file: Path) -> Layout:
 
 
 def _is_whole(disk: Disk, root: Path) -> bool:
-    """Whether a folder named like `images` or `labels` holds both, or has no other half beside it."""
+    """Whether a folder with a name such as `images` or `labels` is a data set, and not one half of one.
+
+    It is if it holds both images and labels, or if the other half does not lie beside it.
+    """
     folders = disk.walk(root)
     has_images = any(folder.files_ending(SUFFIXES) for folder in folders)
     if has_images and any(folder.files_ending((".xml", ".txt", ".json")) for folder in folders):
@@ -86,7 +96,7 @@ def _is_whole(disk: Disk, root: Path) -> bool:
 
 
 def _refuse_by_content(file: Path) -> None:
-    """The readers know other kinds of XML and of rows by name."""
+    """Parse an XML or text file only for the reader's error, which names formats that look like its own."""
     if file.suffix.lower() == ".xml":
         read_annotation(file)
     elif file.suffix.lower() == ".txt" and looks_like_rows(file):
@@ -94,6 +104,8 @@ def _refuse_by_content(file: Path) -> None:
 
 
 def _why_no_labels(root: Path, folders: list[Folder]) -> str:
+    """The error message for a folder in which no format was recognised."""
+
     def first(*suffixes: str) -> Path | None:
         return next((folder.path / name for folder in folders for name in folder.files_ending(suffixes)), None)
 

@@ -1,4 +1,8 @@
-"""A data set as it lies on disk: named parts, such as `valid` or `VOC2007/trainval`, of which splits are made."""
+"""Turn a data set's subsets into the splits `train`, `val` and `test`, holding out images where it has none.
+
+A subset is a group of images as it lies on disk, such as `valid` or `VOC2007/trainval`. Messages and JSON call it a
+part. A split is made of one or more subsets.
+"""
 
 import hashlib
 import math
@@ -18,34 +22,45 @@ from runner.data.labels import Labels
 from runner.data.section import SPLITS
 from runner.errors import abridge, suggest
 
-UNNAMED_SUBSET = "all"  # the name of a part that has none of its own
-VAL_SHARE = 0.2
+UNNAMED_SUBSET = "all"  # the name of a subset whose path gives it none
+VAL_SHARE = 0.2  # of a detection data set's training images, if it has no validation subset
 SPLIT_PATTERNS = {
     "trainval": "train[_-]?val(id)?",
     "train": "train(ing)?",
     "val": "val(id(ation)?)?|eval",
     "test": "test(ing)?",
 }
+"""Regular expressions for the usual names of each split."""
 _GENERIC_FOLDER = re.compile(r"annotations?|annots|labels?|xmls?|(jpeg|png)?images?|imgs?", re.IGNORECASE)
 
 
 class Subset(Protocol):
-    """A frozen dataclass: its repr and the folders that it asks `disk` for decide all that it reads."""
+    """A group of labelled images on disk, which can read itself.
 
-    def read(self, disk: Disk) -> Labels: ...
+    Implement it as a frozen dataclass. Its repr is the label cache's key, so its fields must hold all that `read`
+    depends on, apart from the files.
+    """
+
+    def read(self, disk: Disk) -> Labels:
+        """Parse the labels. Every folder that is read from must be listed through `disk`, for the cache to watch it."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The structure of a data set on disk: its label format, its top folder and its subsets by name."""
+
     format: str
-    top: Path  # where the images' names start
+    top: Path  # the folder that the images' names start from
     parts: Mapping[str, Subset]
-    classes: tuple[str, ...] = ()  # where one file declares them for the whole set
-    notes: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()  # only if the data set declares them, as data.yaml does
+    notes: tuple[str, ...] = ()  # messages on what was decided for the user
 
 
 def name_subsets(top: Path, subsets: Sequence[tuple[Path, Subset]]) -> dict[str, Subset]:
-    """Each under its path from `top`, less steps such as `images` wherever that keeps the names apart."""
+    """Name each of `subsets`, given as pairs of a path and a subset, by its path from `top`.
+
+    Generic folder names such as `images` are left out, unless two subsets would then have the same name.
+    """
     paths = [path.relative_to(top) for path, _ in subsets]
     short = [
         "/".join(component for component in path.parts if not _GENERIC_FOLDER.fullmatch(component)) or UNNAMED_SUBSET
@@ -60,13 +75,20 @@ def name_subsets(top: Path, subsets: Sequence[tuple[Path, Subset]]) -> dict[str,
 
 
 class SplitAssignment(NamedTuple):
-    parts: dict[str, list[str]]  # by split
+    """Which subsets make each split, with notes for the user on what was decided."""
+
+    parts: dict[str, list[str]]  # the subsets' names, by split
     holds_out: bool  # whether `val` is taken from the images of `train`
     notes: list[str]
 
 
 def choose(layout: Layout, requested: Mapping[str, Sequence[str]]) -> SplitAssignment:
-    """The splits in `wanted`, and the others by their usual names from the parts that are left."""
+    """Assign the subsets of `layout` to splits.
+
+    `requested` is `data/splits`: the names of the subsets that the user chose for each split. The other splits are
+    found by their usual names among the subsets that are left. For `train`, a `trainval` subset is the second choice,
+    and subsets with no usual name the third.
+    """
     roles = {name: _role(name, loosely=len(layout.parts) > 1) for name in layout.parts}
     chosen = {split: [_resolve_name(layout, roles, name) for name in names] for split, names in requested.items()}
     taken = _with_overlapping([name for names in chosen.values() for name in names], roles)
@@ -98,7 +120,11 @@ def choose(layout: Layout, requested: Mapping[str, Sequence[str]]) -> SplitAssig
 
 
 def validation_mask(labels: Labels) -> NDArray[np.bool_]:
-    """Marks the validation images. Each is judged by its own name, so adding images moves none to the other side."""
+    """Choose about `VAL_SHARE` of the images of `labels` for validation, as a mask of shape (images,).
+
+    An image's split depends on a hash of its file name, so adding images moves none, except in a very small data set.
+    This is the hold-out rule of detection; the other tasks use `divide`.
+    """
     digests = b"".join(
         hashlib.sha256(original_name(name).encode(errors="replace")).digest()[:4] for name in labels.names
     )
@@ -106,16 +132,17 @@ def validation_mask(labels: Labels) -> NDArray[np.bool_]:
     labelled = hashes[np.diff(labels.starts) > 0]
     if len(set(labelled.tolist())) < 2:
         return np.zeros(len(labels), np.bool_)
-    # In a very small set the line moves, so that each side has objects.
+    # In a very small data set the threshold moves, so that both splits have objects.
     threshold = min(max(VAL_SHARE, labelled.min()), np.nextafter(labelled.max(), 0))
     return np.asarray(hashes <= threshold)
 
 
 def divide(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
-    """The split of each name. `val_share` is of what `test` leaves, and copies of one photo stay together.
+    """Assign each of the image `names` to `train`, `val` or `test`, and return the splits in the same order.
 
-    Photos are ranked by a hash and the ranking is cut, so the shares are exact, and a new photo moves at most one
-    other across each cut.
+    `test_share` is a fraction of all images, and `val_share` of those that `test` leaves. Images are ranked by a hash
+    of their file name and the ranking is cut, so the shares are exact, and a new image moves at most one other across
+    each cut. Roboflow's augmented copies of one image stay together.
     """
     ranked = sorted({original_name(name) for name in names}, key=_hash)
     test = _count(len(ranked), test_share)
@@ -125,12 +152,16 @@ def divide(names: Sequence[str], test_share: float, val_share: float) -> list[st
 
 
 def original_name(name: str) -> str:
-    """A file's name, or for Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) the name that they share."""
+    """The file name in the path `name`. Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) all give `a_jpg`."""
     return name.rpartition("/")[2].partition(".rf.")[0]
 
 
 def _role(name: str, loosely: bool) -> str | None:
-    """Among several parts `cats_train` is one for training, but a lone `cats_test_v2` is just a project's name."""
+    """The key of `SPLIT_PATTERNS` that a subset's name suggests, or None.
+
+    With `loosely`, one word of the name is enough. Among several subsets `cats_train` is for training, but a lone
+    `cats_test_v2` is just a project's name.
+    """
     for component in reversed(name.lower().split("/")):
         for role, pattern in SPLIT_PATTERNS.items():
             if re.fullmatch(rf"(obj_)?({pattern})[_-]?(set|data|images|\d+)?", component):
@@ -145,7 +176,10 @@ def _role(name: str, loosely: bool) -> str | None:
 
 
 def _resolve_name(layout: Layout, roles: Mapping[str, str | None], name: str) -> str:
-    """A part may be named by the end of its path, so that one config suits a folder and an archive around it."""
+    """The subset that `name` in `data/splits` refers to.
+
+    The end of its path is enough, so that one config suits both a folder and an archive with that folder inside.
+    """
     if name in roles:
         return name
     above = layout.top.as_posix().lower()
@@ -160,7 +194,7 @@ def _resolve_name(layout: Layout, roles: Mapping[str, str | None], name: str) ->
 
 
 def _with_overlapping(names: Sequence[str], roles: Mapping[str, str | None]) -> set[str]:
-    """The parts, and those beside them that hold the same images: `trainval` is `train` and `val`."""
+    """The subsets in `names`, and their siblings with the same images: `trainval` overlaps `train` and `val`."""
     overlapping = {"trainval": ("train", "val"), "train": ("trainval",), "val": ("trainval",)}
     return set(names) | {
         other
@@ -175,5 +209,5 @@ def _hash(name: str) -> bytes:
 
 
 def _count(total: int, share: float) -> int:
-    """Unless all are asked for, one is left to train on."""
+    """How many of `total` images a `share` is. Unless the share is 1, at least one is left to train on."""
     return total if share == 1 else min(math.floor(total * share + 0.5), max(total - 1, 0))

@@ -1,4 +1,4 @@
-"""Hold labels against their images, in the same way for every format: clip, leave out and report."""
+"""Check labels against their images, in the same way for every format, and log the problems that are found."""
 
 import functools
 import logging
@@ -13,18 +13,22 @@ from runner.errors import abridge
 
 log = logging.getLogger(__name__)
 
-ANNOUNCE_AT = 10_000  # images, which take some seconds
+ANNOUNCE_AT = 10_000  # images; checking this many takes some seconds, so the log says what is going on
 CLIP_TOLERANCE = 0.05  # of an image's side; clipping more than this, and more than 2 pixels, is reported
 MIN_SIDE = 0.001  # pixels; anything less has no width once it is stored as float32
-MAX_WARNINGS = 20  # problems that are warnings; the rest are logged at debug level
+MAX_WARNINGS = 20  # for one data set or split; further problems are logged at debug level
 
 
 class UnlabelledError(InputError):
-    """A part has images, but nothing says what is in them."""
+    """A subset has no usable labelled image. For a test split that the user did not ask for, this is only a note."""
 
 
 class LabelChecker:
-    """Gathers the images of one part, which is known to the user as `origin`."""
+    """Collects the images of one subset into `Labels`, clipping or dropping bad boxes and noting the problems.
+
+    Images are named by their path from the folder `top`. `origin` is the file or folder that stands for the subset in
+    messages.
+    """
 
     def __init__(self, top: Path, origin: Path) -> None:
         self.top, self.origin = top, origin
@@ -34,12 +38,15 @@ class LabelChecker:
         self._prefixes: dict[Folder, str] = {}
 
     def name(self, path: Path) -> str:
+        """`path` as messages and labels show it: relative to the data set's folder if it lies inside that."""
         return (path.relative_to(self.top) if path.is_relative_to(self.top) else path).as_posix()
 
     def report(self, path: Path, problem: str) -> None:
+        """Note a `problem` with the file or folder at `path`. It ends up in `Labels.problems`."""
         self._problems.append(f"{self.name(path)}: {problem}")
 
     def has_seen(self, image: File) -> bool:
+        """Whether `image` was passed to `add`, even if it was then left out."""
         return image in self._seen
 
     def add(
@@ -50,7 +57,15 @@ class LabelChecker:
         stated_size: tuple[float, float] | None = None,
         normalized: bool = False,
     ) -> bool:
-        """Whether the image was kept. `stated` is its size according to the label file."""
+        """Add an image with its boxes, and return whether it was kept. A repeated or unreadable one is not.
+
+        Args:
+            image: The image file, of which only the header is read.
+            boxes: Its objects. Each is clipped to the image, and dropped if nothing is left of it.
+            label_file: Where the boxes were read, for messages.
+            stated_size: The image's width and height according to the label file. A mismatch is reported.
+            normalized: Whether the corners are fractions of the image's sides instead of pixels.
+        """
         if image in self._seen:
             self.report(label_file, f"left out a repeat of {image.name}")
             return False
@@ -80,6 +95,7 @@ class LabelChecker:
         return True
 
     def labels(self) -> Labels:
+        """The labels of all images that were kept. Raises `UnlabelledError` if there are none."""
         if not self._images:
             why = abridge(self._problems, 2) or "it names none"
             raise UnlabelledError(f"No image of {self.origin} can be used: {why}. Each needs its file and its labels.")
@@ -106,6 +122,11 @@ class LabelChecker:
 
 @functools.cache  # a command may build its task several times
 def report(where: Path | str, problems: tuple[str, ...], rest: str = "are logged at debug level") -> None:
+    """Log the `problems` of the data set or split `where`, once in a process.
+
+    The first `MAX_WARNINGS` are warnings, and the others go to debug level. `rest` ends the sentence that tells the
+    user where to find those.
+    """
     for number, problem in enumerate(problems):
         log.log(logging.WARNING if number < MAX_WARNINGS else logging.DEBUG, "%s: %s", where, problem)
     if len(problems) > MAX_WARNINGS:
@@ -117,7 +138,7 @@ def _scaled(corners: Corners, width: int, height: int) -> Corners:
 
 
 def _ignores_exif(boxes: Sequence[Box], stated_size: tuple[float, float], header: images.Header) -> bool:
-    """Whether the labelling tool ignored EXIF: it states the stored size, and its boxes fit that."""
+    """Whether the labelling tool ignored the EXIF rotation: it states the stored size, and its boxes fit that."""
     return (
         header.orientation >= 5
         and stated_size == header.size[::-1]
@@ -126,6 +147,7 @@ def _ignores_exif(boxes: Sequence[Box], stated_size: tuple[float, float], header
 
 
 def _upright(stored: Corners, header: images.Header) -> Corners:
+    """Move a box from the stored image to the upright one, for EXIF orientations 5 to 8."""
     (top, left, bottom, right), (width, height) = stored, header.size
     if header.orientation in (6, 7):
         left, right = width - right, width - left

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file for each image, with or without the lists of `ImageSets/Main/`."""
+"""Read Pascal VOC labels: an XML file for each image, with or without the split lists of `ImageSets/Main/`."""
 
 import math
 from collections import Counter
@@ -25,7 +25,7 @@ FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True,
 
 @dataclass(frozen=True)
 class Annotation:
-    """One XML file as it is written. Corners are not shifted by the one pixel of VOC's 1-based counting."""
+    """The contents of one XML file. Corners are kept as written, with no shift for VOC's counting from 1."""
 
     filename: str
     size: tuple[float, float] | None
@@ -33,11 +33,12 @@ class Annotation:
 
 
 def read_annotation(path: Path) -> Annotation:
+    """Parse the VOC XML file at `path`. A malformed file, or another kind of XML, raises `InputError`."""
     try:
         root = ElementTree.parse(path).getroot()
     except DefusedXmlException as error:
         raise InputError(f"{path} declares XML entities, which are not expanded. Write their text out.") from error
-    except (OSError, ParseError, ValueError, LookupError) as error:  # the last two: encodings that expat lacks
+    except (OSError, ParseError, ValueError, LookupError) as error:  # the last two: an unsupported encoding
         raise InputError(f"Cannot read {path} as XML: {error}. Repair it, or export it again as UTF-8.") from error
     assert root is not None
     if root.tag != "annotation":
@@ -58,14 +59,17 @@ def read_annotation(path: Path) -> Annotation:
 
 @dataclass(frozen=True)
 class VocSubset:
+    """The XML files of one folder, or those of them that a split list names, with the folder of their images."""
+
     top: Path
-    annotations: Path
-    images: Path
-    split_list: Path | None = None
+    annotations: Path  # the folder of XML files
+    images: Path  # the folder of images
+    split_list: Path | None = None  # such as ImageSets/Main/train.txt
 
     def read(self, disk: Disk) -> Labels:
+        """Parse each XML file and check it against its image. Folders are listed through `disk`."""
         checker = LabelChecker(self.top, self.split_list or self.annotations)
-        # An image folder that also holds the labels may hold other parts as well.
+        # An image folder that also holds the labels may hold other subsets as well.
         images_by_key = _index(disk, self.images, SUFFIXES, recursive=not self.annotations.is_relative_to(self.images))
         for key, xml in self._listed(disk, checker, self.split_list) if self.split_list else self._all(disk):
             annotation = read_annotation(xml.path)
@@ -83,11 +87,13 @@ class VocSubset:
         return checker.labels()
 
     def _all(self, disk: Disk) -> Iterator[tuple[str, File]]:
+        """Yield each XML file of the folder, with the key under which its image is looked up."""
         folder = disk.folder(self.annotations)
         return ((stem(name), File(folder, name)) for name in folder.files_ending(XML))
 
     def _listed(self, disk: Disk, checker: LabelChecker, split_list: Path) -> Iterator[tuple[str, File]]:
-        disk.folder(split_list.parent)  # the result depends on it
+        """Like `_all`, for the files that `split_list` names. Missing and repeated ones are reported."""
+        disk.folder(split_list.parent)  # so that the cache notices a change to the list
         files, seen = _index(disk, self.annotations, XML, recursive=True), set()
         for line in filter(None, read_lines(split_list)):
             entry = line.replace("\\", "/")
@@ -104,6 +110,11 @@ class VocSubset:
 
 
 def find_voc(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
+    """Find the Pascal VOC subsets below `top`, or return None if there are none.
+
+    `folders` is the result of `disk.walk(top)`. Each split list is a subset. Where there are no lists, each folder of
+    XML files is one.
+    """
     subsets: list[tuple[Path, Subset]] = []
     listed: list[Path] = []
     for folder in folders:
@@ -133,6 +144,7 @@ def _holds_voc(folder: Folder) -> bool:
 
 
 def _split_lists(disk: Disk, base: Path) -> list[Path]:
+    """The text files in `base/ImageSets/Main` that list a subset's images."""
     sets = disk.folder(base).child("imagesets")
     if sets is None:
         return []
@@ -147,7 +159,7 @@ def _split_lists(disk: Disk, base: Path) -> list[Path]:
 
 
 def _image_folder(disk: Disk, top: Path, labels: Folder, folders: list[Folder]) -> Path:
-    """Where the images of a folder of XML files are: beside them, in the folder that mirrors theirs, or elsewhere."""
+    """Find the images of a folder of XML files: beside them, in a mirrored folder, or where most stems match."""
     components = labels.path.relative_to(top).parts
     mirrors = [
         image_folder.joinpath(*rest)
@@ -175,7 +187,7 @@ def _image_folder(disk: Disk, top: Path, labels: Folder, folders: list[Folder]) 
 
 
 def _index(disk: Disk, base: Path, suffixes: tuple[str, ...], recursive: bool) -> dict[str, File]:
-    """Files by their path from `home` and, where that is unique, by name; each with and without its suffix."""
+    """Index files by their path from `base` and, where that is unique, by name; each with and without its suffix."""
     folders = disk.walk(base) if recursive else [disk.folder(base)]
     by_path: dict[str, File] = {}
     for folder in folders:

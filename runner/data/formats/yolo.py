@@ -1,4 +1,7 @@
-"""YOLO labels: a text file for each image, with a row of fractions for each object."""
+"""Read YOLO labels: a text file for each image, with a row of normalized coordinates for each object.
+
+`yolo_layouts.py` finds the subsets and the class names.
+"""
 
 import math
 from collections import Counter
@@ -14,16 +17,21 @@ from runner.errors import abridge
 
 TXT = (".txt",)
 CLASS_FILES = ("classes.txt", "labels.txt")
-COORDINATE_RANGE = (-0.5, 1.5)  # outside this, a value is no fraction that a tool let slip over an edge
+COORDINATE_RANGE = (-0.5, 1.5)  # tools let boxes slip over an edge, but a value beyond this is not normalized
 ROW_HINT = "Write `class x_centre y_centre width height`, as fractions of the image."
 
 
 def read_rows(
     path: Path, classes: tuple[str, ...], keypoint_columns: int = 0, ambiguous_lengths: set[int] | None = None
 ) -> list[Box]:
-    """Boxes with their corners as fractions. With no `classes`, each is named by its number.
+    """Parse one label file into boxes whose corners are fractions of the image. A polygon gives its bounds.
 
-    `forms` gathers the lengths of the polygon rows that could also be a box and its keypoints, and 0 for other rows.
+    Args:
+        path: The text file.
+        classes: The class names by number. If it is empty, a class's number is its name.
+        keypoint_columns: How many columns of keypoints may follow a box. They are skipped.
+        ambiguous_lengths: A set that receives the length of each polygon row that could also be a box with keypoints,
+            and 0 for any other row. If it ends as one length and no 0, the data set may lack a `kpt_shape`.
     """
     boxes = []
     for number, line in enumerate(read_lines(path), 1):
@@ -39,13 +47,19 @@ def read_rows(
 
 @dataclass(frozen=True)
 class YoloSubset:
+    """The images of some folders or image lists, each with its YOLO label file."""
+
     top: Path
     sources: tuple[Path, ...]  # folders of images, or files that list images
     classes: tuple[str, ...]
     keypoint_columns: int = 0
-    recursive: bool = True  # whether a folder's own folders count
+    recursive: bool = True  # whether images in subfolders count
 
     def read(self, disk: Disk) -> Labels:
+        """Parse each image's label file and check it against the image. Folders are listed through `disk`.
+
+        An image without a label file is kept as background, and reported.
+        """
         checker = LabelChecker(self.top, self.sources[0])
         image_files = [file for source in self.sources for file in self._images(disk, source, checker)]
         image_folders = dict.fromkeys(file.folder for file in image_files)
@@ -89,7 +103,7 @@ class YoloSubset:
         if source.is_dir():
             folders = disk.walk(source) if self.recursive else [disk.folder(source)]
             return [File(folder, name) for folder in folders for name in folder.files_ending(SUFFIXES)]
-        disk.folder(source.parent)  # the result depends on it
+        disk.folder(source.parent)  # so that the cache notices a change to the list
         lines = [line for line in read_lines(source) if line]
         files = locate_images(disk, lines, list(dict.fromkeys([source.parent, self.top])), source)
         for line, file in zip(lines, files, strict=True):
@@ -99,7 +113,7 @@ class YoloSubset:
 
 
 def label_folder(disk: Disk, images: Folder) -> Folder | None:
-    """Where the text files of a folder of images are."""
+    """Find, through `disk`, the folder with the label files of the folder `images`; None if there is none."""
     path, places = images.path, _own_label_folders(images.path)
     if path.parent.name.lower() == "images":  # one labels/ for images/train and images/val
         places.append(path.parent.with_name("labels"))
@@ -110,7 +124,7 @@ def label_folder(disk: Disk, images: Folder) -> Folder | None:
 
 
 def _own_label_folders(images: Path) -> list[Path]:
-    """Folders whose label files would be for these images alone."""
+    """The places where label files would belong to this folder of images alone."""
     trees = [above for above in (images, *images.parents) if above.name.lower() in ("images", "jpegimages", "img")]
     mirrors = [
         tree.with_name(name) / images.relative_to(tree)
@@ -121,7 +135,7 @@ def _own_label_folders(images: Path) -> list[Path]:
 
 
 def looks_like_rows(path: Path) -> bool:
-    """Whether a text file begins as labels do, and so is no README or list."""
+    """Whether the text file at `path` starts with a row of labels, unlike a README or an image list."""
     try:
         with path.open("rb") as file:
             words = file.readline(200).split()
@@ -155,6 +169,7 @@ def _box(words: list[str], classes: tuple[str, ...], keypoint_columns: int) -> B
 
 
 def _could_be_keypoints(words: list[str]) -> bool:
+    """Whether a polygon row also reads as a box followed by points that all lie inside it."""
     x, y, width, height, *points = map(float, words[1:])
     inside = (
         abs(a - x) <= width / 2 and abs(b - y) <= height / 2 for a, b in zip(points[::2], points[1::2], strict=True)

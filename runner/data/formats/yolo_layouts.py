@@ -1,4 +1,4 @@
-"""The parts and class names of a YOLO set: from data.yaml, from obj.data, or from the folders alone."""
+"""Find the subsets and class names of a YOLO data set: from data.yaml, from obj.data, or from the folders alone."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ _NAMES_KEY = re.compile(rb"""(^|[{,])\W*names["']?\s*[:=]""", re.MULTILINE)
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Every scalar stays text, since a class may be `no` or `007`, and a repeated key is an error."""
+    """A YAML loader that keeps scalars as text, since a class may be `no` or `007`, and refuses repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
@@ -35,6 +35,11 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def find_yolo(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
+    """Find the YOLO subsets below `top`, or return None if there are none.
+
+    `folders` is the result of `disk.walk(top)`. A data.yaml or obj.data among them decides; without one, the folders'
+    structure does.
+    """
     configs = [folder.path / name for folder in folders for name in folder.files_ending(CONFIG_SUFFIXES)]
     configs = [path for path in configs if path.name.lower() in USUAL_NAMES or _names_classes(path)]
     configs = [path for path in configs if path.name.lower() in USUAL_NAMES] or configs
@@ -45,7 +50,11 @@ def find_yolo(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
 
 
 def layout_from_config(disk: Disk, file: Path) -> Layout:
-    """Ultralytics' data.yaml or Darknet's obj.data. Paths count from the file, since it travels with its set."""
+    """Find the subsets that `file`, an Ultralytics data.yaml or a Darknet obj.data, names.
+
+    Its paths start from its own folder, since it is copied along with the data set. If none of them exists, the folders
+    beside it are searched through `disk`, with a note.
+    """
     top, notes = file.parent, []
     if file.suffix.lower() == ".data":
         keys = _darknet_keys(file)
@@ -86,6 +95,7 @@ def layout_from_config(disk: Disk, file: Path) -> Layout:
 
 
 def read_classes(path: Path) -> tuple[str, ...]:
+    """Read the class names at `path`, such as classes.txt or obj.names: one on each line, from class 0."""
     names = read_lines(path)
     while names and not names[-1]:
         names.pop()
@@ -95,7 +105,7 @@ def read_classes(path: Path) -> tuple[str, ...]:
 
 
 def _layout_from_folders(disk: Disk, top: Path, folders: list[Folder], classes: tuple[str, ...] = ()) -> Layout | None:
-    """As labelImg and Label Studio leave it: text files, and perhaps a list of classes."""
+    """Find subsets without a config, as labelImg and Label Studio export them, perhaps with a classes.txt."""
     label_folders = {folder: label_folder(disk, folder) for folder in folders if folder.files_ending(SUFFIXES)}
     labelled = {folder: labels for folder, labels in label_folders.items() if labels}
     if not labelled:
@@ -134,6 +144,7 @@ def _layout_from_folders(disk: Disk, top: Path, folders: list[Folder], classes: 
 
 
 def _nearest_classes(disk: Disk, top: Path, labels: Path, images: Path) -> tuple[str, ...]:
+    """Read the first class list found beside the labels, beside the images, or in a folder above."""
     for path in (labels, images, *(above for above in labels.parents if above.is_relative_to(top))):
         folder = disk.folder(path)
         files = [file.name for name in CLASS_FILES if (file := folder.find(name))]
@@ -143,6 +154,7 @@ def _nearest_classes(disk: Disk, top: Path, labels: Path, images: Path) -> tuple
 
 
 def _names_classes(path: Path) -> bool:
+    """Whether a file has a `names` key, as a YOLO config does."""
     try:
         with path.open("rb") as file:
             return bool(_NAMES_KEY.search(file.read(100_000)))
@@ -191,6 +203,7 @@ def _keypoint_columns(keys: dict[str, Any], file: Path) -> int:
 
 
 def _subset_paths(keys: dict[str, Any]) -> dict[str, list[str]]:
+    """The paths that a config gives for each subset."""
     paths = {}
     for key, value in keys.items():
         written = [text for text in (value if isinstance(value, list) else [value]) if text and isinstance(text, str)]
@@ -201,7 +214,11 @@ def _subset_paths(keys: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _resolve_path(text: str, bases: list[Path]) -> tuple[Path, str] | None:
-    """Where a written path leads and, if only the end of a path from another machine does, that end."""
+    """Find a config's path below one of `bases`, or return None.
+
+    Of a path from another machine only the end may exist. That end is then returned too, for a note; otherwise the
+    second value is empty.
+    """
     text = text.replace("\\", "/")
     steps = [step for step in text.split("/") if step not in ("", ".")]
     is_absolute = bool(re.match(r"[/~]|[A-Za-z]:", text))

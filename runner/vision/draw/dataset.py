@@ -1,4 +1,7 @@
-"""The image grid of `runner data`."""
+"""Draw example images of a detection data set with their ground truth: the contact sheet of `runner data`.
+
+That command must not import torch, so this module does not use `grid.py`, which does.
+"""
 
 import colorsys
 from collections.abc import Mapping
@@ -17,6 +20,10 @@ CAPTION_HEIGHT, GAP, TAG_HEIGHT = 20, 6, 14  # pixels
 
 
 def draw_dataset_grid(source: Source, splits: Mapping[str, Labels]) -> Image.Image:
+    """Draw an image grid with a row or two of examples from each of `splits`, with their boxes and classes.
+
+    `source` supplies the pixels. An image that cannot be decoded is drawn as a grey square.
+    """
     rows = []
     for split, labels in splits.items():
         tiles = [_tile(source, labels, index, split) for index in _examples(labels, COLUMNS * ROWS[split])]
@@ -30,7 +37,7 @@ def draw_dataset_grid(source: Source, splits: Mapping[str, Labels]) -> Image.Ima
 
 
 def _examples(labels: Labels, count: int) -> list[int]:
-    """An image for each of the rarest classes, and then images from all over the split."""
+    """Choose up to `count` image indices: one for each of the rarest classes, and the rest evenly spaced."""
     image_of_box = np.repeat(np.arange(len(labels)), np.diff(labels.starts))
     _, first_rows, boxes = np.unique(labels.class_ids, return_index=True, return_counts=True)
     rare = image_of_box[first_rows[np.argsort(boxes, kind="stable")]][: count // 2]
@@ -39,10 +46,11 @@ def _examples(labels: Labels, count: int) -> list[int]:
 
 
 def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image:
+    """Draw one image with its boxes, under a caption with its split and file name."""
     name, font = str(labels.names[index]), ImageFont.load_default(12)
     try:
         image = Image.fromarray(source.pixels(name))
-    except InputError:  # it is among the problems
+    except InputError:  # the report lists it among its problems
         image = Image.new("RGB", (TILE, TILE), "grey")
     image = ImageOps.contain(image, (TILE, TILE)) if min(image.size) * TILE >= max(image.size) else image
     draw, rows = ImageDraw.Draw(image), labels.rows(index)
@@ -64,5 +72,5 @@ def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image
 
 
 def _colour(class_id: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep neighbours' hues apart, however many classes there are."""
+    """A class's colour. Steps of the golden ratio keep neighbouring hues apart, however many classes there are."""
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb((0.14 + class_id * 0.618034) % 1, 0.65, 1))

@@ -1,3 +1,5 @@
+"""Fitting anchors by k-means."""
+
 import numpy as np
 import pytest
 

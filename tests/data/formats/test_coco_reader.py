@@ -1,3 +1,5 @@
+"""The COCO reader."""
+
 import json
 import shutil
 

@@ -1,10 +1,16 @@
+"""The label cache is used when it can be, and is never stale."""
+
+import importlib
+import inspect
 import os
+import pkgutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from label_files import TRAIN, boxes_by_image, coco, devkit, edit, opened, write, write_image, write_images, yolo
 
-from runner.data import images
+from runner.data import formats, images
 from runner.data.formats import cache
 
 
@@ -61,6 +67,25 @@ def test_every_change_is_seen(changeable, headers):
     assert len(opened(root).labels("test")) == 2
     write_image(folder / "b.jpg")
     assert len(opened(root).labels("test")) == 3
+
+
+def test_a_change_to_the_reading_code_is_seen(pets, headers, tmp_path, monkeypatch):
+    code = write(tmp_path / "reader.py", "old")
+    monkeypatch.setattr(cache, "CODE_FILES", (*cache.CODE_FILES, code))
+    monkeypatch.setattr(cache, "_code_hash", cache._code_hash.__wrapped__)  # as in a new process each time
+    for text, opens_images in (("old", True), ("old", False), ("new", True)):
+        write(code, text)
+        headers.clear()
+        opened(pets.root).labels("train")
+        assert bool(headers) == opens_images
+
+
+def test_the_cache_hashes_all_that_the_readers_import():
+    names = {module.name for module in pkgutil.iter_modules(formats.__path__)} - {"cache"}
+    readers = [importlib.import_module(f"{formats.__name__}.{name}") for name in names]
+    used = {inspect.getmodule(value) for module in readers for value in vars(module).values()}
+    files = {Path(module.__file__) for module in used if module and module.__name__.startswith("runner.")}
+    assert {file.name for file in files - set(cache.CODE_FILES)} == {"section.py"}  # it acts before a subset is read
 
 
 def test_files_that_were_just_written_are_not_cached(pets, headers, user_cache, monkeypatch):

@@ -1,3 +1,5 @@
+"""How subsets become splits, and which images are held out."""
+
 from dataclasses import replace
 
 import pytest

@@ -1,3 +1,5 @@
+"""The Pascal VOC reader."""
+
 import logging
 from collections import Counter
 from xml.sax.saxutils import escape

@@ -1,3 +1,5 @@
+"""The YOLO reader."""
+
 import shutil
 
 import numpy as np
