@@ -28,6 +28,7 @@ TWELVE = [f"map{end}" for end in ["", 50, 75, *SIZES]] + [f"mar{end}" for end in
 
 
 def random_boxes(rng, count):
+    """Draw `count` boxes from `rng`, with log-normal sides, anywhere in the image."""
     sides = rng.lognormal(4.0, 1.0, (count, 1)) * rng.lognormal(0, 0.3, (count, 2))
     sides = sides.clip(3, (WIDTH, HEIGHT))
     starts = rng.random((count, 2)) * ((WIDTH, HEIGHT) - sides)
@@ -35,12 +36,13 @@ def random_boxes(rng, count):
 
 
 def jittered(rng, boxes, spread):
-    """Each edge moves by about `spread` of the box's side."""
+    """Move each edge of `boxes` by about `spread` of the box's side, drawing from `rng`."""
     moved = boxes + rng.normal(size=boxes.shape) * spread[:, None] * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
     return np.sort(moved.reshape(-1, 2, 2).clip(0, (WIDTH, HEIGHT)), axis=1).reshape(-1, 4)
 
 
 def make_record(rng, image_id):
+    """Draw from `rng` the ground truth and the 100 detections of the image `image_id`."""
     count = 0 if rng.random() < 0.01 else min(rng.geometric(1 / 7.4), 63)
     boxes = random_boxes(rng, count)
     labels = rng.choice(rng.choice(len(CLASSES), 1 + count // 2, p=SHARES), count)  # a scene repeats its classes
@@ -73,11 +75,13 @@ def make_record(rng, image_id):
 
 
 def make_records(images):
+    """Generate the records of this many `images`, the same each time."""
     rng = np.random.default_rng(0)
     return [make_record(rng, image_id) for image_id in rng.choice(600_000, images, replace=False).tolist()]
 
 
 def peer_scores(dataset_type, evaluation_type, records):
+    """Compute COCO's twelve numbers from `records` with a library's `dataset_type` and `evaluation_type`."""
     ids, annotations, results = {name: number for number, name in enumerate(CLASSES, 1)}, [], []
     for record in records:
         image, ground_truth = record["image_id"], record["truth"]
@@ -107,6 +111,7 @@ def peer_scores(dataset_type, evaluation_type, records):
 
 
 def our_scores(records):
+    """Compute all of runner's scores from `records`, and return COCO's twelve, with -1 for a missing one."""
     scores = detection_scores(records, CLASSES)
     return [scores.get(key, -1) for key in TWELVE]
 
@@ -119,6 +124,7 @@ SCORERS = {
 
 
 def timed(scorer, records):
+    """Run `scorer` on `records`, and return its scores with its wall and CPU time in seconds."""
     gc.collect()  # so that nobody pays for the garbage of the one before
     wall, cpu = time.perf_counter(), time.process_time()
     scores = scorer(records)
@@ -126,6 +132,7 @@ def timed(scorer, records):
 
 
 def main():
+    """Time each scorer, check that all agree, and print the medians."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--rounds", type=int, default=3)

@@ -30,7 +30,7 @@ IMAGES, ROUNDS = 6, 5
 
 
 def generate(root, size):
-    """Smooth colours with grain, so that a file is about as large as a photo's."""
+    """Write a COCO set of JPEGs of `size` to `root`. Grain makes each file about as large as a photo's."""
     rng = np.random.default_rng(0)
     grain = rng.integers(0, 24, (size[1], size[0], 1), np.uint8)
     for number in range(IMAGES):
@@ -47,12 +47,14 @@ def generate(root, size):
 
 
 def training_set(root, cache_bytes):
+    """Return CenterNet's training set at `root`, with an image cache of `cache_bytes`."""
     task = CenterNet(DetectionData(root=root), CenterNetModel(), Augment(), {"classes": ["thing"]})
     task.cache_bytes = cache_bytes
     return task.dataset("train")
 
 
 def samples_a_second(dataset):
+    """Time one pass over `dataset`."""
     random.seed(0)
     began = time.perf_counter()
     for index in range(len(dataset)):
@@ -61,6 +63,7 @@ def samples_a_second(dataset):
 
 
 def compare(root, size):
+    """Generate images of `size` in `root`, and print the speed of each way to decode them."""
     generate(root, size)
     reduced, cached = training_set(root, 0), training_set(root, 2**30)
     samples_a_second(cached)
@@ -75,6 +78,7 @@ def compare(root, size):
 
 
 def main():
+    """Compare the ways to decode at each image size, on one thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     for size in SIZES:

@@ -1,4 +1,4 @@
-"""Random views of training images."""
+"""Augment a detector's training images and their boxes, as its `augment` section says."""
 
 import math
 import random
@@ -75,9 +75,16 @@ class Augment(Section):
 def augment(
     sample: ImageWithBoxes, size: Size, fit: Fit, settings: Augment, random_sample: Callable[[], ImageWithBoxes]
 ) -> ImageWithBoxes:
-    """A random view. It draws from `random`, which the runner seeds for each sample; `another` fills a mosaic.
+    """Make a randomly augmented input from a sample. It draws from `random`, which the runner seeds for each sample.
 
     An added option draws no number while it is off, so that runs which began without it resume exactly.
+
+    Args:
+        sample: The decoded image and its boxes.
+        size: The input's width and height in pixels.
+        fit: How the image would be brought to `size` without augmentation, which is what a zoom of 1 means.
+        settings: The `augment` section.
+        random_sample: Returns another image of the data set. A mosaic calls it three times.
     """
     if not _happens(settings.mosaic):
         augmented = _random_window(sample, size, size, fit, settings)
@@ -94,7 +101,7 @@ def augment(
 
 
 def _random_window(sample: ImageWithBoxes, size: Size, window: Size, fit: Fit, settings: Augment) -> ImageWithBoxes:
-    """A random `window` onto the scene, where a zoom of 1 is its scale in an input of `size`."""
+    """Zoom, rotate, crop and flip `sample` to a size of `window`. A zoom of 1 is its scale in an input of `size`."""
     zoom = math.exp(random.uniform(*map(math.log, settings.scale)))
     _, (width, height) = placement(sample.full_size or sample.size, size, fit)
     sample = stretch(sample, (max(round(width * zoom), 1), max(round(height * zoom), 1)))
@@ -125,15 +132,17 @@ def _jitter_colour_and_blur(image: Tensor, settings: Augment) -> Tensor:
 
 
 def _happens(probability: float) -> bool:
+    """Return true with `probability`, drawing no random number if that is 0."""
     return probability > 0 and random.random() < probability
 
 
 def _crop_start(image_side: int, window_side: int, shift: float) -> int:
+    """Draw where a window starts along one axis. It may pass the image's edges by `shift` of its own side."""
     slack = image_side - window_side
     start = round(random.uniform(min(slack, 0) - shift * window_side, max(slack, 0) + shift * window_side))
     return _clamp_start(start, image_side, window_side)
 
 
 def _clamp_start(start: int, image_side: int, window_side: int) -> int:
-    """The nearest start at which a window of `want` pixels meets an image of `have`."""
+    """Return the nearest `start` at which the window still overlaps the image by a pixel."""
     return min(max(start, 1 - window_side), image_side - 1)

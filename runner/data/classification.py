@@ -17,12 +17,16 @@ from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
 
 
 class Sample(TypedDict):
+    """One image as the network's input, with its class index and its name."""
+
     image: Tensor  # uint8 (3, height, width)
     label: int  # or UNLABELLED
     name: str
 
 
 class Batch(TypedDict):
+    """A batch of `Sample`s, as torch's default collation makes it."""
+
     image: Tensor  # uint8 (batch, 3, height, width)
     label: Tensor
     name: list[str]
@@ -30,6 +34,8 @@ class Batch(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class ClassificationSet(Dataset[Sample]):
+    """A data set of whole images with their classes. Without `augment`, samples are not random."""
+
     photos: Photos
     data: FolderData
     augment: ViewAugment | None = None
@@ -45,13 +51,21 @@ class ClassificationSet(Dataset[Sample]):
 
 
 def required_resolution(photos: Photos, data: FolderData, augment: ViewAugment) -> RequiredResolution:
+    """Find how much smaller each of `photos` can be decoded, for the input size of `data` and the zoom of `augment`."""
     return RequiredResolution(photos.names, photos.sizes, max_reductions(photos.sizes, data.size, data.fit, augment))
 
 
 def as_input(
     image: Image.Image, data: FolderData, augment: ViewAugment | None = None, full_size: Size | None = None
 ) -> Tensor:
-    """`full_size` is that of the file, where `image` may be a reduced one."""
+    """Make the network's input, uint8 (3, height, width), from an image.
+
+    Args:
+        image: The whole image, which may have been decoded smaller than its file.
+        data: The `data` section, which gives the input's size and fit.
+        augment: The random changes to apply, if any.
+        full_size: The file's width and height, if `image` was decoded smaller.
+    """
     full_size = full_size or image.size
     view = View.of((0, 0, *full_size), data.size, data.fit).on_reduced(image, full_size)
     return view.render(image) if augment is None else jitter_colour(view.jittered(augment).render(image), augment)

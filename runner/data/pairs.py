@@ -40,12 +40,16 @@ class PairData(FolderData):
 
 
 class Sample(NamedTuple):
+    """A pair of images and whether they show the same thing, or a single image to embed."""
+
     images: Sequence[Tensor]  # one or two, each uint8 (3, height, width)
     names: Sequence[str]
-    same: int = UNLABELLED
+    same: int = UNLABELLED  # otherwise 1 or 0
 
 
 class Batch(TypedDict):
+    """A batch of pairs. All images lie in one tensor, and `members` says which belong to each pair."""
+
     images: Tensor  # uint8 (images, 3, height, width)
     names: list[str]  # of `images`
     members: Tensor  # (batch, 1 or 2), into `images`
@@ -53,14 +57,14 @@ class Batch(TypedDict):
 
 
 def collate(samples: Sequence[Sample], deduplicate: bool) -> Batch:
-    """With `share`, an image that is in several pairs goes through the network once."""
+    """Stack `samples` into a batch. With `deduplicate`, an image that is in several pairs is in it only once."""
     images: list[Tensor] = []
     names: list[str] = []
     known: dict[str, int] = {}
     members = []
     for sample in samples:
         for image, name in zip(sample.images, sample.names, strict=True):
-            # A video's frames all have its name.
+            # Pixels are compared too, because all frames of a video have the same name.
             if not (deduplicate and name in known and torch.equal(image, images[known[name]])):
                 known[name] = len(images)
                 images.append(image)
@@ -76,6 +80,8 @@ def collate(samples: Sequence[Sample], deduplicate: bool) -> Batch:
 
 @dataclass(frozen=True, eq=False)
 class SingleImages(Dataset[Sample]):
+    """A data set of unpaired images, for extracting their embeddings."""
+
     images: ClassificationSet
 
     def __len__(self) -> int:
@@ -88,9 +94,11 @@ class SingleImages(Dataset[Sample]):
 
 @dataclass(frozen=True, eq=False)
 class ListedPairs(Dataset[Sample]):
+    """A data set of fixed pairs of `images`, one for each of `rows`."""
+
     images: ClassificationSet
     rows: Rows
-    inputs: SharedImages | None = None  # of images that are not augmented
+    inputs: SharedImages | None = None  # caches the finished inputs, so only for images that are not augmented
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -108,7 +116,7 @@ class ListedPairs(Dataset[Sample]):
 
 @dataclass(frozen=True, eq=False)
 class RandomPairs(Dataset[Sample]):
-    """Each image with a fresh partner, which is of its own class half of the time."""
+    """A data set that gives each image a new random partner, which is of its own class half of the time."""
 
     images: ClassificationSet
 
@@ -128,7 +136,10 @@ class RandomPairs(Dataset[Sample]):
 
 
 def fixed_pairs(photos: Photos, partners: int) -> Rows:
-    """Pairs that no seed changes. Each image chooses partners by a hash of its name, and no pair comes twice."""
+    """Pair each of `photos` with up to `partners` images of its own class, and as many of others.
+
+    Partners are chosen by a hash of the image's name, so that no seed changes them. No pair comes twice.
+    """
     boundaries, pairs = _class_boundaries(photos), set()
     for index in range(len(photos)):
         start, end = _class_span(boundaries, index)
@@ -144,7 +155,7 @@ def fixed_pairs(photos: Photos, partners: int) -> Rows:
 
 
 class PairSplits:
-    """Touches the data only when a split is asked for."""
+    """The images and pairs of each split that the section `data` describes. Nothing is read until it is asked for."""
 
     def __init__(self, data: PairData) -> None:
         self.data, self._folders = data, ClassFolders(data, None)
@@ -152,15 +163,21 @@ class PairSplits:
 
     @property
     def is_listed(self) -> bool:
+        """Whether `data/root` is a pairs file, rather than class folders."""
         return self.data.root.is_file()
 
     def photos(self, split: str) -> Photos | None:
+        """Return the images of `split`, each once, or None if there is no such split."""
         if not self.is_listed:
             return self._folders.photos(split)
         found = self.pairs(split)
         return None if found is None else found[0]
 
     def pairs(self, split: str) -> tuple[Photos, Rows] | None:
+        """Return the images of `split` and its fixed pairs, or None if there is no such split.
+
+        A split that lacks either same or different pairs is refused.
+        """
         if split not in self._splits:
             found = self._listed(split) if self.is_listed else self._paired(split)
             if found is not None and len(set(found[1][:, 2].tolist())) < 2:
@@ -172,6 +189,7 @@ class PairSplits:
         return self._splits[split]
 
     def check_training(self) -> None:
+        """Refuse data from which no same and different training pairs can be made."""
         if not self.is_listed:
             find_classes(self.data)
         elif self.pairs("train") is None:
@@ -181,6 +199,10 @@ class PairSplits:
             raise InputError(f"{self.data.root} needs training images of two classes, and two of one class. Add some.")
 
     def fingerprint(self, split: str) -> str | None:
+        """Hash the pairs of `split`, or return None if there is no such split.
+
+        Training pairs from class folders are random, so there the images and their classes are hashed instead.
+        """
         if split == "train" and not self.is_listed:
             return self._folders.fingerprint(split)
         if (found := self.pairs(split)) is None:
@@ -209,17 +231,18 @@ class PairSplits:
 
 
 def _class_boundaries(photos: Photos) -> NDArray[np.int64]:
-    """A class's images are adjacent; these are where each class begins, and where the last one ends."""
+    """Return the index at which each class begins, and where the last ends. A class's images are adjacent."""
     return np.concatenate([[0], np.flatnonzero(np.diff(photos.class_ids)) + 1, [len(photos)]])
 
 
 def _class_span(boundaries: NDArray[np.int64], index: int) -> tuple[int, int]:
+    """Return the start and end of the class that image `index` belongs to."""
     position = np.searchsorted(boundaries, index, side="right")
     return int(boundaries[position - 1]), int(boundaries[position])
 
 
 def _partner(index: int, start: int, end: int, same: bool, draw: int) -> int:
-    """`draw` counts through the class's other images, or through those of all other classes."""
+    """Return the index of the `draw`-th other image in the class from `start` to `end` if `same`, else outside it."""
     if same:
         return start + draw + (start + draw >= index)
     return draw if draw < start else draw + end - start

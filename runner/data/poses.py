@@ -1,4 +1,4 @@
-"""Objects with keypoints as samples: a crop around each box."""
+"""The data of the task `keypoints`: its section, its splits, and its samples, each a crop around one object's box."""
 
 import functools
 import re
@@ -27,7 +27,7 @@ from runner.data.section import Names, Sides, SplitSubsets
 from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
 from runner.errors import abridge, suggest
 
-VAL_SHARE = 0.2
+VAL_SHARE = 0.2  # of the training images, held out where the set has no `val`
 
 
 class PoseData(Section):
@@ -49,7 +49,7 @@ class PoseData(Section):
     @field_validator("flip_pairs")
     @classmethod
     def _pairs(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        """In one spelling and order, so that equal choices have equal ids."""
+        """Normalise the spelling and order, so that equal choices give equal run ids."""
         pairs = [sorted(entry.split("=")) for entry in re.sub(r"\s*=\s*", "=", "\n".join(entries)).splitlines()]
         names = [name for pair in pairs for name in pair]
         if not all(len(pair) == 2 and all(pair) for pair in pairs) or len(set(names)) < len(names):
@@ -58,7 +58,7 @@ class PoseData(Section):
 
 
 class ObjectMetadata(NamedTuple):
-    """An object in its image's own pixels, which is where it is scored."""
+    """An object's box and ground truth in its image's original pixels, in which keypoints are scored."""
 
     image: str
     box: Corners
@@ -67,6 +67,8 @@ class ObjectMetadata(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """One object's crop, with its keypoints and its metadata."""
+
     image: Tensor  # uint8 (3, height, width)
     points: Tensor  # (points, 2), in the crop's pixels
     labelled: Tensor  # bool (points,), false also for a point outside the crop
@@ -74,6 +76,8 @@ class Sample(NamedTuple):
 
 
 class Batch(TypedDict):
+    """The fields of `Sample`, stacked along a first dimension."""
+
     images: Tensor
     points: Tensor
     labelled: Tensor
@@ -82,7 +86,7 @@ class Batch(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class Objects:
-    """Flat arrays, which forked loader workers can read without copying them."""
+    """The objects of one split as flat arrays, which forked loader workers can read without copying them."""
 
     top: Path
     images: NDArray[np.str_]  # (objects,)
@@ -93,7 +97,10 @@ class Objects:
     points: NDArray[np.float64]  # (objects, the model's points, 3)
 
     def digest(self, names: Sequence[str]) -> str:
-        """Neither folders nor the order of the keypoints enter it."""
+        """Hash the file names, file sizes, boxes and labelled keypoints, which are called `names`.
+
+        Neither folders nor the order of the keypoints enter the hash.
+        """
         rows = zip(self.images.tolist(), self.file_bytes.tolist(), self.boxes.tolist(), self.points, strict=True)
         return digest(
             (
@@ -108,6 +115,8 @@ class Objects:
 
 @dataclass(frozen=True, eq=False)
 class PoseSet(Dataset[Sample]):
+    """A data set with a crop for each object. In a mirrored crop, left and right keypoints trade places."""
+
     objects: Objects
     data: PoseData
     mirrored: Sequence[int]  # for each keypoint, the one that it becomes in a mirror
@@ -138,7 +147,10 @@ class PoseSet(Dataset[Sample]):
 
 
 def required_resolution(objects: Objects, data: PoseData, augment: ViewAugment) -> RequiredResolution:
-    """An image's smallest object decides for all of them."""
+    """Find how much smaller each image of `objects` can be decoded, for the crops of `data` and the zoom of `augment`.
+
+    An image's smallest object decides, since its crop needs the most detail.
+    """
     sides = data.padding * (objects.boxes[:, 2:] - objects.boxes[:, :2])
     firsts = np.unique(objects.image_ids, return_index=True)[1]
     reductions = np.full(len(firsts), np.inf)
@@ -147,16 +159,27 @@ def required_resolution(objects: Objects, data: PoseData, augment: ViewAugment) 
 
 
 def plain_view(box: Corners, data: PoseData) -> View:
+    """Return the unaugmented crop around `box`, with the padding and size of `data`."""
     return View.of(box, data.size, "letterbox", data.padding)
 
 
 def unlabelled(image: Image.Image, name: str, box: Corners, data: PoseData, count: int) -> Sample:
+    """Make the sample of an object that has no ground truth.
+
+    Args:
+        image: The whole image.
+        name: The image's name in the record.
+        box: The object's left, top, right and bottom in the image's pixels.
+        data: The `data` section.
+        count: The number of the model's keypoints.
+    """
     view = plain_view(box, data)
     nothing = torch.zeros(count, dtype=torch.bool)
     return Sample(view.render(image), torch.zeros(count, 2), nothing, ObjectMetadata(name, box, None, view))
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
+    """Stack `samples` into a batch, keeping their metadata as a list."""
     images, points, labelled, originals = zip(*samples, strict=True)
     return Batch(
         images=torch.stack(images),
@@ -167,7 +190,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
 
 
 class PoseFiles:
-    """The splits of a set as they are written. Touches the data only when one is asked for."""
+    """Reads the splits of the COCO keypoints files that the section `data` names, each when it is first asked for."""
 
     def __init__(self, data: PoseData) -> None:
         self.data, self.kinds = data, dict[str, Kind]()
@@ -184,9 +207,11 @@ class PoseFiles:
 
     @property
     def top(self) -> Path:
+        """The folder from which the images' paths start."""
         return self._parts[0]
 
     def objects(self, split: str) -> list[Posed]:
+        """List the objects of `split` as the files give them. A missing `val` is held out of `train`, by image."""
         parts = self._parts[1]
         if split == "test" or "val" in parts or "train" not in parts:
             return self._listed(split) if split in parts else []
@@ -211,7 +236,10 @@ class PoseFiles:
         return self._read[split]
 
     def packed(self, split: str, classes: Sequence[str], names: Sequence[str]) -> Objects | None:
-        """The objects of `classes`, with their points in the order of `names`."""
+        """Return the objects of `split` that are of `classes` as arrays, or None if there is no such split.
+
+        Their points are put in the order of `names`. An object with none of those labelled is left out.
+        """
         if not (every := self.objects(split)):
             return None
         objects = [found for found in every if found.category in classes]
@@ -240,7 +268,10 @@ class PoseFiles:
 
 
 def describe(data: PoseData) -> dict[str, Any]:
-    """Categories share the keypoints that they name alike."""
+    """Find the classes, keypoint names, flip order and skeleton in the training split of `data`.
+
+    Categories share the keypoints that they name alike.
+    """
     files = PoseFiles(data)
     if not (found := {posed.category for posed in files.objects("train")}):
         raise InputError(f"data/root {data.root} has no train split. Name one with -m data/splits=train=PART.")

@@ -1,4 +1,4 @@
-"""The `data` section of a detector."""
+"""The `data` sections of the detectors and of the tasks that read class folders, and the value types of their keys."""
 
 import re
 from pathlib import Path
@@ -16,6 +16,7 @@ SPLITS = ("train", "val", "test")
 
 
 def width_and_height(size: Any) -> list[str]:
+    """Split a `size` as written in a config, such as `320`, `320 240` or `320x240`, into a width and a height."""
     parts = size if isinstance(size, list | tuple) else [size]
     sides = re.split(r"\s*[xX\u00d7,]\s*|\s+", " ".join(map(str, parts)).strip())
     if len(sides) > 2:
@@ -30,7 +31,7 @@ def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _normalise_splits(splits: Any) -> list[str]:
-    """In one spelling and order, so that equal choices have equal ids."""
+    """Rewrite `data/splits` as one entry a split, in one spelling and order, so that equal choices give equal ids."""
     if isinstance(splits, dict):
         splits = [f"{k}={'+'.join(map(str, v)) if isinstance(v, list) else v}" for k, v in splits.items()]
     words = splits if isinstance(splits, list | tuple) else str(splits).split(",")
@@ -69,14 +70,15 @@ class DetectionData(Section):
     format: Format = added("auto")
     """The format of the labels. It needs naming only where a folder holds several."""
     splits: SplitSubsets = added(())
-    """Which parts of the set make each split, as in `train=VOC2007/trainval+VOC2012/trainval, val=VOC2007/test`.
-    `runner data` lists the parts. A split that is not named here is found by its usual names."""
+    """Which subsets make each split, as in `train=VOC2007/trainval+VOC2012/trainval, val=VOC2007/test`. `runner data`
+    lists the subsets, as parts. A split that is not named here is found by its usual names.
+    """
     sha256: str | None = added(None)
     """The SHA-256 that the archive of `root` must have."""
 
     @property
     def parts(self) -> dict[str, list[str]]:
-        """`splits` as the names of each split's parts."""
+        """The names of the subsets that `splits` gives each split."""
         pairs = (entry.partition("=") for entry in self.splits)
         return {split: names.split("+") for split, _, names in pairs}
 
@@ -92,7 +94,7 @@ class FolderData(Section):
     """Where the images are, which of them are held out, and how the network sees them."""
 
     root: Path
-    """A folder with a folder of images for each class, or with `train`, `val` and `test` folders that are so."""
+    """A folder that holds a folder of images for each class, or `train`, `val` and `test` folders that each do."""
     size: Sides = (224, 224)
     """The network's input in pixels, width first: `224`, `144 192` or `144x192`."""
     classes: Names = ()

@@ -1,4 +1,4 @@
-"""An image with its boxes, and the changes of geometry that move both alike."""
+"""Transforms of an image: geometric ones, which move its boxes with it, and changes of colour and sharpness."""
 
 import math
 from collections.abc import Sequence
@@ -22,18 +22,24 @@ MIN_BOX_SIDE = 2  # input pixels; what a crop leaves of a box must be at least t
 
 @dataclass(frozen=True)
 class ImageWithBoxes:
+    """An image and its labelled boxes, which every geometric transform takes and returns."""
+
     image: Tensor  # uint8 (3, height, width)
     boxes: Tensor  # float32 (boxes, 4), corners in this image's pixels
     labels: Tensor  # int64 (boxes,)
-    full_size: Size | None = None  # its file's; the rounded sides of a reduced image have another aspect ratio
+    full_size: Size | None = None  # the file's size, since decoding smaller rounds the sides and alters their ratio
 
     @property
     def size(self) -> Size:
+        """The image's width and height in pixels."""
         return self.image.shape[2], self.image.shape[1]
 
 
 def placement(image: Size, size: Size, fit: Fit) -> tuple[tuple[int, int], Size]:
-    """Where an image that is not augmented lies in an input of `size`: its (left, top) and its size there."""
+    """Return the (left, top) and the size, in pixels, of an unaugmented image within the network's input.
+
+    `image` and `size` are the width and height of the image and of the input. `fit` says if it is stretched or padded.
+    """
     if fit == "stretch":
         return (0, 0), size
     zoom = min(size[0] / image[0], size[1] / image[1])
@@ -42,6 +48,7 @@ def placement(image: Size, size: Size, fit: Fit) -> tuple[tuple[int, int], Size]
 
 
 def fit_into(sample: ImageWithBoxes, size: Size, fit: Fit) -> ImageWithBoxes:
+    """Bring `sample` to the input `size` without augmentation, stretched or letterboxed as `fit` says."""
     (left, top), inner = placement(sample.full_size or sample.size, size, fit)
     sample = stretch(sample, inner)
     if inner == size:
@@ -51,7 +58,7 @@ def fit_into(sample: ImageWithBoxes, size: Size, fit: Fit) -> ImageWithBoxes:
 
 
 def stretch(sample: ImageWithBoxes, size: Size) -> ImageWithBoxes:
-    """Resize, whatever the aspect ratio."""
+    """Resize `sample` to `size` with antialiasing, whatever the aspect ratio."""
     width, height = sample.size
     if (width, height) == size:
         return sample
@@ -60,7 +67,14 @@ def stretch(sample: ImageWithBoxes, size: Size) -> ImageWithBoxes:
 
 
 def crop(sample: ImageWithBoxes, start: tuple[int, int], size: Size, min_visible: float) -> ImageWithBoxes:
-    """The window of `size` at (left, top), padded where it leaves the image."""
+    """Cut a window out of `sample`, padded with grey where it leaves the image.
+
+    Args:
+        sample: The image and its boxes.
+        start: The window's left and top in pixels, which may be negative.
+        size: The window's width and height.
+        min_visible: A box is dropped if less than this fraction of its area is left, or if it is cut to a sliver.
+    """
     whole = sample.boxes - torch.tensor(start * 2)
     boxes = whole.clamp(min=0).minimum(torch.tensor(size * 2))
     sides, whole_sides = boxes[:, 2:] - boxes[:, :2], whole[:, 2:] - whole[:, :2]
@@ -69,19 +83,19 @@ def crop(sample: ImageWithBoxes, start: tuple[int, int], size: Size, min_visible
 
 
 def flip(sample: ImageWithBoxes, axis: int) -> ImageWithBoxes:
-    """Mirror x (axis 0) or y (axis 1)."""
+    """Mirror `sample` left to right (`axis` 0) or top to bottom (`axis` 1)."""
     boxes = sample.boxes.clone()
     boxes[:, [axis, axis + 2]] = sample.size[axis] - sample.boxes[:, [axis + 2, axis]]
     return ImageWithBoxes(sample.image.flip(2 - axis), boxes, sample.labels)
 
 
 def transpose(sample: ImageWithBoxes) -> ImageWithBoxes:
-    """Swap x and y."""
+    """Swap x and y of `sample`, which mirrors it about its diagonal."""
     return ImageWithBoxes(sample.image.transpose(1, 2), sample.boxes[:, [1, 0, 3, 2]], sample.labels)
 
 
 def rotate(sample: ImageWithBoxes, degrees: float, outline: Outline) -> ImageWithBoxes:
-    """Turn anticlockwise about the centre, on a canvas that grows to hold the corners.
+    """Rotate `sample` anticlockwise by `degrees` about its centre, on a canvas that grows to hold the corners.
 
     A box does not say where its object's edge is, so the new box fits the `outline` that filled the old one.
     """
@@ -98,7 +112,7 @@ def rotate(sample: ImageWithBoxes, degrees: float, outline: Outline) -> ImageWit
 
 
 def join(samples: Sequence[ImageWithBoxes], axis: int) -> ImageWithBoxes:
-    """Lay scenes side by side (axis 0) or one under another (axis 1)."""
+    """Lay `samples` side by side (`axis` 0) or one under another (`axis` 1). Their other side must be equal."""
     boxes, start = [], torch.zeros(4)
     for sample in samples:
         boxes.append(sample.boxes + start)
@@ -108,7 +122,14 @@ def join(samples: Sequence[ImageWithBoxes], axis: int) -> ImageWithBoxes:
 
 
 def adjust_colour(image: Tensor, brightness: float, contrast: float, saturation: float) -> Tensor:
-    """Apply three gains, for each of which 1 changes nothing."""
+    """Scale the brightness, contrast and saturation of an image. A factor of 1 changes nothing.
+
+    Args:
+        image: uint8 (3, height, width).
+        brightness: The factor on every value.
+        contrast: The factor on each value's distance from the image's mean.
+        saturation: The factor on each value's distance from its pixel's grey.
+    """
     gain = brightness * contrast
     mean = int(image.numpy().sum()) / image.numel()  # an integer sum does not depend on the number of threads
     pixels = image.float()
@@ -117,7 +138,10 @@ def adjust_colour(image: Tensor, brightness: float, contrast: float, saturation:
 
 
 def shift_hue(image: Tensor, turns: float) -> Tensor:
-    """Rotate colours about the grey axis, which is far quicker than going through HSV. 1/3 takes red to green."""
+    """Shift the hue of `image`, uint8 (3, height, width), by `turns` of the colour wheel: 1/3 takes red to green.
+
+    It rotates colours about the grey axis, which is far quicker than going through HSV.
+    """
     own, previous, following = ((1 + 2 * math.cos(math.tau * (turns - i / 3))) / 3 for i in range(3))
     pixels = image.contiguous().float()
     mixed = (pixels * own).add_(pixels.roll(1, 0), alpha=previous).add_(pixels.roll(-1, 0), alpha=following)
@@ -125,7 +149,7 @@ def shift_hue(image: Tensor, turns: float) -> Tensor:
 
 
 def blur(image: Tensor, sigma: float) -> Tensor:
-    """A Gaussian blur, with its standard deviation in pixels."""
+    """Blur `image`, uint8 (3, height, width), with a Gaussian whose standard deviation is `sigma` pixels."""
     radius = math.ceil(3 * sigma)
     weights = (-0.5 * (torch.arange(-radius, radius + 1) / sigma).square()).softmax(0).tolist()
     pixels = F.pad(image.contiguous().float(), (radius,) * 4, mode="replicate")

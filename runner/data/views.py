@@ -1,4 +1,4 @@
-"""A window onto an image, which may be zoomed, turned and mirrored, and the network input that shows it."""
+"""Crop and augment an image with one affine transform, for the tasks `classify`, `siamese` and `keypoints`."""
 
 import math
 import random
@@ -44,13 +44,22 @@ class ViewAugment(Section):
 
 @dataclass(frozen=True, eq=False)
 class View:
+    """An affine map between an image and the network's input: a window that may be zoomed, rotated and mirrored."""
+
     size: Size  # of the input
     centre: NDArray[np.float64]  # (2,), the image's point in the middle of the input
     axes: NDArray[np.float64]  # (2, 2), whose rows are the steps in the image for one input pixel right and down
 
     @classmethod
     def of(cls, box: tuple[float, float, float, float], size: Size, fit: Framing, padding: float = 1) -> Self:
-        """The plain view of a box's corners, after it has grown by the factor `padding`."""
+        """Return the unaugmented view of a box.
+
+        Args:
+            box: Left, top, right and bottom in the image's pixels.
+            size: The input's width and height.
+            fit: Whether the box is cropped, stretched or letterboxed to the input's shape.
+            padding: The factor by which the box grows first.
+        """
         corners = np.array(box, np.float64).reshape(2, 2)
         pixel_ratios = padding * (corners[1] - corners[0]) / size
         if fit != "stretch":
@@ -59,17 +68,22 @@ class View:
 
     @property
     def mirrors(self) -> bool:
-        """Two flips are a half turn, which leaves left and right as they were."""
+        """Whether the view swaps left and right. Two flips do not, since they make a half turn."""
         return bool(np.linalg.det(self.axes) < 0)
 
     def to_image(self, points: Points) -> Points:
+        """Map `points`, (points, 2), from the input's pixels to the image's."""
         return np.asarray((points - np.array(self.size) / 2) @ self.axes + self.centre)
 
     def to_input(self, points: Points) -> Points:
+        """Map `points`, (points, 2), from the image's pixels to the input's."""
         return np.asarray((points - self.centre) @ np.linalg.inv(self.axes) + np.array(self.size) / 2)
 
     def jittered(self, settings: ViewAugment) -> "View":
-        """It draws from `random`, which the runner seeds for each sample."""
+        """Return this view randomly zoomed, rotated, flipped and shifted within the limits of `settings`.
+
+        It draws from `random`, which the runner seeds for each sample.
+        """
         zoom = math.exp(random.uniform(*map(math.log, settings.scale)))
         angle = math.radians(random.uniform(-settings.rotation, settings.rotation))
         flips = [-1 if random.random() < p else 1 for p in (settings.horizontal_flip, settings.vertical_flip)]
@@ -79,12 +93,12 @@ class View:
         return View(self.size, self.centre + move @ axes, axes)
 
     def on_reduced(self, image: Image.Image, full_size: Size) -> "View":
-        """The same window, on a smaller copy of the image of `full_size`."""
+        """Return the same view for `image`, a smaller copy of the image of `full_size` that this view refers to."""
         scale = np.array(image.size) / full_size
         return View(self.size, self.centre * scale, self.axes * scale)
 
     def render(self, image: Image.Image) -> Tensor:
-        """uint8 (3, height, width), padded where the window leaves the image."""
+        """Resample `image` into the input, uint8 (3, height, width), padded where the window leaves the image."""
         width, height = self.size
         corners = self.to_image(np.array([[0, 0], [width, 0], [0, height], [width, height]], np.float64))
         low, high = corners.min(0).clip(0, image.size), corners.max(0).clip(0, image.size)
@@ -102,16 +116,25 @@ class View:
 
 
 def max_reductions(sides: NDArray[Any], size: Size, fit: Framing, augment: ViewAugment) -> NDArray[np.float64]:
-    """For boxes of these (boxes, 2) sides, the fewest image pixels to an input pixel in any view, plain or not."""
+    """Return by how much each box's image could shrink before any view of it, augmented or not, has to enlarge it.
+
+    Args:
+        sides: The boxes' widths and heights in image pixels, (boxes, 2).
+        size: The input's width and height.
+        fit: How a box is brought to the input's shape.
+        augment: The `augment` section, for its greatest zoom.
+    """
     pixel_ratios = sides / size
     return np.asarray((pixel_ratios.max(1) if fit == "letterbox" else pixel_ratios.min(1)) / max(augment.scale[1], 1))
 
 
 def open_image(path: Path) -> Image.Image:
+    """Read the file at `path` as an upright RGB image, or raise an `InputError` that says why not."""
     return Image.fromarray(read_image(path))
 
 
 def jitter_colour(image: Tensor, settings: ViewAugment) -> Tensor:
+    """Randomly change the colours of `image`, uint8 (3, height, width), within the limits of `settings`."""
     if settings.colour:
         image = adjust_colour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
     if settings.hue:

@@ -25,8 +25,8 @@ from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head
 from runner.vision.metrics.classes import TOP_K, classification_scores, confusion, most_confident_errors
 
 BALANCED = ("balanced",)
-PICTURED, COLUMNS = 12, 6  # images on a sheet, and in a row of it
-ANNOTATED = 3  # classes named on a copy
+PICTURED, COLUMNS = 12, 6  # images shown in an image grid, and in each row of it
+ANNOTATED = 3  # classes that `annotate` writes on an image
 
 
 class ClassifyModel(EncoderModel):
@@ -44,7 +44,7 @@ class ClassifyModel(EncoderModel):
     @field_validator("class_weights")
     @classmethod
     def _named_weights(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        """In one spelling and order, so that equal choices have equal ids."""
+        """Normalise the spelling and order, so that equal choices give equal run ids."""
         if tuple(entry.lower() for entry in entries) == BALANCED:
             return BALANCED
         weights: dict[str, float] = {}
@@ -63,7 +63,14 @@ class ClassifyModel(EncoderModel):
 
 
 class Classify(Task):
-    """Gives each image one class."""
+    """An image classifier: a backbone and a linear head, trained with cross-entropy.
+
+    Args:
+        data: The `data` section.
+        model: The `model` section.
+        augment: The `augment` section.
+        info: What `describe` returned: the class names, and the number of training images of each.
+    """
 
     metric = "accuracy"
     loss_weights: ClassVar[Mapping[str, float]] = {"class": 1.0}
@@ -80,55 +87,68 @@ class Classify(Task):
         self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
         self.backbone = encoder(model, data.size)
         self.head = nn.Linear(self.backbone.length, len(self.classes))
-        # A head that starts with no opinion sends no noise into pretrained weights.
+        # A head that starts near zero sends no noisy gradients into pretrained weights.
         nn.init.normal_(self.head.weight, std=0.001)
         nn.init.zeros_(self.head.bias)
 
     @classmethod
     def describe(cls, data: FolderData) -> dict[str, Any]:
+        """Find the class names of `data`, and count each one's training images for `model/class_weights`."""
         classes = find_classes(data)
         photos = ClassFolders(data, classes).photos("train")
         assert photos is not None
         return {"classes": classes, "counts": np.bincount(photos.class_ids, minlength=len(classes)).tolist()}
 
     def load_pretrained(self) -> None:
+        """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and not isinstance(self.backbone, SmallEncoder):
             self.backbone.load_pretrained()
 
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        """Return the groups `backbone` and `head`, for `[optim.backbone]` and `[optim.head]`."""
         return backbone_and_head(self)
 
     def dataset(self, split: str) -> ClassificationSet | None:
+        """Return the data set of `split`, or None if the data has no such split. Only `train` is augmented."""
         return self._image_set(split, self.augment if split == "train" else None)
 
     def evaluation_dataset(self, split: str) -> ClassificationSet | None:
+        """Return `split` without augmentation, or None if the data has no such split."""
         return self._image_set(split, None)
 
     def sample_names(self, split: str) -> Sequence[str]:
+        """List the paths of the images of `split`, relative to `data/root`."""
         photos = self.folders.photos(split)
         return [] if photos is None else [str(name) for name in photos.names]
 
     def fingerprint(self, split: str) -> str | None:
+        """Hash the file names, file sizes and classes of `split`, or return None if there is no such split."""
         return self.folders.fingerprint(split)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute the weighted cross-entropy of `batch` as the term `class`, and log its accuracy."""
         features = F.dropout(self.backbone.features(batch["image"]), self.settings.dropout, self.training)
         logits, labels = self.head(features).float(), batch["label"]
         self.log("accuracy", (logits.argmax(1) == labels).float().mean())
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.settings.label_smoothing)
-        # torch's own `weight` divides by the batch's total weight, and then a batch's pieces would not add up to it.
+        # torch's own `weight` divides by the batch's total weight, so micro-batches would not add up to the batch.
         return {"class": (losses * self.class_weights[labels]).mean()}
 
     def embed(self, batch: Batch) -> Tensor:
+        """Return the backbone's features of `batch`, (batch, features), which are the head's input."""
         return self.backbone.features(batch["image"]).float()
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
-        """Shape (batch, classes), for uint8 images of (batch, 3, height, width)."""
+        """Return the class probabilities, (batch, classes), of `images`, uint8 (batch, 3, height, width)."""
         views = [images, images.flip(3)] if self.settings.mirror else [images]
         return torch.stack([self.head(self.backbone.features(view)).float() for view in views]).mean(0).softmax(1)
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        """Return a record for each image of `batch`: its `label`, and the five likeliest `labels` with their `scores`.
+
+        A labelled image also has its true class under `truth`.
+        """
         top = self.probabilities(batch["image"]).topk(min(TOP_K, len(self.classes)))
         rows = zip(batch["name"], top.indices.tolist(), top.values.tolist(), batch["label"].tolist(), strict=True)
         return [
@@ -138,12 +158,15 @@ class Classify(Task):
         ]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        """Compute the accuracy, top-5 accuracy and each class's recall from a split's `records`."""
         return classification_scores(records, self.classes)
 
     def draw(self, batch: Batch) -> dict[str, Image]:
+        """Draw the first images of `batch`, each captioned with its predicted and its true class."""
         return {"predictions": _draw_predictions(batch["image"][:PICTURED], self.predict(batch)[:PICTURED])}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+        """Draw the confusion matrix of `records`, and their most confident errors."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         counts, names = confusion(records, self.classes)
@@ -155,9 +178,11 @@ class Classify(Task):
         return drawn
 
     def read_image(self, image: Image, name: str) -> Sample:
+        """Make an unlabelled sample of `image`. Its record will carry `name`."""
         return Sample(image=as_input(image, self.data), label=UNLABELLED, name=name)
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
+        """Return a copy of `image` with the likeliest classes of `record` written on it. `scores` is unused."""
         lines = [f"{name} {score:.2f}" for name, score in zip(record["labels"], record["scores"], strict=True)]
         return with_text(image, lines[:ANNOTATED])
 
@@ -170,6 +195,7 @@ class Classify(Task):
 
 
 def _class_weights(entries: tuple[str, ...], classes: Sequence[str], counts: Sequence[int]) -> list[float]:
+    """Return each class's loss weight, from the entries of `model/class_weights` and the training `counts`."""
     if entries == BALANCED:  # their mean over the training images is 1, so the loss keeps its scale
         share = sum(counts) / sum(count > 0 for count in counts)
         return [share / max(count, 1) for count in counts]

@@ -1,4 +1,4 @@
-"""What detectors share: data, records, scores and pictures. A subclass adds `forward` and `detect`."""
+"""The base class of the detectors, with their data, records, scores, drawing and ONNX export."""
 
 import dataclasses
 import logging
@@ -33,7 +33,7 @@ from runner.vision.metrics.boxes import at_best_threshold, coco_results, detecti
 
 log = logging.getLogger(__name__)
 
-PICTURED = 4  # images on a sheet
+PICTURED = 4  # images shown in an image grid
 UNTUNED_THRESHOLD = 0.3  # for drawing, when no validation has found a better one
 CLEAR_MARGIN = 0.002  # a score this near the cut-off may be kept by one runtime and dropped by the other
 
@@ -42,11 +42,17 @@ class Detections(NamedTuple):
     """The objects found in one image, best first."""
 
     boxes: Tensor  # float32 (objects, 4), corners in the input's pixels
-    scores: Tensor
-    labels: Tensor
+    scores: Tensor  # (objects,), from 0 to 1
+    labels: Tensor  # int64 (objects,), indices into the detector's classes
 
 
 class Detector(Task):
+    """The base class of object detectors. A subclass builds a network and defines `forward` and `detect`.
+
+    `data` and `augment` are the config's sections of those names. `info` is what `describe` returned, and holds the
+    class names. The constructor reads no data, so a trained detector can predict without its data set.
+    """
+
     metric = "map"
 
     def __init__(self, data: DetectionData, augment: Augment, info: dict[str, Any]) -> None:
@@ -60,56 +66,72 @@ class Detector(Task):
             raise InputError(
                 f"data/classes: the model does not detect {unknown[0]}. {suggest(unknown[0], self.classes)}"
             )
-        self._reported = [self.classes.index(name) for name in data.classes or self.classes]  # `-m` may narrow them
+        self._reported = [self.classes.index(name) for name in data.classes or self.classes]  # `-m` may leave some out
 
     def detect(self, images: Tensor) -> list[Detections]:
-        """Find the objects in uint8 images of shape (batch, 3, height, width)."""
+        """Find the objects in `images`, uint8 (batch, 3, height, width). Return one `Detections` for each image."""
         raise NotImplementedError
 
     def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
-        """Named maps from 0 to 1, each (batch, rows, columns) over the whole input, to be drawn on top of it."""
+        """Return named heatmaps for `draw` to lay over `images`, uint8 (batch, 3, height, width). By default none.
+
+        Each is (batch, rows, columns), covers the whole input, and has values from 0 to 1.
+        """
         return {}
 
     def greatest_size(self) -> Size:
-        """The largest input that any sample is made at."""
+        """Return the largest input size of any sample, in pixels. It limits how much smaller a JPEG may be decoded."""
         return self.data.size
 
     @classmethod
     def describe(cls, data: DetectionData) -> dict[str, Any]:
+        """Find the class names of `data`. The constructor receives them in `info`."""
         return {"classes": find_classes(data)}
 
     def dataset(self, split: str) -> DetectionSet | None:
+        """Return the data set of `split`, or None if the data has no such split. Only `train` is augmented."""
         labels = self.splits.labels(split)
         if labels is None:
             return None
-        # Every split is reduced as training allows, so that the network is scored on pixels like those it learnt from.
+        # Every split is decoded at training's resolution, so that evaluation sees pixels like those of training.
         required = required_resolution(labels, self.greatest_size(), self.data.fit, self.augment)
         decoder = Decoder.of(required, split, self.image_cache, self.cache_bytes)
         return DetectionSet(self.splits.source, labels, self.data, self.augment if split == "train" else None, decoder)
 
     def evaluation_dataset(self, split: str) -> DetectionSet | None:
+        """Return `split` without augmentation, or None if the data has no such split."""
         found = self.dataset(split)
         return None if found is None else dataclasses.replace(found, augment=None)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Return a group for each child module that has parameters, such as `backbone`, `neck` and `head`."""
         return {name: parameters for name, child in self.named_children() if (parameters := list(child.parameters()))}
 
     def fingerprint(self, split: str) -> str | None:
+        """Hash the file names, file sizes and boxes of `split`, or return None if there is no such split."""
         labels = self.splits.labels(split)
         return None if labels is None else labels.digest()
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        """Stack `samples` into a batch. `step` is unused here, but lets a subclass vary the batch over training."""
         return collate(samples)
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        """Return a record for each image of `batch`, with its `boxes`, `scores` and `labels`.
+
+        Boxes are corners in the original image's pixels. An image from a data set also has its `image_id`, and its
+        ground truth under `truth`.
+        """
         height, width = batch["images"].shape[2:]
         found = self.detect(batch["images"])
         return [self._record(*pair, (width, height)) for pair in zip(batch["originals"], found, strict=True)]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        """Compute COCO and Pascal VOC mAP from a split's `records`, and precision and recall at the best threshold."""
         return detection_scores(records, self.classes)
 
     def results(self, records: list[dict[str, Any]], split: str) -> list[dict[str, Any]]:
+        """Convert `records` to COCO's results format, with the category ids that `split` uses."""
         labels = self.splits.labels(split)
         assert labels is not None
         if not (results := coco_results(records, labels.category_ids)):
@@ -117,6 +139,7 @@ class Detector(Task):
         return results
 
     def draw(self, batch: Batch) -> dict[str, Image]:
+        """Draw the first images of `batch`: the ground truth beside the detections, and any confidence maps."""
         records, inputs = self.predict(batch), batch["images"][:PICTURED]
         # Detectors differ widely in how confident they are, so the threshold is the best one for this batch.
         threshold = at_best_threshold(match(records, self.classes))["threshold"]
@@ -126,6 +149,7 @@ class Detector(Task):
         return images
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+        """Draw the precision-recall curves of `records`, their confusion matrix, and the images with most errors."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         matches = match(records, self.classes)
@@ -142,12 +166,15 @@ class Detector(Task):
         }
 
     def read_image(self, image: Image, name: str) -> Sample:
+        """Make an unlabelled sample of `image`. Its record will carry `name`."""
         return unlabelled(np.array(image), name, self.data)
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
+        """Return a copy of `image` with the boxes of `record` that reach the threshold in the validation `scores`."""
         return with_detections(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
 
     def graph(self) -> Graph:
+        """Describe the ONNX export: one uint8 image of `data/size` in, and its boxes, scores and labels out."""
         width, height = self.data.size
         blobs = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
         example = (255 * F.interpolate(blobs, (height, width), mode="bilinear")).to(torch.uint8)
@@ -158,8 +185,9 @@ class Detector(Task):
         )
 
     def _record(self, metadata: ImageMetadata, found: Detections, input_size: tuple[int, int]) -> dict[str, Any]:
+        """Make one image's record, leaving out the classes that `data/classes` does not name."""
         boxes = metadata.restore(found.boxes, input_size)
-        # A box in a letterbox's padding has nothing left of it.
+        # A box that lay wholly in a letterbox's padding has no area after clipping.
         kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & torch.isin(found.labels, found.labels.new_tensor(self._reported))
         record = {
             "image": metadata.name,
@@ -181,18 +209,23 @@ class Detector(Task):
 
 
 class DetectionGraph(nn.Module):
+    """Wraps `detector` so that `forward` detects, since the ONNX exporter traces `forward`."""
+
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.detector = detector
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        """Return the boxes, scores and labels of `image`, uint8 (1, 3, height, width)."""
         return tuple(self.detector.detect(image)[0])
 
 
 def detection_errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
-    """For each detection of either side, how far off the other's nearest is, in score plus relative corners.
+    """Measure how far an exported detector's `actual` outputs are from torch's `expected` ones.
 
-    Near-equal scores may swap places between runtimes, so the lists cannot be compared row by row.
+    Both are (boxes, scores, labels). Near-equal scores may swap places between runtimes, so rows cannot be compared in
+    order. Instead each detection, of either side, gets the distance to its nearest on the other side: the difference in
+    score, plus the largest shift of a corner relative to the box's longer side, plus 1 for another label.
     """
     lowest = min((float(side[1].min()) for side in (expected, actual) if len(side[1])), default=0.0)
     errors = []

@@ -22,8 +22,8 @@ from runner.vision.metrics.keypoints import errors_by_keypoint, keypoint_scores,
 from runner.vision.necks import Neck
 
 STRIDE = 4  # crop pixels to a heatmap cell
-PICTURED = 4  # objects on the sheet of heatmaps
-WORST, COLUMNS = 8, 4  # objects on the sheet of mistakes, and in a row of it
+PICTURED = 4  # objects shown in the grid of heatmaps
+WORST, COLUMNS = 8, 4  # objects shown in the grid of worst errors, and in each row of it
 
 
 class KeypointsModel(BackboneModel):
@@ -32,7 +32,7 @@ class KeypointsModel(BackboneModel):
     neck_width: Annotated[int, Field(ge=4, le=1024)] = 64
     """Channels of the feature pyramid that merges the backbone's maps."""
     sigma: Annotated[float, Field(ge=0.5, le=16)] = 1.0
-    """The standard deviation of a true heatmap, in cells of 4 crop pixels."""
+    """The standard deviation of a target heatmap, in cells of 4 crop pixels."""
     tolerance: Annotated[float, Field(gt=0, le=1)] = 0.1
     """For PCK, a point is right within this fraction of its box's longer side."""
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.3
@@ -42,13 +42,20 @@ class KeypointsModel(BackboneModel):
 
 
 class Keypoints(Task):
-    """Finds the named points of an object in a crop around its box."""
+    """A top-down keypoint model, which finds an object's named points in a crop around its box.
+
+    Args:
+        data: The `data` section.
+        model: The `model` section.
+        augment: The `augment` section.
+        info: What `describe` returned: the classes, the keypoints' names, their flip order and the skeleton.
+    """
 
     metric = "pck"
     lower_is_better = ("pixel_error",)
     loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0}
     channels_last = True
-    cell: Tensor  # its width and height in crop pixels: a little under STRIDE where that does not divide the crop
+    cell: Tensor  # a cell's width and height in crop pixels: a little under STRIDE if that does not divide the crop
 
     def __init__(self, data: PoseData, model: KeypointsModel, augment: ViewAugment, info: dict[str, Any]) -> None:
         super().__init__()
@@ -71,53 +78,69 @@ class Keypoints(Task):
 
     @classmethod
     def describe(cls, data: PoseData) -> dict[str, Any]:
+        """Find the classes, keypoint names, flip order and skeleton of `data`."""
         return poses.describe(data)
 
     def load_pretrained(self) -> None:
+        """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
             self.backbone.load_pretrained()
 
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        """Return the groups `backbone` and `head`, which includes the neck."""
         return backbone_and_head(self)
 
     def dataset(self, split: str) -> PoseSet | None:
+        """Return the data set of `split`, or None if the data has no such split. Only `train` is augmented."""
         return self._pose_set(split, self.augment if split == "train" else None)
 
     def evaluation_dataset(self, split: str) -> PoseSet | None:
+        """Return `split` without augmentation, or None if the data has no such split."""
         return self._pose_set(split, None)
 
     def sample_names(self, split: str) -> Sequence[str]:
-        """`image#x,y,width,height`: by its box, since a count would skip the objects that were left out."""
+        """Name each object of `split` as `image#x,y,width,height`.
+
+        Its box identifies it, since a running number would skip the objects that were left out.
+        """
         if (objects := self._split(split)) is None:
             return []
         rows = zip(objects.images.tolist(), objects.boxes.tolist(), strict=True)
         return [f"{image}#{x:g},{y:g},{right - x:g},{bottom - y:g}" for image, (x, y, right, bottom) in rows]
 
     def fingerprint(self, split: str) -> str | None:
+        """Hash the files, boxes and keypoints of `split`, or return None if there is no such split."""
         objects = self._split(split)
         return None if objects is None else objects.digest(self.keypoints)
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        """Stack `samples` into a batch, which is the same at any `step`."""
         return poses.collate(samples)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute the term `heatmap` of `batch`: the KL divergence from a Gaussian at each labelled keypoint."""
         logits = self._logits(batch["images"])
         points = batch["points"] / self.cell
         return {"heatmap": keypoint_maps.loss(logits, points, batch["labelled"], self.settings.sigma)}
 
     def embed(self, batch: Batch) -> Tensor:
+        """Return the backbone's coarsest feature map of `batch`, averaged to (batch, channels)."""
         coarsest: Tensor = self.backbone(batch["images"])[-1]
         return coarsest.float().mean((2, 3))
 
     @torch.no_grad()
     def heatmaps(self, images: Tensor) -> Tensor:
-        """For uint8 crops, maps of (batch, keypoints, rows, columns) that each sum to 1."""
+        """Return heatmaps, (batch, keypoints, rows, columns), of the uint8 crops `images`. Each sums to 1."""
         maps = keypoint_maps.probabilities(self._logits(images))
         if not self.settings.mirror:
             return maps
         return (maps + keypoint_maps.probabilities(self._logits(images.flip(3))).flip(3)[:, self.mirrored]) / 2
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        """Return a record for each object of `batch`, with its `points` in the image's pixels and their `scores`.
+
+        A labelled object also has x, y and visibility of each keypoint under `truth`.
+        """
         maps = self.heatmaps(batch["images"])
         cells, scores = keypoint_maps.decode(maps, self.settings.sigma)
         found = zip(batch["originals"], (cells * self.cell).cpu().numpy(), scores.tolist(), strict=True)
@@ -134,9 +157,11 @@ class Keypoints(Task):
         ]
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        """Compute PCK, overall and for each keypoint, and the mean pixel error from a split's `records`."""
         return keypoint_scores(records, self.keypoints, self.settings.tolerance)
 
     def draw(self, batch: Batch) -> dict[str, Image]:
+        """Draw a row for each of the first objects of `batch`: its keypoints, and then their heatmaps."""
         maps, panels = self.heatmaps(batch["images"][:PICTURED]).cpu().numpy(), []
         for i, record in enumerate(self.predict(batch)[:PICTURED]):
             crop, view = batch["images"][i], batch["originals"][i].view
@@ -145,6 +170,7 @@ class Keypoints(Task):
         return {"heatmaps": image_grid(panels, len(panels) // len(maps))}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+        """Draw the PCK curves of `records`, and the objects with the largest errors."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         tolerance, panels = self.settings.tolerance, []
@@ -158,15 +184,19 @@ class Keypoints(Task):
         }
 
     def read_image(self, image: Image, name: str) -> Sample:
-        """The whole image is taken as one object's box."""
+        """Make an unlabelled sample, called `name`, that takes the whole `image` as one object's box."""
         return self.read_box(image, name, (0, 0, *image.size))
 
     def read_box(self, image: Image, name: str, box: Sequence[float]) -> Sample:
-        """The sample of one object, such as a detector's find: left, top, right and bottom in the image's pixels."""
+        """Make an unlabelled sample of one object in `image`, such as one that a detector found.
+
+        `box` is left, top, right and bottom in the image's pixels. The record will carry `name`.
+        """
         left, top, right, bottom = box
         return poses.unlabelled(image, name, (left, top, right, bottom), self.data, len(self.keypoints))
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
+        """Return a copy of `image` with the confident keypoints of `record` and their skeleton. `scores` is unused."""
         return with_keypoints(image, record, self.keypoints, self.skeleton, self.settings.threshold)
 
     def _logits(self, images: Tensor) -> Tensor:

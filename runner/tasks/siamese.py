@@ -21,7 +21,7 @@ from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thum
 from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
 from runner.vision.metrics.pairs import auc, split_distances, verification_scores
 
-PICTURED, COLUMNS = 9, 3  # pairs on a sheet, and in a row of it
+PICTURED, COLUMNS = 9, 3  # pairs shown in an image grid, and in each row of it
 
 
 class SiameseModel(EncoderModel):
@@ -38,7 +38,10 @@ class SiameseModel(EncoderModel):
 
 
 class Siamese(Task):
-    """Embeds images so that those of the same thing lie close together."""
+    """Learns embeddings in which images of the same thing lie close together.
+
+    `data`, `model` and `augment` are the config's sections of those names.
+    """
 
     metric = "auc"
     lower_is_better = ("positive_distance",)
@@ -55,13 +58,16 @@ class Siamese(Task):
         self.head = nn.Linear(self.backbone.length, model.dimensions)
 
     def load_pretrained(self) -> None:
+        """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and not isinstance(self.backbone, SmallEncoder):
             self.backbone.load_pretrained()
 
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        """Return the groups `backbone` and `head`, for `[optim.backbone]` and `[optim.head]`."""
         return backbone_and_head(self)
 
     def dataset(self, split: str) -> ListedPairs | RandomPairs | None:
+        """Return the pairs of `split`. Training on class folders draws a new partner each time an image is used."""
         if split != "train":
             return self.evaluation_dataset(split)
         self.splits.check_training()
@@ -72,6 +78,7 @@ class Siamese(Task):
         return RandomPairs(images) if found is None else ListedPairs(images, found[1])
 
     def evaluation_dataset(self, split: str) -> ListedPairs | None:
+        """Return the fixed pairs of `split` without augmentation, or None if the data has no such split."""
         if (found := self.splits.pairs(split)) is None:
             return None
         photos, rows = found
@@ -81,37 +88,49 @@ class Siamese(Task):
         return ListedPairs(self._image_set(photos, split), rows, inputs)
 
     def embedding_dataset(self, split: str) -> SingleImages | None:
+        """Return each image of `split` once, unpaired, for `runner extract`."""
         photos = self.splits.photos(split)
         return None if photos is None else SingleImages(self._image_set(photos, split))
 
     def sample_names(self, split: str) -> Sequence[str]:
+        """List the paths of the images of `split`, in the order of `embedding_dataset`."""
         photos = self.splits.photos(split)
         return [] if photos is None else [str(name) for name in photos.names]
 
     def fingerprint(self, split: str) -> str | None:
+        """Hash the files of `split` with their pairs or classes, or return None if there is no such split."""
         return self.splits.fingerprint(split)
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        """Batch `samples`. Outside training, where `step` is None, an image in several pairs is embedded once."""
         return collate(samples, deduplicate=step is None)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute the term `contrastive`, a mean over the pairs of `batch`, and log its accuracy."""
         distances, same = _distances(self.embeddings(batch["images"]), batch["members"]), batch["same"] == 1
         self.log("accuracy", ((distances < self.threshold) == same).float().mean())
         return {"contrastive": torch.where(same, distances, F.relu(self.settings.margin - distances)).square().mean()}
 
     def embeddings(self, images: Tensor, mirror: bool = False) -> Tensor:
-        """Shape (images, dimensions), for uint8 images of (images, 3, height, width)."""
+        """Return unit-length embeddings, (images, dimensions), of `images`, uint8 (images, 3, height, width).
+
+        With `mirror`, the features of each image and of its mirror image are averaged first.
+        """
         features = self.backbone.features(images)
         if mirror:
             features = (features + self.backbone.features(images.flip(3))) / 2
         return F.normalize(self.head(features).float())
 
     def embed(self, batch: Batch) -> Tensor:
-        """Of each sample's first image."""
+        """Return the embedding of the first image of each sample in `batch`, (batch, dimensions)."""
         return self.embeddings(batch["images"], self.settings.mirror)[batch["members"][:, 0]]
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
+        """Return a record for each sample of `batch`. A pair's has its `distance` and whether that means `same`.
+
+        A labelled pair also has its `truth`. An unlabelled sample has its first image's `embedding` instead.
+        """
         embeddings = self.embeddings(batch["images"], self.settings.mirror)
         members, names = batch["members"], batch["names"]
         records: list[dict[str, Any]] = [{"image": names[i]} for i in members[:, 0].tolist()]
@@ -124,15 +143,18 @@ class Siamese(Task):
         return records
 
     def score(self, records: list[dict[str, Any]]) -> dict[str, float]:
+        """Compute the accuracy, the ROC AUC and the mean distances from a split's `records`."""
         return verification_scores(records)
 
     def draw(self, batch: Batch) -> dict[str, Image.Image]:
+        """Draw pairs from across `batch`, each captioned with its distance and its ground truth."""
         records = self.predict(batch)
         chosen = range(0, len(records), max(len(records) // PICTURED, 1))[:PICTURED]  # neighbours share an image
         pairs = [batch["images"][batch["members"][i]] for i in chosen]
         return {"pairs": _draw_pairs(pairs, [records[i] for i in chosen])}
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image.Image]:
+        """Draw histograms of the distances in `records`, and the wrong pairs that are furthest from the threshold."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         same, different = split_distances(records)
@@ -146,12 +168,17 @@ class Siamese(Task):
         return drawn
 
     def read_image(self, image: Image.Image, name: str) -> Sample:
+        """Make an unlabelled sample of `image`, called `name`. It is paired with `data/reference` if that is set."""
         if self.data.reference is None:
             return Sample([as_input(image, self.data)], [name])
         return Sample([as_input(image, self.data), self._reference[1]], [name, str(self.data.reference)])
 
     def annotate(self, image: Image.Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image.Image:
-        """The reference in a corner with the verdict or, with no reference, the embedding as a strip of greys."""
+        """Return a copy of `image` that shows the prediction in `record`. `scores` is unused.
+
+        With `data/reference`, it shows the distance, and the reference in a corner. Without, it shows the embedding as
+        a strip of greys.
+        """
         if "distance" in record:
             copy = with_text(image, [_caption(record)])
             inset = ImageOps.contain(self._reference[0], (max(min(image.size) // 3, 16),) * 2)
@@ -164,6 +191,7 @@ class Siamese(Task):
 
     @functools.cached_property
     def _reference(self) -> tuple[Image.Image, Tensor]:
+        """The image of `data/reference`, as it was read and as the network's input."""
         assert self.data.reference is not None
         try:
             image = open_image(self.data.reference)

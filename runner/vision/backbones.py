@@ -12,13 +12,25 @@ SMALL = "small"
 
 
 def convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    """Build a block of convolution, BatchNorm and ReLU, padded so that only `stride` changes the map's size.
+
+    Args:
+        inputs: The input's channels.
+        outputs: The output's channels.
+        kernel: The side of the kernel, an odd number.
+        stride: The factor by which the map's sides shrink.
+    """
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)
     )
 
 
 class Backbone(nn.Module):
-    """Gives (batch, channels, rows, columns) maps, finest first, none finer than the stride that it was built for."""
+    """The base class of networks that take uint8 images and normalise them on the device.
+
+    A subclass returns (batch, channels, rows, columns) feature maps, finest first, none finer than the stride that it
+    was built for. It lists their widths in `channels`. `mean` and `std` are per colour, on a scale from 0 to 1.
+    """
 
     channels: list[int]
     mean: Tensor
@@ -30,22 +42,31 @@ class Backbone(nn.Module):
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def normalise(self, images: Tensor) -> Tensor:
+        """Convert `images`, uint8 (batch, 3, height, width), to normalised floats in channels-last memory format."""
         pixels = images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
         return pixels.contiguous(memory_format=torch.channels_last)
 
 
 class Residual(nn.Module):
+    """A residual block of one 3x3 convolution, with `channels` in and out."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.branch = convolution(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Add the convolution's output to `x`, (batch, channels, rows, columns)."""
         change: Tensor = self.branch(x)
         return x + change
 
 
 class SmallBackbone(Backbone):
-    """Four stages, at strides 4 to 32. It goes to stride 4 at once, as large maps cost a CPU the most."""
+    """The built-in backbone `small`: four residual stages, at strides 4 to 32.
+
+    Its first layer goes straight to stride 4, because large maps cost a CPU the most. `width` is the first stage's
+    channels, and `depth` the residual blocks in a stage (one fewer in the first). Maps finer than `stride` are not
+    returned.
+    """
 
     def __init__(self, width: int, depth: int, stride: int) -> None:
         super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
@@ -59,6 +80,7 @@ class SmallBackbone(Backbone):
         self.channels = [channels for i, channels in enumerate(widths) if 4 * 2**i >= stride]
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the feature maps of `images`, uint8 (batch, 3, height, width), finest first."""
         x, maps = self.normalise(images), []
         for stage in self.stages:
             x = stage(x)
@@ -67,8 +89,16 @@ class SmallBackbone(Backbone):
 
 
 class TimmBackbone(Backbone):
+    """Any timm model that gives feature maps. It has random weights until `load_pretrained` is called.
+
+    Args:
+        name: The model's name in timm, such as `resnet18.a1_in1k`.
+        size: The input's width and height in pixels.
+        stride: Maps finer than this are not returned, though the coarsest always is.
+        built_in: The task's own backbones, which the error for a misspelt name may suggest.
+    """
+
     def __init__(self, name: str, size: tuple[int, int], stride: int, built_in: Sequence[str] = (SMALL,)) -> None:
-        """`built_in` are the task's own backbones, which a misspelt name may have meant."""
         timm_models.check_name(name, built_in)
         net = timm_models.create_model(name, size, features_only=True, pretrained=False)
         super().__init__(net.pretrained_cfg["mean"], net.pretrained_cfg["std"])
@@ -80,19 +110,21 @@ class TimmBackbone(Backbone):
         self._dry_run()
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the feature maps of `images`, uint8 (batch, 3, height, width), finest first."""
         maps = self.net(self.normalise(images))
         return [maps[i].permute(0, 3, 1, 2) if self.channels_at_end else maps[i] for i in self.levels]
 
     def load_pretrained(self) -> None:
+        """Load the model's published weights, downloading them unless they are cached."""
         pretrained = timm_models.create_model(self.name, self.size, features_only=True, pretrained=True)
         self.net.load_state_dict(pretrained.state_dict())
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _dry_run(self) -> None:
-        """Refuse a size that the network cannot take, and freeze the weights that its maps do not depend on.
+        """Refuse a size that the network cannot take, and freeze the parameters that its maps do not depend on.
 
-        Some models keep parts of their classifier, which would count as weights to train.
+        Some models keep parts of their classifier, which would otherwise count as parameters to train.
         """
         with timm_models.trial_image(self.name, self.size, self.net) as image:
             maps = self.eval()(image)

@@ -1,4 +1,4 @@
-"""Networks that turn each uint8 image into one vector, and what every `model` section says of its backbone."""
+"""Networks that turn each uint8 image into one feature vector, and the `model` keys that choose a backbone."""
 
 from collections.abc import Iterable
 from typing import Annotated, Self
@@ -16,6 +16,8 @@ SMALL_DEPTH = 1
 
 
 class BackboneModel(Section):
+    """The keys of a `model` section that choose the backbone."""
+
     backbone: str = SMALL
     """`small` (built in, quick on a CPU), or a timm model such as `resnet18.a1_in1k`."""
     pretrained: bool = False
@@ -31,30 +33,38 @@ class BackboneModel(Section):
 
 
 class EncoderModel(BackboneModel):
+    """The keys of a `model` section that choose the backbone and how its features are pooled."""
+
     grid: Annotated[int, Field(ge=1, le=16)] = 1
     """The last feature map is averaged in this many cells a side. Above 1 the head sees where things are."""
 
 
 class SmallEncoder(SmallBackbone):
+    """The `small` backbone of `width` channels, with its last map averaged in `grid` cells a side."""
+
     def __init__(self, width: int, grid: int) -> None:
         super().__init__(width, SMALL_DEPTH, stride=32)
         self.grid, self.length = grid, self.channels[-1] * grid**2
 
     def features(self, images: Tensor) -> Tensor:
+        """Return the features of `images`, (batch, `length`): the last map, averaged in `grid` cells a side."""
         return F.adaptive_avg_pool2d(self(images)[-1], self.grid).flatten(1)
 
 
 class GridEncoder(TimmBackbone):
+    """The timm model `name` for inputs of `size`, with its last map averaged in `grid` cells a side."""
+
     def __init__(self, name: str, size: tuple[int, int], grid: int) -> None:
         super().__init__(name, size, stride=32)
         self.grid, self.length = grid, self.channels[-1] * grid**2
 
     def features(self, images: Tensor) -> Tensor:
+        """Return the features of `images`, (batch, `length`): the last map, averaged in `grid` cells a side."""
         return F.adaptive_avg_pool2d(self(images)[-1], self.grid).flatten(1)
 
 
 class TimmEncoder(Backbone):
-    """A whole model less its classifier, so that it pools as it was trained to."""
+    """The timm model `name` for inputs of `size`, less only its classifier, so that it pools as it was trained to."""
 
     def __init__(self, name: str, size: tuple[int, int]) -> None:
         timm_models.check_name(name, [SMALL])
@@ -64,16 +74,18 @@ class TimmEncoder(Backbone):
         self.length = self._dry_run()
 
     def features(self, images: Tensor) -> Tensor:
+        """Return the model's pooled features, (batch, `length`), of `images`, uint8 (batch, 3, height, width)."""
         pooled: Tensor = self.net(self.normalise(images))
         return pooled
 
     def load_pretrained(self) -> None:
+        """Load the model's published weights, downloading them unless they are cached."""
         pretrained = timm_models.create_model(self.name, self.size, features_only=False, pretrained=True)
         self.net.load_state_dict(pretrained.state_dict())
 
     @torch.no_grad()
     def _dry_run(self) -> int:
-        """The length of the vector, which not every model states rightly."""
+        """Measure the length of the feature vector, which some models state wrongly."""
         with timm_models.trial_image(self.name, self.size, self.net) as image:
             features = self.eval().features(image)
         self.train()
@@ -81,14 +93,17 @@ class TimmEncoder(Backbone):
 
 
 def encoder(model: EncoderModel, size: tuple[int, int]) -> SmallEncoder | GridEncoder | TimmEncoder:
-    """Its `features(images)` has the shape (batch, `length`)."""
+    """Build the encoder that the section `model` asks for, for inputs of `size` (width, height).
+
+    Its `features(images)` returns (batch, `length`).
+    """
     if model.backbone == SMALL:
         return SmallEncoder(model.width, model.grid)
     return TimmEncoder(model.backbone, size) if model.grid == 1 else GridEncoder(model.backbone, size, model.grid)
 
 
 def backbone_and_head(task: nn.Module) -> dict[str, Iterable[nn.Parameter]]:
-    """A task's parameter groups: `head` is all that the backbone does not hold."""
+    """Split the parameters of `task` into the groups `backbone` and `head`, which is all the rest."""
     parameters = dict(task.named_parameters())
     return {
         "backbone": [parameter for name, parameter in parameters.items() if name.startswith("backbone.")],

@@ -7,7 +7,10 @@ from runner.vision.backbones import convolution
 
 
 class Neck(nn.Module):
-    """Merges feature maps, from the coarsest to the finest, into one map."""
+    """A top-down feature pyramid that merges a backbone's maps into one map of `width` channels.
+
+    `channels` are those of the backbone's maps, finest first.
+    """
 
     def __init__(self, channels: list[int], width: int) -> None:
         super().__init__()
@@ -16,6 +19,7 @@ class Neck(nn.Module):
         self.output = convolution(width, width)
 
     def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
+        """Merge `maps`, finest first, into one map whose rows and columns are `grid`."""
         x, *finer = (lateral(level) for lateral, level in zip(self.laterals, reversed(maps), strict=True))
         for mixer, level in zip(self.mixers, finer, strict=True):
             x = mixer(level + F.interpolate(x, level.shape[2:]))

@@ -15,6 +15,7 @@ from runner.errors import suggest
 
 
 def check_name(name: str, built_in: Sequence[str]) -> None:
+    """Refuse a `name` or tag that timm does not know, suggesting a near one from timm or from `built_in`."""
     import timm
 
     architecture, _, tag = name.partition(".")
@@ -60,7 +61,10 @@ def create_model(name: str, size: tuple[int, int], *, features_only: bool, pretr
 
 @contextmanager
 def trial_image(name: str, size: tuple[int, int], net: Any) -> Iterator[Tensor]:
-    """A batch of one blank image. If timm's `net` fails on it, the error says which size it was made for."""
+    """Yield a batch of one blank image of `size`, on which to try `net`, the timm model `name`.
+
+    If the network fails on it, raise an `InputError` that says which size it was made for.
+    """
     width, height = size
     try:
         yield torch.zeros(1, 3, height, width, dtype=torch.uint8)

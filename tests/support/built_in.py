@@ -27,6 +27,7 @@ STORED |= {6: TURNS.ROTATE_90, 7: TURNS.TRANSVERSE, 8: TURNS.ROTATE_270}
 
 
 def white_box(path, orientation=1, red=0, kind="JPEG"):
+    """Write a white `BOX` on a background of `red` to `path`, in the format `kind`, stored in an EXIF `orientation`."""
     pixels = np.zeros((SIZE[1], SIZE[0], 3), np.uint8)
     pixels[..., 0] = red
     pixels[BOX[1] : BOX[3], BOX[0] : BOX[2]] = 255
@@ -38,7 +39,7 @@ def white_box(path, orientation=1, red=0, kind="JPEG"):
 
 
 def write_set(root):
-    """Class folders under `photos`, with a pairs file, and COCO files in which each image has two objects."""
+    """Write class folders under `root/photos`, a pairs file, and COCO files in which each image has two objects."""
     (root / "annotations").mkdir()
     left, top, right, bottom = BOX
     shape = {"bbox": [left, top, right - left, bottom - top], "keypoints": [left, top, 2, right, bottom, 2]}
@@ -61,7 +62,16 @@ def write_set(root):
 
 
 def build(name, root, size=64, fit="letterbox", scale=(0.8, 1.25), multiscale=(1, 1), **model):
-    """`pairs` is `siamese` on the pairs file."""
+    """Build a narrow built-in task by hand. Further keywords are keys of its `model` section.
+
+    Args:
+        name: A task or a torchvision family; `pairs` is `siamese` on the pairs file.
+        root: A folder that `write_set` filled.
+        size: `data/size`.
+        fit: `data/fit`.
+        scale: `augment/scale`.
+        multiscale: `multiscale/scale`, for `yolo2`.
+    """
     views = ViewAugment(scale=scale, rotation=20)
     if name == "classify":
         data = FolderData(root=root / "photos", size=size, fit=fit)
@@ -83,9 +93,18 @@ def build(name, root, size=64, fit="letterbox", scale=(0.8, 1.25), multiscale=(1
 
 
 def batch_of(task, split, indices, step=None):
+    """Collate some samples as a loader would.
+
+    Args:
+        task: The task that makes and collates them.
+        split: Their split.
+        indices: Their indices in it.
+        step: The optimizer step, or None outside training.
+    """
     dataset = task.dataset(split)
     return task.collate([dataset[i] for i in indices], step)
 
 
 def images_of(batch):
+    """Return the images of any built-in task's `batch`."""
     return batch["image"] if "image" in batch else batch["images"]

@@ -1,3 +1,5 @@
+"""Fixtures for detection tests: small Pascal VOC folders, the real data sets, and a narrow CenterNet."""
+
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ REAL_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 class VocWriter:
-    """Writes a Pascal VOC folder of 100x80 images. An object is (name, corners) or (name, corners, difficult)."""
+    """Writes a Pascal VOC folder of 100x80 images at `root`."""
 
     def __init__(self, root):
         self.root = root
@@ -19,6 +21,7 @@ class VocWriter:
             (root / folder).mkdir(parents=True)
 
     def add(self, split, stem, *objects):
+        """Add the image `stem` to `split`. Each object is (name, corners) or (name, corners, difficult)."""
         Image.new("RGB", (100, 80), "navy").save(self.root / "JPEGImages" / f"{stem}.jpg")
         body = "".join(self._object(*item) for item in objects)
         self.xml(stem).write_text(f"<annotation><filename>{stem}.jpg</filename>{body}</annotation>", encoding="utf-8")
@@ -26,9 +29,11 @@ class VocWriter:
             listing.write(f"{stem}\n")
 
     def xml(self, stem):
+        """Return the path of the annotation of the image `stem`."""
         return self.root / "Annotations" / f"{stem}.xml"
 
     def listing(self, split):
+        """Return the path of the list of the images in `split`."""
         return self.root / "ImageSets" / "Main" / f"{split}.txt"
 
     @staticmethod
@@ -40,6 +45,7 @@ class VocWriter:
 
 @pytest.fixture(autouse=True)
 def user_cache(tmp_path_factory, monkeypatch):
+    """Give each test an empty cache: a folder from `tmp_path_factory`, set with `monkeypatch`."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("RUNNER_CACHE", str(folder))
     return folder
@@ -47,6 +53,7 @@ def user_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def real_data():
+    """The folder of the real data sets. A test that uses it is skipped where that is missing."""
     if not REAL_DATA.is_dir():
         pytest.skip("the real data sets are not in ../shared/data")
     return REAL_DATA
@@ -54,11 +61,13 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def new_voc(tmp_path_factory):
+    """A function that returns a `VocWriter` in a new folder from `tmp_path_factory`."""
     return lambda: VocWriter(tmp_path_factory.mktemp("voc") / "set")
 
 
 @pytest.fixture
 def pets(new_voc):
+    """Cats and dogs, from `new_voc`. One training image is empty, and one validation object is difficult."""
     voc = new_voc()
     voc.add("train", "a", ("dog", (10, 20, 50, 60)), ("cat", (60, 10, 90, 40)))
     voc.add("train", "empty")

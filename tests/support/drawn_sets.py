@@ -13,13 +13,14 @@ QUICK = ["model/width=8", "data/size=32", "optim/lr=0.01", "train/batch_size=16"
 
 
 def shared(name):
+    """Return the folder of the real data set `name`, or skip the test if it is missing."""
     if not (SHARED / name).is_dir():
         pytest.skip(f"the real data set {name} is not in ../shared/data")
     return SHARED / name
 
 
 def disc(path, colour="red"):
-    """A disc of that colour, somewhere on grey."""
+    """Write an image of a disc of `colour` on grey to `path`. The file's name decides its size and position."""
     rng = random.Random(path.name)
     image = Image.new("RGB", (rng.randint(40, 56), rng.randint(40, 56)), (rng.randint(90, 160),) * 3)
     x, y = rng.randint(4, 14), rng.randint(4, 14)
@@ -30,6 +31,7 @@ def disc(path, colour="red"):
 
 
 def discs(root, counts=(20, 15, 15)):
+    """Write class folders of red, green and blue discs under `root`, with `counts` images in each."""
     for colour, count in zip(COLOURS, counts, strict=False):
         for number in range(count):
             disc(root / colour / f"{colour}{number}.png", colour)
@@ -37,7 +39,7 @@ def discs(root, counts=(20, 15, 15)):
 
 
 def faces(root, split="train", count=24):
-    """Two white eyes above a red nose. Returns the COCO content, which it also writes."""
+    """Write `count` faces, two white eyes above a red nose, as `split` under `root`. Return the COCO content."""
     rng, images, annotations = random.Random(split), [], []
     (root / split).mkdir(parents=True)
     for number in range(count):
@@ -58,9 +60,11 @@ def faces(root, split="train", count=24):
 
 
 def write_coco(root, content, split="train"):
+    """Write `content` as the COCO keypoints file of `split` under `root`."""
     (root / "annotations").mkdir(exist_ok=True)
     (root / "annotations" / f"keypoints_{split}.json").write_text(json.dumps(content))
 
 
 def logged_images(run):
+    """Return the names of the images that `run` logged."""
     return {path.name for path in Path(run["dir"], "artifacts/images").iterdir()}

@@ -22,7 +22,7 @@ from runner.data.transforms import Fit, ImageWithBoxes, Size, fit_into, placemen
 
 @dataclass(frozen=True)
 class ImageMetadata:
-    """An image's labels in its own pixels, which is where it is scored."""
+    """An image's name, size and ground truth in its original pixels, in which detections are scored."""
 
     name: str
     size: tuple[int, int]  # width, height
@@ -35,7 +35,7 @@ class ImageMetadata:
     fit: Fit = "stretch"  # how the image was put into the input
 
     def restore(self, boxes: Tensor, input_size: tuple[int, int]) -> Tensor:
-        """Take corners from the pixels of an input that was not augmented to the original's, and clip them."""
+        """Map `boxes`, (boxes, 4) corners in an unaugmented input of `input_size`, to the original image, clipped."""
         start, inner = placement(self.size, input_size, self.fit)
         limits = boxes.new_tensor(self.size * 2)
         boxes = (boxes - boxes.new_tensor(start * 2)) * limits / boxes.new_tensor(inner * 2)
@@ -43,9 +43,12 @@ class ImageMetadata:
 
 
 Sample = tuple[ImageWithBoxes, ImageMetadata]
+"""The network's input with its boxes, and the metadata of the image that it was made from."""
 
 
 class Batch(TypedDict):
+    """A detector's batch. Boxes and labels are lists, since images have different numbers of them."""
+
     images: Tensor  # uint8 (batch, 3, height, width)
     boxes: list[Tensor]  # each (boxes, 4), corners in the input's pixels
     labels: list[Tensor]  # each (boxes,)
@@ -54,6 +57,8 @@ class Batch(TypedDict):
 
 @dataclass(frozen=True, eq=False)
 class DetectionSet(Dataset[Sample]):
+    """A detector's data set: one split's images at `data/size`. Without `augment`, samples are not random."""
+
     source: Source
     labels: Labels
     data: DetectionData
@@ -90,7 +95,14 @@ class DetectionSet(Dataset[Sample]):
 
 
 def required_resolution(labels: Labels, size: Size, fit: Fit, augment: Augment) -> RequiredResolution:
-    """Of inputs up to `size`, plain or augmented. It rounds as `placement` and `augment` do."""
+    """Find how much smaller each image can be decoded. It rounds sizes as `placement` and `augment` do.
+
+    Args:
+        labels: The split's labels, which hold the images' sizes.
+        size: The largest input's width and height.
+        fit: How an image is brought to that size.
+        augment: The `augment` section, for its greatest zoom.
+    """
     zooms = np.array(size) / labels.sizes
     inner = (labels.sizes * (zooms if fit == "stretch" else zooms.min(1, keepdims=True))).round().clip(min=1)
     largest = (inner * max(augment.scale[1], 1)).round()
@@ -98,7 +110,7 @@ def required_resolution(labels: Labels, size: Size, fit: Fit, augment: Augment) 
 
 
 def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
-    """A sample of an image that belongs to no data set."""
+    """Make a sample called `name` from `pixels`, uint8 (height, width, 3), at the size and fit of `data`."""
     metadata = ImageMetadata(
         name=name,
         size=(pixels.shape[1], pixels.shape[0]),
@@ -114,6 +126,7 @@ def unlabelled(pixels: Pixels, name: str, data: DetectionData) -> Sample:
 
 
 def collate(samples: list[Sample]) -> Batch:
+    """Stack `samples`, whose images must be of one size, into a batch."""
     inputs = [boxed for boxed, _ in samples]
     return Batch(
         images=torch.stack([boxed.image for boxed in inputs]),
@@ -124,7 +137,7 @@ def collate(samples: list[Sample]) -> Batch:
 
 
 def _with_boxes(pixels: Pixels, metadata: ImageMetadata) -> ImageWithBoxes:
-    """A crowd region is no object to learn."""
+    """Pair decoded `pixels` with their boxes, scaled to match. Crowd regions are scored but not trained on."""
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
     objects = ~metadata.crowd
     boxes = torch.tensor(metadata.boxes[objects])

@@ -1,4 +1,4 @@
-"""CenterNet's output maps: their targets, their losses, and the boxes that they stand for. All in float32."""
+"""Build CenterNet's targets, compute its losses, and decode its output maps into boxes. All in float32."""
 
 from typing import NamedTuple
 
@@ -11,28 +11,36 @@ from runner.vision.box_ops import EPSILON, as_corners, giou, intersection_and_un
 
 SIGMA_FRACTION = 0.09  # a Gaussian's standard deviation, as a fraction of its box's side
 MIN_SIGMA = 0.4  # cells, the least standard deviation
-MIN_ASSIGNED_HEIGHT = 0.05  # the height of a Gaussian down to which cells learn its box
-VOTE_RADIUS = 2  # cells from a peak
-VOTE_IOU = 0.6  # with the peak's box, for a cell to have a vote
+MIN_ASSIGNED_HEIGHT = 0.05  # a cell is assigned to an object only where its Gaussian is at least this high
+VOTE_RADIUS = 2  # cells within this distance of a peak vote on its box
+VOTE_IOU = 0.6  # a cell votes only if its box has this IoU with the peak's
 # The most cells of Gaussians that are drawn in one go. A CPU is quickest on what fits its caches, and a GPU with few
 # launches; its limit is 128 MiB of them.
 CPU_CELLS, GPU_CELLS = 2**17, 2**25
 
 
 class Maps(NamedTuple):
+    """CenterNet's predictions for every cell of the output grid."""
+
     logits: Tensor  # (batch, classes, rows, columns): is an object's centre in this cell?
     centres: Tensor  # (batch, rows, columns, 2): x and y of that centre, in cells
     sides: Tensor  # (batch, rows, columns, 2): the object's width and height, in cells
 
 
 class Targets(NamedTuple):
+    """The training targets for every cell of the output grid."""
+
     heatmap: Tensor  # (batch, classes, rows, columns), exactly 1 at a centre
-    boxes: Tensor  # (batch, rows, columns, 4): the corners that a cell learns, in cells
+    boxes: Tensor  # (batch, rows, columns, 4): the corners of the object assigned to a cell, in cells
     weights: Tensor  # (batch, rows, columns), summing to 1 over the cells of each object
 
 
 def read_maps(logits: Tensor, offsets: Tensor, log_sides: Tensor) -> Maps:
-    """Give the head's three outputs, each (batch, channels, rows, columns), their meaning."""
+    """Convert the head's raw outputs, each (batch, channels, rows, columns), into `Maps`.
+
+    `logits` has a channel for each class. `offsets` is x and y from a cell's middle to the object's centre, and
+    `log_sides` is the log of its width and height, both in cells.
+    """
     x, y = (torch.arange(count, device=logits.device) + 0.5 for count in (logits.shape[3], logits.shape[2]))
     cells = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
     sides = log_sides.float().clamp(max=8).exp()  # no input is wider than e^8 cells
@@ -40,7 +48,14 @@ def read_maps(logits: Tensor, offsets: Tensor, log_sides: Tensor) -> Maps:
 
 
 def targets(boxes: list[Tensor], labels: list[Tensor], shape: torch.Size, stride: int) -> Targets:
-    """What maps of (batch, classes, rows, columns) should say, given each image's boxes in pixels."""
+    """Build the targets of a batch: a Gaussian for each object, and the box that each cell is assigned to.
+
+    Args:
+        boxes: For each image, (objects, 4) corners in input pixels.
+        labels: For each image, (objects,) class indices.
+        shape: The heatmap's (batch, classes, rows, columns).
+        stride: Input pixels per cell.
+    """
     batch, _, rows, columns = shape
     heatmap = boxes[0].new_zeros(shape)
     cells = max(1, *map(len, boxes)) * rows * columns
@@ -53,7 +68,14 @@ def targets(boxes: list[Tensor], labels: list[Tensor], shape: torch.Size, stride
 
 
 def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -> dict[str, Tensor]:
-    """The three terms, each a mean over the batch's objects. `boxes` are in pixels."""
+    """Compute the loss terms `heatmap`, `size` and `offset`, each a mean over the batch's objects.
+
+    Args:
+        maps: The predictions.
+        boxes: For each image, (objects, 4) ground-truth corners in input pixels.
+        labels: For each image, (objects,) class indices.
+        stride: Input pixels per cell.
+    """
     heatmap, target_boxes, weights = targets(boxes, labels, maps.logits.shape, stride)
     objects = max(sum(map(len, boxes)), 1)
     centre_errors = (maps.centres - (target_boxes[..., :2] + target_boxes[..., 2:]) / 2).abs().mean(-1)
@@ -65,7 +87,10 @@ def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -
 
 
 def focal_loss(logits: Tensor, heatmap: Tensor) -> Tensor:
-    """The summed focal loss of "Objects as Points", which spares the cells near a centre."""
+    """Sum the focal loss of "Objects as Points" between `logits` and the target `heatmap`, which have one shape.
+
+    Cells where the target is exactly 1 are positives. A negative counts less the nearer it is to a centre.
+    """
     scores = logits.sigmoid()
     at_centre = (1 - scores).square() * F.logsigmoid(logits)
     elsewhere = (1 - heatmap).square().square() * scores.square() * F.logsigmoid(-logits)
@@ -73,7 +98,14 @@ def focal_loss(logits: Tensor, heatmap: Tensor) -> Tensor:
 
 
 def decode(maps: Maps, stride: int, max_detections: int, threshold: float) -> list[Detections]:
-    """The `most` highest peaks of each image's heatmaps that score above `threshold`, with boxes in pixels."""
+    """Turn the peaks of each image's heatmaps into detections, with boxes in input pixels.
+
+    Args:
+        maps: The predictions.
+        stride: Input pixels per cell.
+        max_detections: How many of the highest peaks are kept for each image.
+        threshold: Only peaks that score above this are kept.
+    """
     peaks = maps.logits == F.max_pool2d(maps.logits, 3, stride=1, padding=1)
     all_corners, detections = as_corners(maps.centres, maps.sides), []
     for heatmap, is_peak, corners in zip(maps.logits.sigmoid(), peaks, all_corners, strict=True):
@@ -87,7 +119,7 @@ def decode(maps: Maps, stride: int, max_detections: int, threshold: float) -> li
 
 
 def _vote(heatmap: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Average each peak's box with those of nearby cells that agree with it, weighted by their heat."""
+    """Average each peak's box with those of nearby cells that overlap it well, weighted by their squared scores."""
     steps = torch.arange(-VOTE_RADIUS, VOTE_RADIUS + 1, device=heatmap.device)
     y = (rows[:, None, None] + steps[:, None]).clamp(0, heatmap.shape[1] - 1)
     x = (columns[:, None, None] + steps).clamp(0, heatmap.shape[2] - 1)
@@ -98,7 +130,10 @@ def _vote(heatmap: Tensor, corners: Tensor, labels: Tensor, rows: Tensor, column
 
 
 def _draw_gaussians(heatmap: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw (images, objects, 4) boxes in cells into `heat`, and give each cell's box and weight. Label -1 pads."""
+    """Draw a Gaussian into `heatmap` for each of `boxes`, (images, objects, 4) in cells. A label of -1 is padding.
+
+    Return each cell's target box and loss weight. A cell is assigned to the object whose Gaussian is highest there.
+    """
     images, _, rows, columns = heatmap.shape
     centres, sides = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
     sigmas = (SIGMA_FRACTION * sides).clamp(min=MIN_SIGMA)
@@ -114,9 +149,9 @@ def _draw_gaussians(heatmap: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Ten
 
 
 def _gaussians_1d(centres: Tensor, sigmas: Tensor, count: int) -> Tensor:
-    """Gaussians along one axis, (..., count), each scaled to be exactly 1 in the cell of its centre."""
+    """Return Gaussians along one axis, (..., count), each scaled to be exactly 1 in the cell of its centre."""
     # Kept off the borders between cells, so that one cell alone is the nearest.
     centres = centres.floor() + centres.frac().clamp(0.01, 0.99)
     squares = ((torch.arange(count, device=centres.device) + 0.5 - centres[..., None]) / sigmas[..., None]).square()
-    # The floor keeps products of two bells away from denormal numbers, which are slow.
+    # The floor keeps products of two Gaussians away from denormal numbers, which are slow.
     return (0.5 * (squares.amin(-1, keepdim=True) - squares)).clamp(min=-20).exp()

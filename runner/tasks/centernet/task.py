@@ -17,8 +17,8 @@ from runner.tasks.detector import Detections, Detector
 from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
 from runner.vision.necks import Neck
 
-PRIOR_SCORE = 0.02  # of every cell at the start, so that the background does not swamp the first steps
-PRIOR_SIDE = 32  # pixels, of every box at the start
+PRIOR_SCORE = 0.02  # every cell's score at the start, so that the background does not swamp the first steps
+PRIOR_SIDE = 32  # pixels, every box's width and height at the start
 MIRRORED_AXES = {"off": (), "horizontal": ((0,),), "both": ((0,), (1,), (0, 1))}  # 0 is x, and 1 is y
 
 
@@ -59,7 +59,11 @@ class CenterNetModel(Section):
 
 
 class Head(nn.Conv2d):
-    """Gives every cell a logit for each class, the offset to an object's centre, and the log of its sides."""
+    """A 1x1 convolution that predicts each cell's class logits, centre offset, and log width and height.
+
+    It takes `width` channels and gives `classes` + 4. `stride`, in input pixels per cell, converts the starting box
+    size to cells.
+    """
 
     def __init__(self, width: int, classes: int, stride: int) -> None:
         super().__init__(width, classes + 4, 1)
@@ -69,7 +73,14 @@ class Head(nn.Conv2d):
 
 
 class CenterNet(Detector):
-    """A detector with no anchors and no non-maximum suppression."""
+    """A detector that finds objects as heatmap peaks, with no anchors and no non-maximum suppression.
+
+    Args:
+        data: The `data` section.
+        model: The `model` section.
+        augment: The `augment` section.
+        info: What `describe` returned: the class names.
+    """
 
     loss_weights: ClassVar[Mapping[str, float]] = {"heatmap": 1.0, "size": 5.0, "offset": 0.5}
     channels_last = True
@@ -86,37 +97,42 @@ class CenterNet(Detector):
         self.head = Head(model.neck_width, len(self.classes), model.stride)
 
     def load_pretrained(self) -> None:
+        """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
             self.backbone.load_pretrained()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute the loss terms `heatmap`, `size` and `offset` of `batch`, each a mean over its objects."""
         maps = read_maps(*self._outputs(batch["images"]))
         return losses(maps, batch["boxes"], batch["labels"], self.settings.stride)
 
     @torch.no_grad()
     def detect(self, images: Tensor) -> list[Detections]:
+        """Find the objects in `images`, uint8 (batch, 3, height, width), at the peaks of their heatmaps."""
         return decode(self.maps(images), self.settings.stride, self.settings.max_detections, self.settings.threshold)
 
     @torch.no_grad()
     def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
+        """Return each class's heatmap of `images`, (batch, rows, columns), by class name."""
         return dict(zip(self.classes, self.maps(images).logits.sigmoid().unbind(1), strict=True))
 
     def maps(self, images: Tensor) -> Maps:
-        """What boxes are read from: the mean over the views that `model/mirror` asks for."""
+        """Predict the output maps of `images`, averaged over the flips that `model/mirror` asks for."""
         views = [self._outputs(images), *(self._mirrored(images, axes) for axes in MIRRORED_AXES[self.settings.mirror])]
         return read_maps(*(torch.stack(parts).mean(0) for parts in zip(*views, strict=True)))
 
     def _mirrored(self, images: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, ...]:
-        """The outputs for mirrored images, mirrored back."""
+        """Run the network on `images` flipped along `axes`, and flip its outputs back."""
         dimensions = [3 - axis for axis in axes]
         logits, offsets, log_sides = (part.flip(dimensions) for part in self._outputs(images.flip(dimensions)))
         x_and_y = list(offsets.unbind(1))
         for axis in axes:
-            overhang = logits.shape[3 - axis] - images.shape[3 - axis] / self.settings.stride  # of the last cell
+            overhang = logits.shape[3 - axis] - images.shape[3 - axis] / self.settings.stride  # cells past the edge
             x_and_y[axis] = -x_and_y[axis] - overhang
         return logits, torch.stack(x_and_y, 1), log_sides
 
     def _outputs(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Return the head's logits, offsets and log sides, each (batch, channels, rows, columns)."""
         grid = tuple((side + self.settings.stride - 1) // self.settings.stride for side in images.shape[2:])
         features = self.neck(self.backbone(images), grid)
         # In half precision neighbouring cells would tie, and both would count as peaks.

@@ -24,12 +24,13 @@ ASPECT_RATIOS = 0.5, 1.0, 2.0
 
 
 def published_model(name: str, classes: int) -> Any:
-    """The architecture as torchvision defines it, with random weights."""
+    """Build torchvision's detector `name` with random weights. `classes` counts the background, if it has one."""
     net = get_model(name, weights=None, weights_backbone=None, num_classes=classes)
     return _adapted(net, NormaliseTransform(net.transform.image_mean, net.transform.image_std))
 
 
 def published_weights(name: str) -> dict[str, Tensor]:
+    """Return the COCO weights of torchvision's detector `name`, downloading them unless they are cached."""
     try:
         # By way of the model, which brings the names in older files up to date.
         return dict(get_model(name, weights="DEFAULT").state_dict())
@@ -41,7 +42,15 @@ def published_weights(name: str) -> dict[str, Tensor]:
 
 
 def model_on_backbone(family: str, backbone: Backbone, width: int, classes: int, size: tuple[int, int]) -> Any:
-    """One of the families on a feature pyramid of `width` channels over any backbone."""
+    """Build one of torchvision's detectors on a feature pyramid over any backbone.
+
+    Args:
+        family: `fasterrcnn`, `retinanet`, `fcos` or `ssdlite`.
+        backbone: Gives feature maps from `FINEST_STRIDE` on, and normalises the images itself.
+        width: The channels of the pyramid and of the head.
+        classes: The number of classes, with the background if the family has one.
+        size: The input's width and height in pixels.
+    """
     pyramid = Pyramid(backbone, width)
     strides = [FINEST_STRIDE * 2**level for level in range(len(backbone.channels))]
     # An anchor spans 4 to 6 cells of its level; the last level also serves the objects that are larger still.
@@ -71,23 +80,30 @@ def model_on_backbone(family: str, backbone: Backbone, width: int, classes: int,
 
 
 class Pyramid(nn.Module):
+    """A feature pyramid of `width` channels over the backbone `body`, in the form that torchvision's detectors take."""
+
     def __init__(self, body: Backbone, width: int) -> None:
         super().__init__()
         self.body, self.fpn, self.out_channels = body, FeaturePyramidNetwork(body.channels, width), width
         self.names = [str(level) for level in range(len(body.channels))]
 
     def forward(self, images: Tensor) -> Any:
+        """Return the pyramid's maps of `images` in an ordered dict, finest first."""
         return self.fpn(OrderedDict(zip(self.names, self.body(images), strict=True)))
 
 
 class TraceableRoIAlign(nn.Module):
-    """Pools regions as `inner` does, whose own trace holds the example's number of regions at each level."""
+    """Wraps `inner`, a `MultiScaleRoIAlign`, so that an ONNX export works for any number of regions.
+
+    A trace of `inner` itself fixes the number of regions that the example had at each level.
+    """
 
     def __init__(self, inner: Any) -> None:
         super().__init__()
         self.inner = inner
 
     def forward(self, maps: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]) -> Any:
+        """Pool each image's `boxes` from the named feature `maps`. `sizes` are the images' heights and widths."""
         inner = self.inner
         pooled = inner(maps, boxes, sizes)  # its first call also works out `scales` and `map_levels`
         if not torch.onnx.is_in_onnx_export() or len(inner.scales) == 1:
@@ -103,16 +119,20 @@ class TraceableRoIAlign(nn.Module):
 
 
 class IdentityTransform(nn.Module):
-    """Stands in for torchvision's transform, which would resize and pad images that are already at `data/size`."""
+    """Replaces torchvision's transform, which would resize and pad images that are already at `data/size`."""
 
     def forward(self, images: Tensor, targets: Any) -> tuple[Any, Any]:
+        """Wrap `images` in the `ImageList` that torchvision expects, and pass `targets` through."""
         return ImageList(images, [(images.shape[2], images.shape[3])] * images.shape[0]), targets
 
     def postprocess(self, detections: Any, *sizes: Any) -> Any:
+        """Return `detections` as they are, since no image was resized."""
         return detections
 
 
 class NormaliseTransform(IdentityTransform):
+    """Normalises uint8 images without resizing them. `mean` and `std` are per channel, on a scale from 0 to 1."""
+
     mean: Tensor
     std: Tensor
 
@@ -122,10 +142,12 @@ class NormaliseTransform(IdentityTransform):
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor, targets: Any) -> tuple[Any, Any]:
+        """Normalise `images`, uint8 (batch, 3, height, width), and pass `targets` through."""
         return super().forward((images - self.mean) / self.std, targets)
 
 
 def _adapted(net: Any, transform: IdentityTransform) -> Any:
+    """Give `net` our `transform`, traceable pooling, and float32 boxes and losses under autocast."""
     net.transform = transform
     if hasattr(net, "rpn"):
         net.roi_heads.box_roi_pool = TraceableRoIAlign(net.roi_heads.box_roi_pool)
@@ -137,6 +159,7 @@ def _adapted(net: Any, transform: IdentityTransform) -> Any:
 
 
 def _in_float32(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook that casts every tensor of a module's output to float32."""
     convert = functools.partial(_in_float32, module, inputs)
     if isinstance(output, Tensor):
         return output.float()

@@ -28,7 +28,7 @@ FAMILIES = {
 """The published models of each family. A family's own name means the first."""
 NAMES = [*FAMILIES, *(name for names in FAMILIES.values() for name in names)]
 CLASS_LAYERS = "cls_score.", "bbox_pred.", "classification_head.cls_logits.", "classification_head.module_list."
-"""The layers of a head that mean nothing for other classes, even where there are as many."""
+"""The head's layers whose COCO weights are never loaded: they mean nothing for other classes, even as many."""
 
 
 class TorchvisionModel(Section):
@@ -68,15 +68,24 @@ class TorchvisionModel(Section):
 
     @property
     def family(self) -> str:
+        """The kind of detector that `name` is: `fasterrcnn`, `retinanet`, `fcos` or `ssdlite`."""
         return next(family for family in FAMILIES if self.name.startswith(family))
 
     @property
     def full_name(self) -> str:
+        """The model's name in torchvision, such as `fasterrcnn_resnet50_fpn` for `fasterrcnn`."""
         return FAMILIES[self.name][0] if self.name in FAMILIES else self.name
 
 
 class TorchvisionDetector(Detector):
-    """One of torchvision's detectors, with its own loss terms."""
+    """One of torchvision's detectors, trained with torchvision's own loss terms.
+
+    Args:
+        data: The `data` section.
+        model: The `model` section.
+        augment: The `augment` section.
+        info: What `describe` returned: the class names.
+    """
 
     channels_last = True
     net: Any
@@ -109,6 +118,10 @@ class TorchvisionDetector(Detector):
         last.detections_per_img = model.max_detections
 
     def load_pretrained(self) -> None:
+        """Load published weights, if `model/pretrained` asks for them.
+
+        They are the timm backbone's if there is one, and otherwise torchvision's COCO weights without the class layers.
+        """
         from runner.tasks.torchvision_detector.nets import published_weights
 
         if self.settings.pretrained and self.settings.backbone:
@@ -120,7 +133,11 @@ class TorchvisionDetector(Detector):
             self.net.load_state_dict(self.net.state_dict() | kept)
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
-        """Rounding can flatten a sliver, and torchvision would raise. Dropping it in `forward` would wait for a GPU."""
+        """Stack `samples` as any detector does at `step`, and drop the boxes that have no area.
+
+        Rounding can flatten a very thin box, and torchvision would raise. Dropping it in `forward` would wait for the
+        GPU.
+        """
         batch = super().collate(samples, step)
         for i, (boxes, labels) in enumerate(zip(batch["boxes"], batch["labels"], strict=True)):
             real = (boxes[:, 2:] > boxes[:, :2]).all(1)
@@ -128,6 +145,7 @@ class TorchvisionDetector(Detector):
         return batch
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute torchvision's loss terms of `batch`, named without their `loss_` prefix."""
         images, objects = batch["images"], zip(batch["boxes"], batch["labels"], strict=True)
         targets = [{"boxes": boxes, "labels": labels + self.first_label} for boxes, labels in objects]
         if self.training and len(images) == 1 and self.settings.family == "ssdlite":
@@ -137,13 +155,17 @@ class TorchvisionDetector(Detector):
 
     @torch.no_grad()
     def detect(self, images: Tensor) -> list[Detections]:
+        """Find the objects in `images`, uint8 (batch, 3, height, width). Labels do not count the background."""
         return [
             Detections(found["boxes"], found["scores"], found["labels"] - self.first_label)
             for found in self._run(images, None)
         ]
 
     def _run(self, images: Tensor, targets: list[dict[str, Tensor]] | None) -> Any:
-        """Losses with targets, else boxes. Only the flags that choose between them are set, and not BatchNorm's."""
+        """Return losses if there are `targets`, and detections otherwise.
+
+        torchvision chooses by the `training` flag. Only the flags that it reads are set, so BatchNorm keeps its mode.
+        """
         for part in (self.net, *(getattr(self.net, name, self.net) for name in ("rpn", "roi_heads"))):
             part.training = targets is not None
         return self.net(images, targets)

@@ -12,12 +12,15 @@ TINY, DARKNET19 = "tiny", "darknet19"
 
 
 def scaled_channels(channels: int, width: float) -> int:
-    """A multiple of 8, which is what convolution kernels work in."""
+    """Multiply `channels` by `width` and round to a multiple of 8, which is what convolution kernels work in."""
     return 8 * max(round(channels * width / 8), 1)
 
 
 def convolutions(inputs: int, outputs: Sequence[int], pool: bool = False) -> nn.Sequential:
-    """Darknet's layers: 3x3, or 1x1 where one narrows between two wider ones. `pool` halves the last map."""
+    """Stack blocks of convolution, BatchNorm and leaky ReLU, from `inputs` channels through each of `outputs`.
+
+    Kernels are 3x3, or 1x1 in a bottleneck between two wider layers. With `pool`, the last map's sides are halved.
+    """
     layers: list[nn.Module] = []
     for i, channels in enumerate(outputs):
         kernel = 1 if 0 < i < len(outputs) - 1 and i % 2 else 3
@@ -30,7 +33,7 @@ def convolutions(inputs: int, outputs: Sequence[int], pool: bool = False) -> nn.
 
 
 class Tiny(Backbone):
-    """Seven convolutions, and one map at `stride`."""
+    """Tiny YOLO's backbone: seven convolutions that give one feature map at `stride`. `width` scales the channels."""
 
     def __init__(self, width: float, stride: int) -> None:
         super().__init__(mean=(0.5,) * 3, std=(0.25,) * 3)
@@ -44,11 +47,15 @@ class Tiny(Backbone):
         self.channels = [widths[7]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return a list of the one feature map of `images`, uint8 (batch, 3, height, width)."""
         return [self.stages(self.normalise(images))]
 
 
 class Darknet19(Backbone):
-    """The 18 convolutions before its classifier, and maps at half of `stride` and at `stride`."""
+    """The 18 convolutions of Darknet-19 that come before its classifier.
+
+    It gives feature maps at half of `stride` and at `stride`. `width` scales the channels.
+    """
 
     STAGES = (32,), (64,), (128, 64, 128), (256, 128, 256), (512, 256, 512, 256, 512), (1024, 512, 1024, 512, 1024)
 
@@ -61,12 +68,16 @@ class Darknet19(Backbone):
         self.channels = inputs[-2:]
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the fine and the coarse feature map of `images`, uint8 (batch, 3, height, width)."""
         fine = self.stages(self.normalise(images))
         return [fine, self.last(F.max_pool2d(fine, 2))]
 
 
 class Passthrough(nn.Module):
-    """Deepens the coarsest map, and stacks each 2x2 cells of the finer maps onto it as channels."""
+    """YOLOv2's passthrough neck, which stacks each 2x2 cells of the finer maps onto the coarsest as channels.
+
+    `channels` are those of the backbone's maps, finest first. `width` scales the neck's own channels.
+    """
 
     def __init__(self, channels: list[int], width: float) -> None:
         super().__init__()
@@ -78,6 +89,7 @@ class Passthrough(nn.Module):
         self.merge = convolutions(wide + 4 * narrow, [wide])
 
     def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
+        """Merge `maps`, finest first, into one map whose rows and columns are `grid`."""
         fine = torch.cat([_resized(level, (2 * grid[0], 2 * grid[1])) for level in maps[:-1]], 1)
         stacked = F.pixel_unshuffle(self.narrow(fine), 2)
         merged: Tensor = self.merge(torch.cat([self.deepen(_resized(maps[-1], grid)), stacked], 1))
@@ -85,17 +97,18 @@ class Passthrough(nn.Module):
 
 
 class SingleMapNeck(nn.Module):
-    """One convolution, after a backbone that has only one map."""
+    """A neck of one convolution, for a backbone whose `channels` list a single map. `width` scales its output."""
 
     def __init__(self, channels: list[int], width: float) -> None:
         super().__init__()
         self.merge = convolutions(channels[0], [scaled_channels(1024, width)])
 
     def forward(self, maps: list[Tensor], grid: tuple[int, int]) -> Tensor:
+        """Convolve the only one of `maps`, after resizing it to the rows and columns of `grid`."""
         merged: Tensor = self.merge(_resized(maps[0], grid))
         return merged
 
 
 def _resized(level: Tensor, grid: tuple[int, int]) -> Tensor:
-    """Some of timm's models have no map at the stride that is wanted."""
+    """Resize a feature map to `grid`, since some of timm's models have no map at the stride that is wanted."""
     return level if level.shape[2:] == grid else F.interpolate(level, grid, mode="bilinear")

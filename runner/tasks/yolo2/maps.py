@@ -1,4 +1,4 @@
-"""YOLOv2's output maps: their losses, and the boxes that they stand for. All in float32."""
+"""Compute YOLOv2's losses, and decode its output maps into boxes. All in float32."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,12 @@ CANDIDATES = 10  # boxes that enter non-maximum suppression, for each one that m
 
 
 class Maps(NamedTuple):
-    """Each tensor is (batch, rows, columns, anchors, ...). A slot is one anchor of one cell."""
+    """YOLOv2's predictions for every anchor position, which is one anchor in one cell.
 
-    confidence: Tensor  # a logit: how well does this slot's box fit an object?
+    Each tensor is (batch, rows, columns, anchors, ...).
+    """
+
+    confidence: Tensor  # a logit: how well does this position's box fit an object?
     offsets: Tensor  # x and y of the centre within its cell, from 0 to 1
     log_scales: Tensor  # of the width and height, relative to the anchor's
     logits: Tensor  # of the classes
@@ -24,7 +27,10 @@ class Maps(NamedTuple):
 
 
 def read_maps(outputs: Tensor, anchors: Tensor, stride: int) -> Maps:
-    """Give the head's output, (batch, anchors * (5 + classes), rows, columns), its meaning."""
+    """Convert the head's raw `outputs`, (batch, anchors * (5 + classes), rows, columns), into `Maps`.
+
+    `anchors` is (anchors, 2), widths and heights in input pixels. `stride` is the input pixels per cell.
+    """
     batch, _, rows, columns = outputs.shape
     raw = outputs.float().permute(0, 2, 3, 1).reshape(batch, rows, columns, anchors.shape[0], -1)
     x, y = (torch.arange(count, device=outputs.device) for count in (columns, rows))
@@ -38,9 +44,17 @@ def read_maps(outputs: Tensor, anchors: Tensor, stride: int) -> Maps:
 def losses(
     maps: Maps, boxes: list[Tensor], labels: list[Tensor], anchors: Tensor, ignore_threshold: float, rescore: bool
 ) -> dict[str, Tensor]:
-    """The five terms, each summed over an image and averaged over the batch.
+    """Compute the five loss terms, each summed over an image and averaged over the batch.
 
-    An object is taught to one slot: in the cell of its centre, the anchor that is most like it.
+    An object is assigned to one anchor position: in the cell of its centre, the anchor whose shape is most like it.
+
+    Args:
+        maps: The predictions.
+        boxes: For each image, (objects, 4) ground-truth corners in input pixels.
+        labels: For each image, (objects,) class indices.
+        anchors: Widths and heights in input pixels, (anchors, 2).
+        ignore_threshold: A prediction whose IoU with some object is above this has no background loss.
+        rescore: Whether the confidence's target is the predicted box's IoU with its object, rather than 1.
     """
     batch, rows, columns, count = maps.confidence.shape
     confidence, offsets, log_scales, logits, predicted = (part.flatten(1, 3) for part in maps[:5])
@@ -70,8 +84,15 @@ def losses(
 
 
 def decode(maps: Maps, max_detections: int, threshold: float, nms_threshold: float) -> list[Detections]:
-    """The `most` best boxes of each image that score above `threshold` and that no better box of their class hides."""
-    from torchvision.ops import nms  # takes seconds
+    """Turn `maps` into each image's detections, with non-maximum suppression within each class.
+
+    Args:
+        maps: The predictions.
+        max_detections: How many of the best boxes are kept for each image.
+        threshold: Only boxes that score above this are kept.
+        nms_threshold: A box is suppressed when its IoU with a better one of its class is above this.
+    """
+    from torchvision.ops import nms  # takes seconds to import
 
     _, rows, columns, _, classes = maps.logits.shape
     extent = maps.stride * (rows + columns)
@@ -88,7 +109,11 @@ def decode(maps: Maps, max_detections: int, threshold: float, nms_threshold: flo
 
 
 def _assign(positions: Tensor, real: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Which objects get their slot (of several that want one, the last), and which of `count` slots are taken."""
+    """Give each anchor position to at most one object. Of several that want the same one, the last wins.
+
+    `positions` and `real` are (batch, objects), and `real` is false for padding. Return which objects were assigned,
+    (batch, objects), and which of the `count` positions are occupied, (batch, count).
+    """
     numbers = torch.arange(positions.shape[1], device=positions.device)
     claims = torch.where(real, numbers, -1)
     owners = positions.new_full((len(positions), count), -1).scatter_reduce(1, positions, claims, "amax")

@@ -24,9 +24,9 @@ from runner.tasks.yolo2.darknet import DARKNET19, TINY, Darknet19, Passthrough, 
 from runner.tasks.yolo2.maps import Maps, decode, losses, read_maps
 from runner.vision.backbones import Backbone, TimmBackbone
 
-PRIOR_SCORE = 0.02  # of every slot at the start, so that the background does not swamp the first steps
-SMALLEST = 64  # pixels, of a side in multi-scale training
-GOLDEN = (math.sqrt(5) - 1) / 2
+PRIOR_SCORE = 0.02  # every anchor's confidence at the start, so that the background does not swamp the first steps
+SMALLEST = 64  # pixels, the shortest side in multi-scale training
+GOLDEN = (math.sqrt(5) - 1) / 2  # the fractional part of the golden ratio
 
 
 class Yolo2Model(Section):
@@ -45,9 +45,9 @@ class Yolo2Model(Section):
     anchor_count: Annotated[int, Field(ge=1, le=64)] = 5
     """How many anchors are clustered when none are given."""
     ignore_threshold: Fraction = 0.6
-    """A predicted box whose IoU with some object is above this is not taught to be background."""
+    """A predicted box whose IoU with some object is above this is not penalised as background."""
     rescore: bool = True
-    """Teach the confidence to be the predicted box's IoU with its object, rather than 1."""
+    """Train the confidence towards the predicted box's IoU with its object, rather than towards 1."""
     threshold: Annotated[float, Field(ge=0, lt=1)] = 0.005
     """Only boxes that score above this are reported. Keep it low for mAP."""
     nms_threshold: Fraction = 0.45
@@ -79,7 +79,7 @@ class Multiscale(Section):
     """Batches (optimizer steps) between changes of size."""
 
     def sizes(self, size: Size, stride: int) -> list[Size]:
-        """The sizes on offer, smallest first, with the longer side in steps of one cell."""
+        """List the training sizes around the base `size`, smallest first. The longer side grows by `stride` pixels."""
         longer = max(size)
         least, most = (round(factor * longer / stride) for factor in self.scale)
         shapes = (
@@ -88,13 +88,24 @@ class Multiscale(Section):
         return sorted({(width, height) for width, height in shapes})
 
     def size_at(self, step: int, size: Size, stride: int) -> Size:
-        """Steps of the golden ratio visit all sizes evenly, and need no state that ranks or resumes must share."""
+        """Return the input size of optimizer step `step`, which is one of `sizes(size, stride)`.
+
+        Multiples of the golden ratio visit all sizes evenly, and need no state that ranks or resumed runs must share.
+        """
         sizes = self.sizes(size, stride)
         return sizes[int((step // self.every + 1) * GOLDEN % 1 * len(sizes))]
 
 
 class Head(nn.Conv2d):
-    """Gives each anchor of every cell a confidence, an offset, the log of its sides and a logit for each class."""
+    """A 1x1 convolution that predicts each anchor position's confidence, offset, log size and class logits.
+
+    Args:
+        width: The input's channels.
+        classes: The number of classes.
+        anchors: Widths and heights in input pixels, (anchors, 2).
+        clustered: Whether the anchors came from the data, and so are saved with the weights. Anchors from the config
+            are not, so that no checkpoint overrides them.
+    """
 
     anchors: Tensor  # (anchors, 2), in input pixels
 
@@ -108,7 +119,15 @@ class Head(nn.Conv2d):
 
 
 class Yolo2(Detector):
-    """A detector with anchor boxes and non-maximum suppression."""
+    """A one-stage detector with anchor boxes and non-maximum suppression.
+
+    Args:
+        data: The `data` section.
+        model: The `model` section.
+        augment: The `augment` section.
+        multiscale: The `multiscale` section.
+        info: What `describe` returned: the class names and the anchors.
+    """
 
     loss_weights: ClassVar[Mapping[str, float]] = {
         "foreground": 1.0,
@@ -135,6 +154,7 @@ class Yolo2(Detector):
 
     @classmethod
     def describe(cls, data: DetectionData, model: Yolo2Model) -> dict[str, Any]:  # type: ignore[override]
+        """Find the class names of `data`, and cluster anchors from its training boxes unless `model` gives them."""
         _check_size(data.size, model.stride)
         info = super().describe(data)
         if model.anchors:
@@ -143,14 +163,16 @@ class Yolo2(Detector):
         return info | {"anchors": anchors.round(2).clip(min=0.01).tolist()}
 
     def load_pretrained(self) -> None:
+        """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
             self.backbone.load_pretrained()
 
     def greatest_size(self) -> Size:
+        """Return the larger of `data/size` and the largest size of multi-scale training."""
         return max(self.data.size, self.multiscale.sizes(self.data.size, self.settings.stride)[-1])
 
     def dataset(self, split: str) -> DetectionSet | None:
-        """Training samples are made at the greatest size, so that `collate` only ever shrinks them."""
+        """Return the data set of `split`. Training samples have the largest size, so `collate` only shrinks them."""
         dataset = super().dataset(split)
         if dataset is None or dataset.augment is None:
             return dataset
@@ -158,25 +180,30 @@ class Yolo2(Detector):
         return dataclasses.replace(dataset, data=self.data.model_copy(update={"size": greatest}))
 
     def collate(self, samples: list[Sample], step: int | None) -> Batch:
+        """Resize `samples` to the multi-scale size of `step`, or to `data/size` outside training, and stack them."""
         size = self.data.size if step is None else self.multiscale.size_at(step, self.data.size, self.settings.stride)
         return super().collate([(stretch(boxed, size), metadata) for boxed, metadata in samples], step)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute the five loss terms of `batch`, each summed over an image and averaged over the batch."""
         maps, model = self.maps(batch["images"]), self.settings
         return losses(maps, batch["boxes"], batch["labels"], self.head.anchors, model.ignore_threshold, model.rescore)
 
     @torch.no_grad()
     def detect(self, images: Tensor) -> list[Detections]:
+        """Find the objects in `images`, uint8 (batch, 3, height, width), with non-maximum suppression."""
         model = self.settings
         return decode(self.maps(images), model.max_detections, model.threshold, model.nms_threshold)
 
     @torch.no_grad()
     def confidence_maps(self, images: Tensor) -> dict[str, Tensor]:
+        """Return each anchor's confidence over `images`, (batch, rows, columns), named by the anchor's size."""
         confidence = self.maps(images).confidence.sigmoid()
         anchors = enumerate(self.head.anchors.tolist())
         return {f"anchor {i + 1} {width:.0f}x{height:.0f}": confidence[..., i] for i, (width, height) in anchors}
 
     def maps(self, images: Tensor) -> Maps:
+        """Predict the output maps of `images`, uint8 (batch, 3, height, width)."""
         stride = self.settings.stride
         features = self.neck(self.backbone(images), (images.shape[2] // stride, images.shape[3] // stride))
         with torch.autocast(images.device.type, enabled=False):  # half precision would cost boxes their last pixels
@@ -205,7 +232,7 @@ def _backbone(model: Yolo2Model, size: Size, multiscale: Multiscale) -> Backbone
 
 
 def _training_sides(data: DetectionData, classes: list[str]) -> NDArray[np.float64]:
-    """The widths and heights of the training objects, in input pixels."""
+    """Return the widths and heights of the training objects, (objects, 2) in input pixels, without crowds."""
     labels = Splits(data, classes).labels("train")
     if labels is None or labels.crowd.all():
         raise InputError(

@@ -21,7 +21,15 @@ def ground_truth_and_predictions(
     threshold: float,
     notes: Sequence[str] = (),
 ) -> Image.Image:
-    """A row for each image: the truth on the left, and the predictions on the right."""
+    """Draw a row for each image, with the ground truth on the left and the predictions on the right.
+
+    Args:
+        images: The original images, each uint8 (height, width, 3).
+        records: A detector's record of each image.
+        classes: All class names, whose order decides the colours.
+        threshold: The least score of a box that is drawn.
+        notes: Text to add to the caption of each image's predictions.
+    """
     panels = []
     for position, (pixels, record) in enumerate(zip(images, records, strict=True)):
         ground_truth, zoom = record["truth"], PANEL_SIDE / max(pixels.shape[:2])
@@ -42,12 +50,22 @@ def ground_truth_and_predictions(
 
 
 def with_detections(image: Image.Image, record: Record, classes: Sequence[str], threshold: float) -> Image.Image:
-    """The image at its own size, with the predictions on it."""
+    """Return a copy of `image`, of the same size, with a detector's boxes on it.
+
+    Args:
+        image: The original image.
+        record: The detector's record of it.
+        classes: All class names, whose order decides the colours.
+        threshold: The least score of a box that is drawn.
+    """
     return _with_boxes(image, _confident(record, threshold), classes, zoom=1)
 
 
 def confidence_overlays(images: Sequence[Pixels], maps: Mapping[str, Floats]) -> Image.Image:
-    """A row for each network input, and a column for each map of (images, rows, columns); the strongest, if many."""
+    """Draw a row for each of the network's input `images`, with a column for each of the named `maps` laid over it.
+
+    A map is (images, rows, columns), from 0 to 1. Of many maps, only those with the highest peaks are drawn.
+    """
     strongest = set(sorted(maps, key=lambda name: -maps[name].max())[:MAX_MAPS])
     panels = []
     for position, pixels in enumerate(images):

@@ -17,6 +17,14 @@ MAX_NAMED_CURVES = 10  # as many as there are colours; with more, only the weake
 
 
 def confusion_matrix(counts: NDArray[Any], true: Sequence[str], predicted: Sequence[str], title: str) -> Image.Image:
+    """Chart a confusion matrix, with each cell shaded by its share of the row.
+
+    Args:
+        counts: A square matrix, with true classes in rows and predicted ones in columns.
+        true: The names of the rows.
+        predicted: The names of the columns.
+        title: The text above the chart.
+    """
     side = min(4.5 + 0.2 * len(counts), 16)
     figure = new_figure(side + 1, side)
     axes = figure.subplots()
@@ -36,12 +44,20 @@ def confusion_matrix(counts: NDArray[Any], true: Sequence[str], predicted: Seque
 
 
 def detection_confusion_matrix(counts: Integers, classes: Sequence[str], threshold: float) -> Image.Image:
+    """Chart a detector's `counts` at a score `threshold`: its `classes`, then background and missed objects."""
     title = f"Score {threshold:.2f} or more (best F1), IoU 0.5"
     return confusion_matrix(counts, [*classes, "(background)"], [*classes, "(missed)"], title)
 
 
 def distance_histograms(same: NDArray[Any], different: NDArray[Any], threshold: float, title: str) -> Image.Image:
-    """Histograms of the distances within pairs."""
+    """Chart histograms of the distances within pairs, from 0 to 2.
+
+    Args:
+        same: The distances of the pairs that are truly the same.
+        different: The distances of the other pairs.
+        threshold: The distance at which a dashed line is drawn.
+        title: The text above the chart.
+    """
     figure = new_figure(7, 4.2)
     axes = figure.subplots()
     for name, values in {"same": same, "different": different}.items():
@@ -53,7 +69,10 @@ def distance_histograms(same: NDArray[Any], different: NDArray[Any], threshold: 
 
 
 def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Image:
-    """For each keypoint, the share of its errors that lie within a growing distance."""
+    """Chart each keypoint's PCK against the allowed error, with a dashed line at `tolerance`.
+
+    `errors` holds each keypoint's errors as fractions of the box's longer side. Of many, the weakest are drawn.
+    """
     figure = new_figure(7.5, 4.5)
     axes = figure.subplots()
     limits = np.linspace(0, 3 * tolerance, 121)
@@ -69,6 +88,10 @@ def pck_curves(errors: Mapping[str, NDArray[Any]], tolerance: float) -> Image.Im
 
 
 def precision_recall_curves(matches: Matches, classes: Sequence[str], best: dict[str, float]) -> Image.Image:
+    """Chart the precision-recall curve of each of `classes`, from `matches` at IoU 0.5.
+
+    A dot marks `best`, the result of `at_best_threshold`.
+    """
     figure = new_figure(7.5, 4.8)
     axes = figure.subplots()
     curves = []
@@ -94,5 +117,5 @@ def precision_recall_curves(matches: Matches, classes: Sequence[str], best: dict
 
 
 def _plain_text(name: str) -> str:
-    """Between two dollar signs, matplotlib would read a class's name as a formula."""
+    """Shorten a class's name and escape its dollar signs, between which matplotlib would read a formula."""
     return name[:30].encode(errors="replace").decode().replace("$", r"\$")

@@ -1,4 +1,4 @@
-"""Captioned panels, and sheets of them."""
+"""Lay out images in a grid, and add captions, text and heatmaps to them."""
 
 import colorsys
 import math
@@ -12,24 +12,25 @@ from torch import Tensor
 
 from runner.data.images import Pixels
 
-PANEL_SIDE = 480  # pixels, an image's longer side on a sheet
+PANEL_SIDE = 480  # pixels, an image's longer side in a grid
 CAPTION_HEIGHT = 22  # pixels
 GAP = 6  # pixels
-THUMBNAIL_SIDE = 200  # pixels, the longer side of a network's input on a sheet
+THUMBNAIL_SIDE = 200  # pixels, the longer side of a network's input in a grid
 RIGHT_COLOUR, WRONG_COLOUR = "darkgreen", "red"
 
 
 def scaled(pixels: Pixels, zoom: float) -> Image.Image:
+    """Convert `pixels`, uint8 (height, width, 3), to an image whose sides are multiplied by `zoom`."""
     return Image.fromarray(pixels).resize((max(round(pixels.shape[1] * zoom), 1), max(round(len(pixels) * zoom), 1)))
 
 
 def thumbnail(image: Tensor) -> Image.Image:
-    """Of a uint8 input of (3, height, width)."""
+    """Convert a network input `image`, uint8 (3, height, width), to an image of the size that grids show."""
     return scaled(image.permute(1, 2, 0).cpu().numpy(), THUMBNAIL_SIDE / max(image.shape[1:]))
 
 
 def with_heatmap(image: Image.Image, values: NDArray[Any]) -> Image.Image:
-    """The image in grey, under a map from 0 to 1 of (rows, columns)."""
+    """Return `image` in grey under the heatmap `values`, (rows, columns) from 0 to 1, stretched to cover it."""
     grey = np.asarray(image.convert("L"), np.float32)[..., None] * 0.6
     heat = np.asarray(Image.fromarray(values.astype(np.float32)).resize(image.size, Image.Resampling.BILINEAR))
     heat = heat.clip(0, 1)[..., None]
@@ -39,7 +40,7 @@ def with_heatmap(image: Image.Image, values: NDArray[Any]) -> Image.Image:
 
 
 def with_text(image: Image.Image, lines: Sequence[str]) -> Image.Image:
-    """A copy of the same size, with text in its top left corner."""
+    """Return a copy of `image`, of the same size, with `lines` of text in its top left corner."""
     image, unit = image.copy(), max(max(image.size) / 480, 1)
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(14 * unit)
     for number, line in enumerate(map(_printable, lines)):
@@ -50,6 +51,7 @@ def with_text(image: Image.Image, lines: Sequence[str]) -> Image.Image:
 
 
 def with_caption(image: Image.Image, caption: str, text_colour: str = "black") -> Image.Image:
+    """Return `image` under a white strip that holds `caption` in `text_colour`. A long caption widens it."""
     caption, font = _printable(caption), ImageFont.load_default(14)
     width = max(image.width, min(round(font.getlength(caption)), PANEL_SIDE))
     panel = Image.new("RGB", (width, CAPTION_HEIGHT + image.height), "white")
@@ -59,6 +61,7 @@ def with_caption(image: Image.Image, caption: str, text_colour: str = "black") -
 
 
 def image_grid(panels: Sequence[Image.Image], columns: int) -> Image.Image:
+    """Lay out `panels` on white, row by row, with `columns` in each row."""
     width = max(panel.width for panel in panels) + GAP
     rows = [panels[row * columns : (row + 1) * columns] for row in range(math.ceil(len(panels) / columns))]
     heights = [max(panel.height for panel in row) for row in rows]
@@ -71,10 +74,10 @@ def image_grid(panels: Sequence[Image.Image], columns: int) -> Image.Image:
 
 
 def class_colour(class_id: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep the hues of any number of classes apart."""
+    """Return the RGB colour of `class_id`. Steps of the golden ratio keep the hues of any number of classes apart."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.15 + 0.618 * class_id) % 1, 0.65, 1))
 
 
 def _printable(text: str) -> str:
-    """On one line, and without the stand-ins for a file name's bytes that are not UTF-8."""
+    """Put `text` on one line, and replace the surrogates that stand for a file name's non-UTF-8 bytes."""
     return " ".join(text.encode(errors="replace").decode().split())

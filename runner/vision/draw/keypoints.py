@@ -1,4 +1,4 @@
-"""Crops and images with keypoints drawn on them: a ring is the truth, and a dot the prediction."""
+"""Crops and images with keypoints drawn on them: a ring is the ground truth, and a dot the prediction."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,14 @@ MAX_NAMED = 6  # with more keypoints, their names would hide the object
 
 
 def keypoint_panel(crop: Tensor, view: View, record: Record, tolerance: float) -> Image.Image:
+    """Draw an object's predicted and true keypoints on its crop, captioned with how many are correct.
+
+    Args:
+        crop: The network's input, uint8 (3, height, width).
+        view: Where the crop lies in the original image.
+        record: The object's record, with its ground truth.
+        tolerance: The largest correct error, as a fraction of the box's longer side.
+    """
     pixels, relative, labelled = (values[0] for values in keypoint_errors([record]))
     near = relative[labelled] <= tolerance
     caption = f"{near.sum()} of {len(near)} right, error {pixels[labelled].mean():.1f} px"
@@ -27,7 +35,15 @@ def keypoint_panel(crop: Tensor, view: View, record: Record, tolerance: float) -
 def heatmap_panels(
     crop: Tensor, view: View, record: Record, maps: NDArray[Any], names: Sequence[str]
 ) -> list[Image.Image]:
-    """A panel for each of the first keypoints. Each map is scaled to its own peak."""
+    """Draw the heatmap of each of an object's first keypoints on its crop. Each is scaled to its own peak.
+
+    Args:
+        crop: The network's input, uint8 (3, height, width).
+        view: Where the crop lies in the original image.
+        record: The object's record, with its ground truth.
+        maps: Its heatmaps, (keypoints, rows, columns).
+        names: The keypoints' names, for the captions.
+    """
     image = thumbnail(crop)
     return [
         with_caption(
@@ -41,7 +57,15 @@ def heatmap_panels(
 def with_keypoints(
     image: Image.Image, record: Record, names: Sequence[str], skeleton: Sequence[Sequence[int]], threshold: float
 ) -> Image.Image:
-    """The image at its own size, with the points that score `threshold` or more."""
+    """Return a copy of `image`, of the same size, with an object's predicted keypoints on it.
+
+    Args:
+        image: The original image.
+        record: The object's record.
+        names: The keypoints' names, which are written only if there are few.
+        skeleton: The pairs of keypoint indices to join with a line.
+        threshold: The least score of a point that is drawn.
+    """
     image, unit = image.copy(), max(max(image.size) / 480, 1)
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(12 * unit)
     shown = {i: tuple(record["points"][i]) for i, score in enumerate(record["scores"]) if score >= threshold}

@@ -1,4 +1,7 @@
-"""A detector's records as arrays with a row for each box, so that scoring has no Python loop over boxes."""
+"""Match a detector's predictions to the ground truth by Pascal VOC's rules.
+
+Records are first flattened into arrays with a row for each box, so that scoring has no Python loop over boxes.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,10 +20,10 @@ Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class GroundTruth:
-    """The true boxes of all records, in the records' order."""
+    """The ground-truth boxes of all records, as arrays with a row for each box, in the records' order."""
 
-    images: Integers  # positions among the records
-    labels: Integers  # positions among the classes
+    images: Integers  # indices into the records
+    labels: Integers  # indices into the classes
     boxes: Floats  # (objects, 4): left, top, right, bottom
     areas: Floats
     difficult: Flags
@@ -28,13 +31,13 @@ class GroundTruth:
 
     @cached_property
     def required(self) -> Flags:
-        """Those that a detector has to find."""
+        """Which objects a detector has to find: those that are neither difficult nor a crowd."""
         return ~(self.difficult | self.crowd)
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """The detections of all records, in the records' order."""
+    """The detections of all records, as arrays with a row for each box, in the records' order."""
 
     images: Integers
     labels: Integers
@@ -44,21 +47,24 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Matches:
-    """A split's detections, best first, without those that fell on a difficult object or a crowd."""
+    """A split's detections, best first, each marked as a true or a false positive.
+
+    Those that fell on a difficult object or a crowd are left out.
+    """
 
     scores: Floats
     true_positive: Flags
     labels: Integers
-    images: Integers  # positions among the records
+    images: Integers  # indices into the records
     object_counts: Integers  # (images, classes): how many there are to find
 
     def curve(self, label: int) -> tuple[Integers, Floats]:
-        """After each detection of a class: the number of objects found, and the precision."""
+        """Return the number of objects found, and the precision, after each detection of the class `label`."""
         found = np.cumsum(self.true_positive[self.labels == label])
         return found, found / np.arange(1, len(found) + 1)
 
     def errors_per_image(self, threshold: float) -> tuple[Integers, Integers]:
-        """For each image, the objects missed and the false detections at this threshold."""
+        """Count each image's missed objects and false positives, for detections that score `threshold` or more."""
         kept, count = self.scores >= threshold, len(self.object_counts)
         found = np.bincount(self.images[kept & self.true_positive], minlength=count)
         false = np.bincount(self.images[kept & ~self.true_positive], minlength=count)
@@ -66,6 +72,7 @@ class Matches:
 
 
 def as_arrays(records: Sequence[Record], classes: Sequence[str]) -> tuple[GroundTruth, Predictions]:
+    """Flatten `records` into arrays, in which a label is its index in `classes`."""
     per_image = [record["truth"] for record in records]
     objects = GroundTruth(
         *_labelled_boxes(per_image, classes),
@@ -77,14 +84,25 @@ def as_arrays(records: Sequence[Record], classes: Sequence[str]) -> tuple[Ground
 
 
 def match(records: Sequence[Record], classes: Sequence[str], iou: float = 0.5) -> Matches:
-    """A detection goes to the object of its class that it overlaps most; only the best one of each object is a hit."""
+    """Match the detections in `records` to their ground truth. `classes` gives the labels their indices.
+
+    A detection goes to the object of its class that it overlaps most, if their IoU is `iou` or more. Only an object's
+    best detection is a true positive.
+    """
     return match_arrays(*as_arrays(records, classes), (len(records), len(classes)), iou)
 
 
 def match_arrays(
     ground_truth: GroundTruth, predictions: Predictions, shape: tuple[int, int], iou: float = 0.5
 ) -> Matches:
-    """`shape` is the number of records and of classes."""
+    """Do what `match` does, for records that `as_arrays` has already flattened.
+
+    Args:
+        ground_truth: The objects of all records.
+        predictions: Their detections.
+        shape: The number of records, and of classes.
+        iou: The least overlap of a match.
+    """
     nearest, in_crowd = _nearest(ground_truth, predictions, shape, iou)
     order = np.argsort(-predictions.scores, kind="stable")
     close = order[nearest[order] >= 0]  # best first, so that the first claim on an object wins
@@ -102,7 +120,16 @@ def match_arrays(
 
 
 def confusion(records: Sequence[Record], classes: Sequence[str], threshold: float, iou: float = 0.5) -> Integers:
-    """Counts by true class (rows) and predicted class; the last row is background, and the last column missed."""
+    """Count detections and objects by true class (rows) and predicted class (columns).
+
+    An extra last row holds the detections of background, and an extra last column the missed objects.
+
+    Args:
+        records: A split's records, with their ground truth.
+        classes: The class names, in the order of the rows and columns.
+        threshold: The least score of a detection that is counted.
+        iou: The least overlap of a match.
+    """
     (ground_truth, predictions), background = as_arrays(records, classes), len(classes)
     kept = np.flatnonzero(predictions.scores >= threshold)
     kept = kept[np.lexsort((-predictions.scores[kept], predictions.images[kept]))]  # by image, then best first
@@ -146,7 +173,7 @@ def _joined(records: Sequence[Record], key: str) -> Iterator[Any]:
 def _nearest(
     ground_truth: GroundTruth, predictions: Predictions, shape: tuple[int, int], iou: float
 ) -> tuple[Integers, Flags]:
-    """For each detection: the object that it overlaps most, or -1 if none by `iou`, and whether it lies in a crowd."""
+    """For each detection, find the object that it overlaps most (-1 if below `iou`), and whether it is in a crowd."""
     count = len(predictions.scores)
     nearest, best, in_crowd = np.full(count, -1), np.zeros(count), np.zeros(count, bool)
     for rows, true_rows in _pairs(ground_truth, predictions, shape):
@@ -161,7 +188,7 @@ def _nearest(
 def _pairs(
     ground_truth: GroundTruth, predictions: Predictions, shape: tuple[int, int]
 ) -> Iterator[tuple[Integers, Integers]]:
-    """The rows of detections, each beside the first object of its image and class, then beside the second, and so on.
+    """Yield rows of detections with rows of the first object of their image and class, then of the second, and so on.
 
     All pairs at once would take gigabytes where images hold hundreds of objects of one class.
     """
@@ -176,7 +203,7 @@ def _pairs(
 
 
 def _overlaps(found: Floats, true: Floats) -> tuple[Floats, Floats]:
-    """IoU, and the share of the detection inside the true box, of (..., 4) corners that broadcast."""
+    """Return the IoU, and the share of the detection inside the true box, for (..., 4) corners that broadcast."""
     corners = np.maximum(found[..., :2], true[..., :2]), np.minimum(found[..., 2:], true[..., 2:])
     intersection = _pixel_area(*corners, least=0)
     own, other = (_pixel_area(boxes[..., :2], boxes[..., 2:], least=1) for boxes in (found, true))

@@ -16,13 +16,16 @@ from runner.vision.metrics.box_matching import (
     match_arrays,
 )
 
-IOU_50, IOU_75 = 0, 5  # places among COCO's thresholds .50, .55, ... .95
+IOU_50, IOU_75 = 0, 5  # indices into COCO's thresholds .50, .55, ... .95
 AREAS = ("small", "medium", "large")
 MAX_DETECTIONS = (1, 10, 100)  # detections of a class in an image
 
 
 def detection_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
-    """The headline scores come first. A class with no object to find has no AP and is in no mean."""
+    """Compute all of a detector's scores from its `records`, with the headline scores first.
+
+    Any of `classes` that has no object to find gets no AP and is left out of every mean.
+    """
     ground_truth, predictions = as_arrays(records, classes)
     coco = _coco_scores(records, classes, ground_truth, predictions)
     matches = match_arrays(ground_truth, predictions, (len(records), len(classes)))
@@ -32,7 +35,10 @@ def detection_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[
 
 
 def coco_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
-    """COCO's twelve numbers, less those of a size that no object has, and each class's AP."""
+    """Compute COCO's twelve numbers from `records`, and the AP of each of `classes`.
+
+    The numbers for an object size that does not occur are left out, and detections of other classes are ignored.
+    """
     others = {name for record in records for name in record["labels"]}.difference(classes)  # these go unscored
     return _coco_scores(records, classes, *as_arrays(records, [*classes, *others]))
 
@@ -77,7 +83,7 @@ def _coco_scores(
 
 
 def voc_scores(matches: Matches) -> dict[str, float]:
-    """The mean of the 11-point AP of 2007, and of the area under the curve of later years."""
+    """Compute Pascal VOC's mAP from `matches`: 2007's 11-point AP, and later years' area under the curve."""
     eleven, area = [], []
     for label, total in enumerate(matches.object_counts.sum(0)):
         if total:
@@ -91,12 +97,12 @@ def voc_scores(matches: Matches) -> dict[str, float]:
 
 
 def at_best_threshold(matches: Matches) -> dict[str, float]:
-    """Precision, recall and F1 over all objects, of the detections that score `threshold` or more."""
+    """Find the score threshold with the best F1 over all `matches`. Return it with its precision, recall and F1."""
     total = int(matches.object_counts.sum())
     if not matches.true_positive.any():
         return {"precision": 0.0, "recall": 0.0, "f1": 0.0, "threshold": float(matches.scores.max(initial=0))}
     found, kept = np.cumsum(matches.true_positive), np.arange(1, len(matches.true_positive) + 1)
-    can_cut = np.append(np.diff(matches.scores) < 0, True)  # no threshold parts equal scores
+    can_cut = np.append(np.diff(matches.scores) < 0, True)  # no threshold separates equal scores
     f1 = 2 * found / (kept + total)
     cut = int((f1 * can_cut).argmax())
     metrics = {"precision": found[cut] / kept[cut], "recall": found[cut] / total, "f1": f1[cut]}
@@ -104,12 +110,15 @@ def at_best_threshold(matches: Matches) -> dict[str, float]:
 
 
 def precision_envelope(precision: Floats) -> Floats:
-    """At each recall, the best precision at that recall or a higher one."""
+    """Interpolate `precision`, ordered by recall: each value becomes the best at that recall or a higher one."""
     return np.maximum.accumulate(precision[::-1])[::-1]
 
 
 def coco_results(records: Sequence[Record], category_ids: Mapping[str, int]) -> list[dict[str, Any]]:
-    """In the format that pycocotools' `loadRes` reads. A class that the data set does not know is left out."""
+    """Convert `records` to the format that pycocotools' `loadRes` reads.
+
+    `category_ids` gives the data set's id of each class name. A class that it lacks is left out.
+    """
     return [
         {"image_id": r["image_id"], "category_id": category_ids[name], "bbox": [x, y, x2 - x, y2 - y], "score": score}
         for r in records

@@ -1,4 +1,4 @@
-"""The scores of a classifier, from records with the `truth` and the likeliest `labels`."""
+"""A classifier's scores, from records that hold the ground truth (`truth`) and the likeliest `labels`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ Record = dict[str, Any]
 
 
 def classification_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
+    """Compute accuracy and top-5 accuracy from `records`, and the recall of each of `classes` that has an image."""
     recalls = _recalls(records, classes)
     return {
         "accuracy": sum(record["label"] == record["truth"] for record in records) / len(records),
@@ -23,7 +24,10 @@ def classification_scores(records: Sequence[Record], classes: Sequence[str]) -> 
 
 
 def confusion(records: Sequence[Record], classes: Sequence[str]) -> tuple[NDArray[np.int64], list[str]]:
-    """Counts with a row for each true class and a column for each predicted one, and the names of both."""
+    """Count `records` by true class (rows) and predicted class (columns). Also return the names of the rows.
+
+    With too many `classes` to chart, those with the lowest recall are kept and the rest become `(others)`.
+    """
     names = list(classes)
     if len(classes) > MAX_CHARTED_CLASSES:
         recalls = _recalls(records, classes)
@@ -35,12 +39,13 @@ def confusion(records: Sequence[Record], classes: Sequence[str]) -> tuple[NDArra
 
 
 def most_confident_errors(records: Sequence[Record]) -> list[Record]:
+    """Return the misclassified `records`, the highest score first."""
     wrong = (record for record in records if record["label"] != record["truth"])
     return sorted(wrong, key=lambda record: -record["scores"][0])
 
 
 def _recalls(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
-    """Of the classes that have an image."""
+    """Return the recall of each class that has an image."""
     totals = Counter(record["truth"] for record in records)
     found = Counter(record["truth"] for record in records if record["label"] == record["truth"])
     return {name: found[name] / totals[name] for name in classes if totals[name]}
