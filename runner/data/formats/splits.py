@@ -62,10 +62,7 @@ def name_subsets(top: Path, subsets: Sequence[tuple[Path, Subset]]) -> dict[str,
     Generic folder names such as `images` are left out, unless two subsets would then have the same name.
     """
     paths = [path.relative_to(top) for path, _ in subsets]
-    short = [
-        "/".join(component for component in path.parts if not _GENERIC_FOLDER.fullmatch(component)) or UNNAMED_SUBSET
-        for path in paths
-    ]
+    short = ["/".join(n for n in path.parts if not _GENERIC_FOLDER.fullmatch(n)) or UNNAMED_SUBSET for path in paths]
     counts = Counter(short)
     named: dict[str, Subset] = {}
     for name, path, (_, subset) in zip(short, paths, subsets, strict=True):

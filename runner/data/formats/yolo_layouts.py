@@ -226,7 +226,7 @@ def _resolve_path(text: str, bases: list[Path]) -> tuple[Path, str] | None:
     as_written: list[Path] = []
     for base in bases:
         if is_absolute:
-            as_written.append(Path.labels().joinpath(*steps[1:]) if steps[:1] == ["~"] else Path(text))
+            as_written.append(Path.home().joinpath(*steps[1:]) if steps[:1] == ["~"] else Path(text))
         else:  # Roboflow writes ../train/images for a folder beside the file
             as_written += [base.joinpath(*below)] if below else []
             as_written.append(base.joinpath(*steps).resolve() if ".." in steps else base.joinpath(*steps))

@@ -190,3 +190,9 @@ def test_a_misspelt_path_falls_back_to_the_splits_usual_folder(roboflow):
     source = opened(roboflow)
     assert boxes_by_image(source.labels("val")).keys() == VAL.keys()
     assert "read valid/images beside it" in source.notes[0]
+
+
+def test_a_path_may_start_at_the_home_directory(roboflow, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(roboflow))
+    config = write(tmp_path / "elsewhere" / "data.yaml", "val: ~/valid/images\nnames: [dog, cat]")
+    assert boxes_by_image(opened(config).labels("val")) == VAL
