@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from runner.store.cleanup import Removal
     from runner.store.index.filters import Filter
 
-Plan = Callable[[], "list[Removal]"]
+MakePlan = Callable[[], "list[Removal]"]
 MAX_CHARACTERS = {"name": 250, "note": 5000, "tag": 250}  # what MLflow keeps
 
 
@@ -53,7 +53,7 @@ def tag(
     if not all(new.partition("=")[0] for new in added):
         raise InputError("A tag is a word or key=value, and one of these is empty or starts with =.")
     if texts or added or remove:
-        save_edit(directory.labels_file, directory.read().config["run"], texts, added, remove)
+        save_edit(directory.tags_file, directory.read().config["run"], texts, added, remove)
         catch_up_runs([directory])
     run = Run.read(directory)
     if texts.get("name") and len(queries.named(directory.root, str(run.name))) > 1:
@@ -68,24 +68,24 @@ def tag(
     )
 
 
-def removes(function: Function) -> Function:
+def removal_command(function: Function) -> Function:
     """The options of a command that frees space. The function returns a maker of the plan."""
 
     @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
     @click.option("-n", "--dry-run", is_flag=True, help="Only say what would be freed.")
     @options.as_json
     @functools.wraps(function)
-    def remove(root: Path, yes: bool, dry_run: bool, as_json: bool, **rest: Any) -> None:
-        from runner.store.cleanup import carry_out
+    def wrapper(root: Path, yes: bool, dry_run: bool, as_json: bool, **rest: Any) -> None:
+        from runner.store.cleanup import apply_removals
 
-        plan: Plan = function(root=root, **rest)
+        plan: MakePlan = function(root=root, **rest)
         removals = plan()
         _describe(removals, to_stderr=as_json)
         if removals and not (dry_run or yes):
             _confirm(_size(removals))
             removals = [found for found in plan() if found in removals]  # the question may have stood for hours
         if not dry_run:
-            removals = carry_out(root, removals)
+            removals = apply_removals(root, removals)
         if as_json:
             rows: list[dict[str, Any]] = [
                 {"id": r.record.id, "whole": r.files is None, "files": r.files or [], "bytes": r.size} for r in removals
@@ -94,13 +94,13 @@ def removes(function: Function) -> Function:
         else:
             click.echo(f"{'Would free' if dry_run else 'Freed'} {_size(removals)}." if removals else "Nothing to free.")
 
-    return remove
+    return wrapper
 
 
 @options.command()
 @options.run_arguments(required=True)
-@removes
-def rm(root: Path, references: tuple[str, ...]) -> Plan:
+@removal_command
+def rm(root: Path, references: tuple[str, ...]) -> MakePlan:
     """Remove runs, and their copies in MLflow."""
     from runner.store.cleanup import plan_removal
     from runner.store.index import queries
@@ -114,8 +114,8 @@ def rm(root: Path, references: tuple[str, ...]) -> Plan:
 )
 @click.option("--keep-failed", is_flag=True, help="Treat failed runs like the others, instead of removing them.")
 @filters
-@removes
-def gc(root: Path, keep: int, keep_failed: bool, where: "Filter") -> Plan:
+@removal_command
+def gc(root: Path, keep: int, keep_failed: bool, where: "Filter") -> MakePlan:
     """Remove failed runs, and the old checkpoints of the others."""
     from runner.store.cleanup import plan_gc
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FORMATS = ("safetensors", "onnx")
 
 
-def uses_a_model(function: Function) -> Function:
+def model_options(function: Function) -> Function:
     """RUN, or a checkpoint file, and the options that choose its weights. The function gets them as `trained`."""
 
     @options.run_argument
@@ -29,7 +29,7 @@ def uses_a_model(function: Function) -> Function:
     @options.modify
     @options.as_json
     @functools.wraps(function)
-    def opened(root: Path, reference: str, at: str | None, trust: bool, modify: tuple[str, ...], **rest: Any) -> None:
+    def wrapper(root: Path, reference: str, at: str | None, trust: bool, modify: tuple[str, ...], **rest: Any) -> None:
         from runner.config.layers import read_layers
 
         threshold = rest.pop("threshold", None)
@@ -40,11 +40,11 @@ def uses_a_model(function: Function) -> Function:
             trained = open_trained(root, reference, at, settings, trust)
         function(trained, **rest)
 
-    return opened
+    return wrapper
 
 
 @options.command("eval")
-@uses_a_model
+@model_options
 @click.option("--split", default="val", show_default=True, metavar="SPLIT", help="train, val or test.")
 @click.option(
     "--predictions", type=Path, metavar="FILE", help="Write the predictions as JSON; a detector's as COCO results."
@@ -62,7 +62,7 @@ def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: boo
 
 
 @options.command()
-@uses_a_model
+@model_options
 @click.argument("files", metavar="IMAGE|FOLDER|VIDEO...", type=Path, nargs=-1, required=True)
 @click.option(
     "-o", "--output", type=Path, default="predictions", show_default=True, metavar="DIR", help="Where to write."
@@ -82,7 +82,7 @@ def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annota
 
 
 @options.command()
-@uses_a_model
+@model_options
 @click.option(
     "-o",
     "--output",
@@ -126,7 +126,7 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
 
 
 @options.command()
-@uses_a_model
+@model_options
 @click.option("--split", default="val", show_default=True, metavar="SPLIT", help="train, val or test.")
 @click.option(
     "-o",

@@ -27,14 +27,16 @@ _SHORTHANDS = {
 }
 
 
-class Several(click.Option):
+class MultiValueOption(click.Option):
     """An option that repeats, and also takes several values in a row."""
 
 
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Turns `-c a b` into `-c a -c b`. Where the command has arguments of its own, a run of values needs `=`s."""
-        several = {name for parameter in self.params if isinstance(parameter, Several) for name in parameter.opts}
+        several = {
+            name for parameter in self.params if isinstance(parameter, MultiValueOption) for name in parameter.opts
+        }
         has_arguments = any(isinstance(parameter, click.Argument) for parameter in self.params)
         spelt_out: list[str] = []
         current, awaits_first = None, False
@@ -87,7 +89,7 @@ def complete_run(ctx: click.Context, parameter: click.Parameter, start: str) -> 
 
     logging.disable(logging.WARNING)  # it would land in the middle of the line that is being typed
     try:
-        found = queries.starting_with(resolve_root(ctx.params.get("root") or ctx.find_root().params.get("root")), start)
+        found = queries.completions(resolve_root(ctx.params.get("root") or ctx.find_root().params.get("root")), start)
     except RunnerError:
         return []
     # A shell would put any other name on the command line unquoted.
@@ -106,12 +108,12 @@ def table_formats(function: Function) -> Function:
     @as_json
     @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with every setting that differs.")
     @functools.wraps(function)
-    def chosen(as_json: bool, as_csv: bool, **others: Any) -> Any:
+    def wrapper(as_json: bool, as_csv: bool, **others: Any) -> Any:
         if as_json and as_csv:
             raise InputError("Choose one of --json and --csv.")
-        return function(form="json" if as_json else "csv" if as_csv else "table", **others)
+        return function(output_format="json" if as_json else "csv" if as_csv else "table", **others)
 
-    return chosen
+    return wrapper
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -119,7 +121,7 @@ run_argument = click.argument("reference", metavar="RUN", shell_complete=complet
 modify = click.option(
     "-m",
     "--modify",
-    cls=Several,
+    cls=MultiValueOption,
     multiple=True,
     metavar="SECTION/KEY=VALUE...",
     help="Change settings. With nothing after the =, the default returns.",
@@ -133,7 +135,7 @@ def layered_config(function: Function) -> Function:
         "-c",
         "--config",
         "files",
-        cls=Several,
+        cls=MultiValueOption,
         multiple=True,
         type=click.Path(readable=False),
         metavar="FILE...",
@@ -145,11 +147,11 @@ def layered_config(function: Function) -> Function:
     @click.option("-e", "--epochs", metavar="N", help="train/epochs")
     @click.option("-r", "--name", metavar="NAME", help="run/name")
     @functools.wraps(function)
-    def gathered(files: tuple[str, ...], modify: tuple[str, ...], **others: Any) -> Any:
+    def wrapper(files: tuple[str, ...], modify: tuple[str, ...], **others: Any) -> Any:
         flags = {name: value for name in _SHORTHANDS if (value := others.pop(name)) is not None}
         return function(layers=Layers(files, modify, flags), **others)
 
-    return gathered
+    return wrapper
 
 
 class Layers:
@@ -193,7 +195,7 @@ def filters(function: Function) -> Function:
         help="Only runs with this one's validation data and metric.",
     )
     @functools.wraps(function)
-    def narrowed(root: Path, like: str | None, conditions: tuple[str, ...], **others: Any) -> Any:
+    def wrapper(root: Path, like: str | None, conditions: tuple[str, ...], **others: Any) -> Any:
         from runner.system import memory
 
         with memory.gc_paused("sqlalchemy"):
@@ -208,7 +210,7 @@ def filters(function: Function) -> Function:
         where = Filter(like=best, conditions=tuple(map(Condition.parse, conditions)), **plain)
         return function(root=root, where=where, **others)
 
-    return narrowed
+    return wrapper
 
 
 def _seconds(name: str, age: str | None) -> float | None:

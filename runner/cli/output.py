@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Row = tuple[dict[str, Any], dict[str, dict[str, Any]]]
 """A line of a table: its own columns, and the config that more columns are taken from."""
 
-MOST_SETTINGS = 8
+MAX_SETTING_COLUMNS = 8
 _UNREADABLE = ("fork/source", "finetune/source", "slurm/")  # digests, and a section that only some runs have
 _MISREAD = re.compile(r"\s*[=+@-]|[\t\r]|(0\d+|\d{12,}|[\d.]+[eE]-?\d+|\d*\.\d*0|\d+([/-]\d+){1,2})$")
 
@@ -54,10 +54,10 @@ def print_with_settings(
     columns = {name: cells for name, cells in columns.items() if name not in optional or any(cells)}
     keys = [key for key in _differing(rows) if not key.startswith(_UNREADABLE)]
     flats = [flatten(config) for _, config in rows]
-    columns |= {key: [short(f[key], 24) if key in f else None for f in flats] for key in keys[:MOST_SETTINGS]}
+    columns |= {key: [short(f[key], 24) if key in f else None for f in flats] for key in keys[:MAX_SETTING_COLUMNS]}
     columns |= {name: list(cells) for name, cells in (last or {}).items() if name not in optional or any(cells)}
     print_table(list(columns), zip(*columns.values(), strict=True))
-    if more := keys[MOST_SETTINGS:]:
+    if more := keys[MAX_SETTING_COLUMNS:]:
         note(f"They also differ in {abridge(more)}. --csv has every column, and a filter makes them fewer.")
 
 
@@ -92,10 +92,10 @@ def print_run(run: "Run", as_json: bool, more: Sequence[tuple[str, Any]] = ()) -
 
 def note(text: str) -> None:
     """For the reader, beside the result."""
-    print("\n".join(map(harmless, text.split("\n"))), file=sys.stderr)
+    print("\n".join(map(escape_unprintable, text.split("\n"))), file=sys.stderr)
 
 
-def harmless(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """No escape sequence in a name reaches the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
@@ -107,7 +107,7 @@ def _differing(rows: Sequence[Row]) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    return harmless("-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value))
+    return escape_unprintable("-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value))
 
 
 def _width(text: str) -> int:

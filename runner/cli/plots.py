@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from runner.cli.output import harmless, note
+from runner.cli.output import escape_unprintable, note
 from runner.config.settings import flatten
 from runner.config.values import short, varying
 from runner.errors import InputError
@@ -24,13 +24,15 @@ ROWS = 12
 
 def legend(directories: Sequence[RunDirectory]) -> dict[RunDirectory, str]:
     """Each run's id and name, and the first settings that tell it from the others."""
-    records = {directory: directory.labelled() for directory in directories}
+    records = {directory: directory.read_with_edits() for directory in directories}
     keys = varying([record.config for record in records.values()])[:3]
     labels = {}
     for directory, record in records.items():
         settings = [f"{key}={short(flatten(record.config).get(key), 20)}" for key in keys]
         name = record.config["run"]["name"]
-        labels[directory] = harmless("  ".join([directory.path.name, *([short(name)] if name else []), *settings]))
+        labels[directory] = escape_unprintable(
+            "  ".join([directory.path.name, *([short(name)] if name else []), *settings])
+        )
     return labels
 
 
@@ -52,17 +54,17 @@ def as_text(charts: Charts, logarithmic: bool) -> str:
         # Drawn in shares of each range, a little inside the canvas, whose upper limits are open.
         canvas = plotille.Canvas(width, ROWS, 0, 0, 1 + 1 / width, 1.03)
         for label, points in scaled.items():
-            shares = [((x - first) / (last - first or 1), (y - low) / (high - low or 1)) for x, y in points]
+            fractions = [((x - first) / (last - first or 1), (y - low) / (high - low or 1)) for x, y in points]
             mark, colour = styles[label]
-            for start, end in zip(shares, [*shares[1:], shares[-1]], strict=True):
+            for start, end in zip(fractions, [*fractions[1:], fractions[-1]], strict=True):
                 canvas.line(*start, *end, color=colour)
             if len(labels) > 1:
-                canvas.text(*shares[-1], mark, color=colour)
+                canvas.text(*fractions[-1], mark, color=colour)
         levels = {0: high, ROWS // 2: (low + high) / 2, ROWS - 1: low} if high > low else {ROWS - 1: low}
         ticks = {row: f"{10**level if logarithmic else level:.4g}" for row, level in levels.items()}
         rows = [f"{ticks.get(row, ''):>10} |{line}" for row, line in enumerate(canvas.plot().splitlines())]
         axis = f"{'':>11}+{'-' * width}\n{'':>12}{f'step {first}':<{width - 12}}{last:>12}"
-        blocks.append("\n".join([harmless(metric), *rows, axis]))
+        blocks.append("\n".join([escape_unprintable(metric), *rows, axis]))
     key = [plotille.color(f"{mark}  {label}", colour) for label, (mark, colour) in styles.items()]
     return "\n\n".join([*blocks, "\n".join(key)])
 

@@ -11,12 +11,12 @@ import click
 
 from runner.cli import options
 from runner.cli.options import filters
-from runner.cli.output import Row, harmless, note, print_csv, print_json, print_with_settings
+from runner.cli.output import Row, escape_unprintable, note, print_csv, print_json, print_with_settings
 from runner.errors import InputError
 
 if TYPE_CHECKING:
     from runner.store.index.filters import Filter
-    from runner.store.index.queries import Ranking, Seeds
+    from runner.store.index.queries import Ranking, SeedGroup
     from runner.store.run import Run
 
 SEED_GROUPS = 10
@@ -26,19 +26,19 @@ SEED_GROUPS = 10
 @filters
 @click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the newest N.")
 @options.table_formats
-def ls(root: Path, where: "Filter", limit: int | None, form: str) -> None:
+def ls(root: Path, where: "Filter", limit: int | None, output_format: str) -> None:
     """List the runs, newest first, with the settings in which they differ."""
     import humanize
 
     from runner.store.index import queries
 
     found = queries.list_runs(root, where, limit)
-    if form == "json":
+    if output_format == "json":
         print_json([run.to_json() for run in found])
-    elif form == "csv":
+    elif output_format == "csv":
         print_csv([(_all_columns(run, run.best and run.best["metric"]), run.config) for run in found], ["id"])
     elif not found:
-        _none("runs", root, where)
+        _note_no_runs("runs", root, where)
     else:
         now = time.time()
         rows = [
@@ -67,7 +67,13 @@ def ls(root: Path, where: "Filter", limit: int | None, form: str) -> None:
 @filters
 @options.table_formats
 def best(
-    root: Path, metric: str | None, top: int | None, across_seeds: bool, only_path: bool, where: "Filter", form: str
+    root: Path,
+    metric: str | None,
+    top: int | None,
+    across_seeds: bool,
+    only_path: bool,
+    where: "Filter",
+    output_format: str,
 ) -> None:
     """Show the best run of each set that has the same validation data and metric."""
     from runner.store.index import queries
@@ -80,12 +86,12 @@ def best(
         leaders = [(ranking.metric, ranking.runs[0]) for ranking in rankings]
     if only_path:
         _print_path(root, leaders)
-    elif form == "table" and not leaders:
-        _none("scored runs", root, where)
+    elif output_format == "table" and not leaders:
+        _note_no_runs("scored runs", root, where)
     elif across_seeds:
-        _print_seeds(groups, form)
+        _print_seeds(groups, output_format)
     else:
-        _print_rankings(rankings, form)
+        _print_rankings(rankings, output_format)
 
 
 def _print_path(root: Path, leaders: "list[tuple[str, Run]]") -> None:
@@ -100,18 +106,18 @@ def _print_path(root: Path, leaders: "list[tuple[str, Run]]") -> None:
     click.echo((leaders[0][1].best or {})["path"])
 
 
-def _print_rankings(rankings: "Sequence[Ranking]", form: str) -> None:
+def _print_rankings(rankings: "Sequence[Ranking]", output_format: str) -> None:
     from runner.config.values import describe_differences, differences, varying
 
-    if form == "json":
+    if output_format == "json":
         print_json([run.to_json() for ranking in rankings for run in ranking.runs])
         return
-    if form == "csv":
+    if output_format == "csv":
         print_csv([(_all_columns(run, r.metric), run.config) for r in rankings for run in r.runs], ["id"])
         return
     for number, ranking in enumerate(rankings):
         metric, first, second = ranking.metric, ranking.runs[0], ranking.next_best
-        _head(number, len(rankings), metric, (first.best or {})["data"])
+        _print_heading(number, len(rankings), metric, (first.best or {})["data"])
         rows = [(_columns(run) | {metric: _score(run, metric)}, run.config) for run in ranking.runs]
         print_with_settings(rows, last={"checkpoint": [(run.best or {})["path"] for run in ranking.runs]})
         if second and len(rows) == 1:  # a table of one run has no settings that differ
@@ -120,17 +126,17 @@ def _print_rankings(rankings: "Sequence[Ranking]", form: str) -> None:
             note(f"The best of {ranking.count:,}. Against the next, {second.id} at {_score(second, metric):.4g}: {how}")
 
 
-def _print_seeds(sets: "Sequence[Sequence[Seeds]]", form: str) -> None:
+def _print_seeds(sets: "Sequence[Sequence[SeedGroup]]", output_format: str) -> None:
     summaries = [[_summary(group) for group in groups] for groups in sets]
-    if form == "json":
+    if output_format == "json":
         print_json([columns | {"config": config} for rows in summaries for columns, config in rows])
         return
-    if form == "csv":
+    if output_format == "csv":
         print_csv([row for rows in summaries for row in rows], ["metric", "mean"])
         return
     for number, rows in enumerate(summaries):
         metric = rows[0][0]["metric"]
-        _head(number, len(sets), metric, rows[0][0]["data"])
+        _print_heading(number, len(sets), metric, rows[0][0]["data"])
         print_with_settings(
             [
                 (
@@ -145,20 +151,20 @@ def _print_seeds(sets: "Sequence[Sequence[Seeds]]", form: str) -> None:
         )
 
 
-def _head(number: int, count: int, metric: str, data: str) -> None:
+def _print_heading(number: int, count: int, metric: str, data: str) -> None:
     """Says why there are several tables."""
     if count > 1:
-        click.echo("\n" * bool(number) + harmless(f"By {metric} on the validation data {data}:"))
+        click.echo("\n" * bool(number) + escape_unprintable(f"By {metric} on the validation data {data}:"))
 
 
-def _summary(group: "Seeds") -> Row:
+def _summary(group: "SeedGroup") -> Row:
     first = group.runs[0]
     columns = {
         "metric": group.metric,
         "mode": group.mode,
         "data": (first.best or {})["data"],
         "mean": group.mean,
-        "std": group.spread,
+        "std": group.std,
         "min": min(group.values),
         "max": max(group.values),
         "count": len(group.runs),
@@ -181,11 +187,11 @@ def _columns(run: "Run") -> dict[str, Any]:
 
 
 def _all_columns(run: "Run", metric: Any) -> dict[str, Any]:
-    labels, found = run.config["run"], run.best or {}
+    section, found = run.config["run"], run.best or {}
     return _columns(run) | {
         "step": run.step,
         "total_steps": run.total_steps,
-        **{key: labels.get(key) for key in ("experiment", "sweep", "note")},
+        **{key: section.get(key) for key in ("experiment", "sweep", "note")},
         "parent": run.parent,
         "started": datetime.fromtimestamp(run.created).isoformat(sep=" ", timespec="seconds"),
         "metric": metric,
@@ -201,5 +207,5 @@ def _score(run: "Run", metric: str) -> float:
     return float((run.best or {})["scores"][metric])
 
 
-def _none(what: str, root: Path, where: "Filter") -> None:
+def _note_no_runs(what: str, root: Path, where: "Filter") -> None:
     note(f"No {what} in {root}{' fit' if where.clauses() else ''}.")

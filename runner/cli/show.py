@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli import options
-from runner.cli.output import harmless, note, print_json, print_run, print_table
+from runner.cli.output import escape_unprintable, note, print_json, print_run, print_table
 
 if TYPE_CHECKING:
     from runner.store.record import Record
@@ -34,26 +34,28 @@ def show(root: Path, reference: str, as_json: bool) -> None:
     ancestors, children, line = (
         lineage.ancestors(directory),
         lineage.children(directory),
-        lineage.reproduction(directory),
+        lineage.reproduce_command(directory),
     )
     if as_json:
         details = {key: getattr(record, key) for key in ("precision", "source", "attempts", "accepted", "fingerprints")}
         family = {"ancestors": ancestors, "children": children, "reproduce": line}
         print_json(run.to_json() | details | {"evaluations": evaluated} | family)
         return
-    labels, job = run.config["run"], slurm_queue.queued([directory], must_know=False).get(directory)
+    section, job = run.config["run"], slurm_queue.queued([directory], required=False).get(directory)
     more = [
         ("children", ", ".join(children) or None),
-        ("tags", ", ".join(labels["tags"]) or None),
-        ("note", labels.get("note")),
-        ("sweep", labels.get("sweep")),
+        ("tags", ", ".join(section["tags"]) or None),
+        ("note", section.get("note")),
+        ("sweep", section.get("sweep")),
         ("SLURM job", job and f"{job.id} {job.state}"),
         ("job output", max(directory.slurm.glob("*_0_log.out"), key=os.path.getmtime, default=None)),
         ("directory", run.dir),
         ("MLflow run", run.mlflow_run_id),
     ]
     print_run(run, False, more)
-    accepted = [(_moment(change["time"]), change["step"], "; ".join(change["changes"])) for change in record.accepted]
+    accepted = [
+        (_format_time(change["time"]), change["step"], "; ".join(change["changes"])) for change in record.accepted
+    ]
     _print_tables(
         _scores(run, evaluated),
         (["lineage", "from", "name", "status"], [[a[k] for k in ("how", "id", "name", "status")] for a in ancestors]),
@@ -99,7 +101,7 @@ def diff(root: Path, first: str, second: str, as_json: bool) -> None:
     if found["patch"]:
         click.echo()
     for line in found["patch"].splitlines():
-        click.secho(harmless(line.expandtabs()), fg={"+": "green", "-": "red"}.get(line[:1]))
+        click.secho(escape_unprintable(line.expandtabs()), fg={"+": "green", "-": "red"}.get(line[:1]))
 
 
 @options.command()
@@ -159,7 +161,7 @@ def _scores(run: "Run", evaluated: list[dict[str, Any]]) -> Table:
 def _launches(record: "Record") -> Table:
     rows = [
         (
-            _moment(attempt["time"]),
+            _format_time(attempt["time"]),
             attempt["step"],
             attempt["host"] + (f", job {attempt['job']}" if attempt.get("job") else ""),
             f"{attempt['processes']} x {attempt['hardware']['device']}",
@@ -186,5 +188,5 @@ def _provenance(record: "Record") -> list[tuple[str, str]]:
     return rows
 
 
-def _moment(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds).isoformat(sep=" ", timespec="seconds")

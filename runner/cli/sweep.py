@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option(
     "-g",
     "--grid",
-    cls=options.Several,
+    cls=options.MultiValueOption,
     multiple=True,
     required=True,
     metavar="SECTION/KEY=A,B,C...",
@@ -45,7 +45,7 @@ def sweep(
     jobs: int | None,
     dry_run: bool,
     slurm: bool,
-    how: "Options",
+    run_options: "Options",
     as_json: bool,
 ) -> None:
     """Train every combination of some values. Finished points are skipped, and interrupted ones resume."""
@@ -63,33 +63,39 @@ def sweep(
         from runner.sweep.pool import Pool
 
         plan = Plan.of(root, settings, axes)
-        table, number = SweepTable(plan), 0
+        table, signal_number = SweepTable(plan), 0
         checks = not slurm or plan.trials[0].request.config.slurm.check
-        changed = {trial.directory for trial in plan.changed(how)} if checks else set()
-        pending = [t for t in plan.trials if how.delete or t.directory in changed or t.needs_training(how.until)]
-        if not how.logging.quiet:
+        changed = {trial.directory for trial in plan.changed(run_options)} if checks else set()
+        pending = [
+            t
+            for t in plan.trials
+            if run_options.delete or t.directory in changed or t.needs_training(run_options.until)
+        ]
+        if not run_options.logging.quiet:
             note(f"Sweep {plan.name}: {len(pending)} to train, of {len(plan.trials)}.")
         if dry_run:
-            table.jobs = slurm_queue.queued((trial.directory for trial in pending), must_know=False)
-            table.foresee(pending, how.delete)
+            table.jobs = slurm_queue.queued((trial.directory for trial in pending), required=False)
+            table.add_dry_run_actions(pending, run_options.delete)
         elif slurm:
             from runner.sweep.slurm import submit
 
             queued = slurm_queue.queued(trial.directory for trial in pending)
             free = [t for t in pending if t.directory in queued or not lock.is_held(t.directory.path)]
-            plan.enrol(plan.trials)
-            table.jobs = submit([trial.request for trial in free], how, jobs)
+            plan.add_to_sweep(plan.trials)
+            table.jobs = submit([trial.request for trial in free], run_options, jobs)
         else:
-            plan.enrol(plan.trials)
-            pool = Pool(pending, slots.divide(max(min(jobs or 1, len(pending)), 1), torch.cuda.device_count()), how)
-            with table.live(how.logging.quiet) as show:
-                number = pool.run(show)
+            plan.add_to_sweep(plan.trials)
+            pool = Pool(
+                pending, slots.divide(max(min(jobs or 1, len(pending)), 1), torch.cuda.device_count()), run_options
+            )
+            with table.live(run_options.logging.quiet) as show:
+                signal_number = pool.run(show)
             table.errors = pool.errors
-            if not number:
+            if not signal_number:
                 catch_up_runs(trial.directory for trial in plan.trials if trial.directory.exists())
     table.print(as_json)
-    if number:
-        sys.exit(128 + number)
+    if signal_number:
+        sys.exit(128 + signal_number)
     if table.errors:
         raise RunFailedError(
             f"{len(table.errors)} of {len(plan.trials)} runs failed. The same command tries them again."

@@ -26,7 +26,7 @@ class SweepTable:
         self.errors: dict[RunDirectory, str] = {}
         self._actions: dict[RunDirectory, str] = {}
 
-    def foresee(self, pending: Sequence[Trial], delete: bool) -> None:
+    def add_dry_run_actions(self, pending: Sequence[Trial], delete: bool) -> None:
         """For a dry run: add what would be done."""
         self._actions = {trial.directory: "skip" for trial in self.plan.trials}
         for trial in pending:
@@ -67,13 +67,13 @@ class SweepTable:
             console.show_cursor()  # a kill would leave it hidden
             yield show
 
-    def _lines(self, pool: Pool, most: int) -> list[str]:
+    def _lines(self, pool: Pool, max_rows: int) -> list[str]:
         """Of a sweep that is taller than the terminal, the points around those that are training."""
         trials, active = self.plan.trials, {job.trial.directory for job in pool.running}
         first = next((number for number, trial in enumerate(trials) if trial.directory in active), 0)
-        start = max(min(first - most // 3, len(trials) - most), 0)
+        start = max(min(first - max_rows // 3, len(trials) - max_rows), 0)
         rows = []
-        for trial in trials[start : start + max(most, 1)]:
+        for trial in trials[start : start + max(max_rows, 1)]:
             row = {name: value for name, value in self._row(trial).items() if name not in ("job", "would", "error")}
             rows.append(
                 row | {"status": "starting"} if trial.directory in active and row["status"] in STARTING else row
@@ -106,13 +106,13 @@ class SweepTable:
 
     def _json(self, trial: Trial) -> dict[str, Any]:
         directory, job = trial.directory, self.jobs.get(trial.directory)
-        unborn = {
+        not_started = {
             "id": directory.path.name,
             "step": 0,
             "best": None,
             "error": None,
             "config": trial.request.config.values,
         }
-        run = Run.read(directory).to_json() if trial.record() else unborn
+        run = Run.read(directory).to_json() if trial.record() else not_started
         run |= {"status": self._status(trial), "error": self.errors.get(directory, run["error"])}
         return run | {"point": trial.values, "job": job and vars(job), "would": self._actions.get(directory)}

@@ -16,18 +16,18 @@ from runner.system import signals
 def ui(root: Path, port: int | None) -> None:
     """Start MLflow's UI on loopback, and print the address of the runs table."""
     from runner.store.mlflow.target import Target, choose_target
-    from runner.store.mlflow.ui import keep_up, runs_table, serving
+    from runner.store.mlflow.ui import runs_table_url, serving, sync_job_runs
 
     target = choose_target(root, None) or Target(root, None)
     if target.uri and target.uri.startswith("http"):
         note("MLFLOW_TRACKING_URI names a server, which has its own UI:")
-        click.echo(runs_table(str(target), root, target))
+        click.echo(runs_table_url(str(target), root, target))
         return
     note(f"Starting MLflow on {target} ...")
     with suppress(KeyboardInterrupt), signals.exiting(), serving(root, target, port) as (address, server):
-        click.echo(runs_table(address, root, target))
+        click.echo(runs_table_url(address, root, target))
         note("Ctrl-C stops it.")
-        raise RunnerError(f"MLflow's server ended with status {keep_up(root, target, server)}.")
+        raise RunnerError(f"MLflow's server ended with status {sync_job_runs(root, target, server)}.")
 
 
 @options.command()

@@ -42,7 +42,7 @@ def launch_options(function: Function) -> Function:
     @click.option("--logging", "logging_file", type=Path, metavar="FILE", help="A logging config, like logging.yml.")
     @options.as_json
     @functools.wraps(function)
-    def gathered(
+    def wrapper(
         until: str | None,
         code_of: str | None,
         profile: bool,
@@ -64,35 +64,35 @@ def launch_options(function: Function) -> Function:
         except ValueError as error:
             raise InputError(f"--until {until}: {error}.") from None
         with _code_of(rest["root"], code_of):
-            function(how=Options(delete, accept_changes, pause, logging, profile), **rest)
+            function(run_options=Options(delete, accept_changes, pause, logging, profile), **rest)
 
-    return gathered
+    return wrapper
 
 
-def launches(function: Function) -> Function:
+def training_command(function: Function) -> Function:
     """A command that trains one run. The function returns a maker of the request, for rank 0 to call."""
 
     @launch_options
     @functools.wraps(function)
-    def launch_it(how: "Options", slurm: bool, as_json: bool, **rest: Any) -> None:
+    def wrapper(run_options: "Options", slurm: bool, as_json: bool, **rest: Any) -> None:
         from runner.system import memory
 
         make_request = function(**rest)
         if slurm:
-            _submit(make_request, how, as_json)
+            _submit(make_request, run_options, as_json)
             return
         with signals.exiting(), redirect_stdout(sys.stderr):  # what a task prints is no result
             with memory.gc_paused("torch"):
                 from runner.launch.launcher import launch
 
                 importlib.import_module("torch._dynamo")  # as the first optimizer would
-            outcome = launch(make_request, how)
+            outcome = launch(make_request, run_options)
         if outcome.is_main:
             print_run(outcome.run, as_json)
         if outcome.signal:
             sys.exit(128 + outcome.signal)
 
-    return launch_it
+    return wrapper
 
 
 def _code_of(root: Path, reference: str | None) -> AbstractContextManager[None]:
@@ -104,13 +104,13 @@ def _code_of(root: Path, reference: str | None) -> AbstractContextManager[None]:
     return code_of(queries.find(root, reference))
 
 
-def _submit(make_request: MakeRequest, how: "Options", as_json: bool) -> None:
+def _submit(make_request: MakeRequest, run_options: "Options", as_json: bool) -> None:
     with redirect_stdout(sys.stderr):
         from runner.store.run import Run
         from runner.sweep import slurm
 
         request = make_request()
-        job = slurm.submit([request], how).get(request.directory)
+        job = slurm.submit([request], run_options).get(request.directory)
     run = Run.read(request.directory)
     if as_json:
         print_json(run.to_json() | {"job": job and vars(job)})
@@ -122,7 +122,7 @@ def _submit(make_request: MakeRequest, how: "Options", as_json: bool) -> None:
 
 @options.command()
 @options.layered_config
-@launches
+@training_command
 def train(root: Path, layers: Layers) -> MakeRequest:
     """Train a run, or resume it. With no -c, ./config.ini is read."""
     settings = layers.read()
@@ -138,7 +138,7 @@ def train(root: Path, layers: Layers) -> MakeRequest:
 @options.command()
 @options.run_argument
 @options.modify
-@launches
+@training_command
 def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
     """Carry on with a run, from its stored config. -m changes settings outside the id."""
     from runner.config.layers import read_layers
@@ -170,7 +170,7 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
 @click.option(
     "-i",
     "--ignore",
-    cls=options.Several,
+    cls=options.MultiValueOption,
     multiple=True,
     metavar="REGEX...",
     help="Weights to leave out, matched from the start of their names.",
@@ -179,7 +179,7 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
     "--rename", multiple=True, metavar="OLD=NEW", help="Change how the source's names start, as in 'model.='."
 )
 @options.layered_config
-@launches
+@training_command
 def finetune(
     root: Path, source: str | None, ignore: tuple[str, ...], rename: tuple[str, ...], layers: Layers
 ) -> MakeRequest:
@@ -203,7 +203,7 @@ def finetune(
 @options.run_argument
 @click.option("--at", metavar="STEP|best|last", help="The checkpoint to go on from.  [default: last]")
 @options.layered_config
-@launches
+@training_command
 def fork(root: Path, reference: str, at: str | None, layers: Layers) -> MakeRequest:
     """Go on from a checkpoint's whole state under a new config and id: the way to train a finished run longer."""
     settings = layers.read(default_file=False)

@@ -15,7 +15,7 @@ from runner.config import standard
 from runner.config.intervals import Interval
 from runner.config.keys import names_code, outside_the_id
 from runner.config.paths import locate_within, paths_within
-from runner.config.ramps import Point, Ramp
+from runner.config.ramps import Ramp, RunPoint
 from runner.config.secrets import redact
 from runner.config.section import Section, is_added
 from runner.config.settings import Settings, flatten
@@ -132,7 +132,7 @@ def plain(value: Any, for_id: bool = False) -> Any:
         return [plain(item, for_id) for item in value]
     if isinstance(value, float):
         return value + 0.0 if math.isfinite(value) else str(value)  # the sum turns -0.0 into 0.0
-    return str(value) if isinstance(value, Interval | Point | Ramp) else to_jsonable_python(value)
+    return str(value) if isinstance(value, Interval | RunPoint | Ramp) else to_jsonable_python(value)
 
 
 def _written(section: Section) -> dict[str, Any]:

@@ -17,21 +17,21 @@ _FORMS = "it should be a number, or a ramp such as '0 -> 1', '0.1 -> 1 exponenti
 
 
 @dataclass(frozen=True)
-class Point:
+class RunPoint:
     """A share of the run, or a number of steps or epochs into it."""
 
     at: float | Interval
 
     @classmethod
-    def parse(cls, value: object) -> "Point":
-        if isinstance(value, Point):
+    def parse(cls, value: object) -> "RunPoint":
+        if isinstance(value, RunPoint):
             return value
         text = str(value).strip()
         try:
             if re.fullmatch(r"[\d.]+\s*%?", text):
-                share = float(text.rstrip("%")) / (100 if text.endswith("%") else 1)
-                if 0 <= share <= 1:
-                    return cls(round(share, 10))
+                fraction = float(text.rstrip("%")) / (100 if text.endswith("%") else 1)
+                if 0 <= fraction <= 1:
+                    return cls(round(fraction, 10))
             elif (interval := Interval.parse(text)).unit != "second" and text[0].isdigit():
                 return cls(interval or 0.0)
         except ValueError:
@@ -54,8 +54,8 @@ class Ramp:
     start: float
     end: float
     shape: str
-    begins: Point
-    ends: Point
+    begins: RunPoint
+    ends: RunPoint
 
     def at(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
         """The weight in the step that follows `step` finished ones. A ramp to the run's end gets there in the last."""
@@ -87,6 +87,6 @@ def parse_weight(value: object) -> float | Ramp:
         return end
     if match["shape"] == "exponential" and not (start and end):
         raise ValueError("an exponential ramp cannot start or end at 0; write a small number, as in '0.01 -> 1'")
-    begins = Point.parse(match["begins"] or 0)
-    ends = Point.parse(match["ends"] or 1) if match["start"] else begins  # `1 from 5 epochs` is a switch
+    begins = RunPoint.parse(match["begins"] or 0)
+    ends = RunPoint.parse(match["ends"] or 1) if match["start"] else begins  # `1 from 5 epochs` is a switch
     return Ramp(start, end, match["shape"] or "linear", begins, ends)

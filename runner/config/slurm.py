@@ -9,7 +9,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from runner.config.intervals import Interval
 from runner.config.section import Section
 
-_OURS = {"job-name", "signal", "output", "error", "open-mode", "array", "no-requeue", "ntasks", "ntasks-per-node"}
+_RESERVED_OPTIONS = {
+    "job-name",
+    "signal",
+    "output",
+    "error",
+    "open-mode",
+    "array",
+    "no-requeue",
+    "ntasks",
+    "ntasks-per-node",
+}
 
 
 def _wall_time(value: Any) -> Interval:
@@ -33,7 +43,7 @@ def _word(text: str) -> str:
 def _option(text: str) -> str:
     if not (match := re.fullmatch(r"(?:--)?([a-z][a-z-]+)(=[^\n'\"]+)?", text)):
         raise ValueError(f"{text!r} should be a long option of sbatch, as in mail-type=END")
-    if match[1] in _OURS:
+    if match[1] in _RESERVED_OPTIONS:
         raise ValueError(f"the runner decides on {match[1]} itself")
     return text.removeprefix("--")
 

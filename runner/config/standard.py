@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from runner.config.intervals import OFF, Interval
-from runner.config.ramps import Point
+from runner.config.ramps import RunPoint
 from runner.config.section import Section, added
 from runner.config.slurm import SlurmSection
 
@@ -46,8 +46,8 @@ def _has_a_unit(size: ByteSize) -> ByteSize:
 Patterns = Annotated[
     tuple[Annotated[str, AfterValidator(_compiles)], ...], AfterValidator(lambda found: tuple(sorted(set(found))))
 ]
-Span = Annotated[Interval, AfterValidator(_not_wall_time)]
-PositiveSpan = Annotated[Span, AfterValidator(_not_off)]
+StepInterval = Annotated[Interval, AfterValidator(_not_wall_time)]
+PositiveStepInterval = Annotated[StepInterval, AfterValidator(_not_off)]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
@@ -85,9 +85,9 @@ class TrainSection(Section):
     """Regexes, matched from the start of a weight's name, of weights that stay as they are."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = added(None)
     """The decay, such as 0.999, of a moving average of the weights. The average is what is scored and kept as best."""
-    swa: Point | None = added(None)
+    swa: RunPoint | None = added(None)
     """From this point (`75%`, `10 epochs`) on, a plain average of the weights is what is scored and kept as best."""
-    swa_every: PositiveSpan = added(Interval(1, "epoch"))
+    swa_every: PositiveStepInterval = added(Interval(1, "epoch"))
     """How often the weights join that average. The last step's always do."""
     swa_batches: PositiveInt = added(200)
     """The training batches (at most an epoch's) on which BatchNorm's statistics are taken anew for that average."""
@@ -124,7 +124,7 @@ class ScheduleSection(Section):
 
     name: Literal["constant", "cosine", "linear", "step", "multistep", "exponential"] = "constant"
     """The schedule."""
-    warmup: Span = OFF
+    warmup: StepInterval = OFF
     """The rate rises linearly for this many steps or epochs."""
 
 
@@ -134,21 +134,21 @@ class AnnealingSchedule(ScheduleSection):
 
 
 class StepSchedule(ScheduleSection):
-    every: PositiveSpan
+    every: PositiveStepInterval
     """The steps or epochs between drops."""
     gamma: PositiveFloat = 0.1
     """Each drop multiplies the rate by this."""
 
 
 class MultistepSchedule(ScheduleSection):
-    milestones: tuple[PositiveSpan, ...] = Field(min_length=1)
+    milestones: tuple[PositiveStepInterval, ...] = Field(min_length=1)
     """When the rate drops, as in `60 epochs, 90 epochs`."""
     gamma: PositiveFloat = 0.1
     """Each drop multiplies the rate by this."""
 
 
 class ExponentialSchedule(ScheduleSection):
-    every: PositiveSpan = Interval(1, "epoch")
+    every: PositiveStepInterval = Interval(1, "epoch")
     """The steps or epochs over which the rate shrinks, smoothly, by `gamma`."""
     gamma: PositiveFloat = 0.95
     """The factor."""

@@ -40,37 +40,37 @@ class Removal:
 def plan_removal(root: Path, directories: Sequence[RunDirectory]) -> list[Removal]:
     """All of these runs, or a refusal."""
     jobs = slurm_queue.queued(directories)
-    needed = _needed({root, *(directory.root for directory in directories)}, leaving=directories)
+    needed = _files_in_use({root, *(directory.root for directory in directories)}, leaving=directories)
     for directory in directories:
         lock.refuse_if_held(directory.path)
         if job := jobs.get(directory):
-            raise job.refusal(directory)
+            raise job.removal_error(directory)
         if children := [child for users in needed[directory.read().id].values() for child in users]:
             raise InputError(
                 f"Run {directory.path.name} holds the weights that the unfinished {abridge(children)} started from. "
                 "Finish that first, or remove it too."
             )
-    return [_whole(directory) for directory in dict.fromkeys(directories)]
+    return [_whole_run(directory) for directory in dict.fromkeys(directories)]
 
 
 def plan_gc(root: Path, where: Filter, keep: int, failed: bool) -> list[Removal]:
     """Of the runs that fit and are at rest: each but the newest `keep` checkpoints, and with `failed` all of those."""
     runs = {RunDirectory(run.dir): run for run in queries.list_runs(root, where) if run.status != "running"}
     jobs = slurm_queue.queued(runs)
-    resting = [directory for directory in runs if directory not in jobs and not lock.is_held(directory.path)]
-    leaving = {directory for directory in resting if failed and runs[directory].status == "failed"}
-    needed = _needed({root}, leaving)
+    idle = [directory for directory in runs if directory not in jobs and not lock.is_held(directory.path)]
+    leaving = {directory for directory in idle if failed and runs[directory].status == "failed"}
+    needed = _files_in_use({root}, leaving)
     while staying := {directory for directory in leaving if needed[runs[directory].id]}:
         leaving -= staying  # and as these stay, so does what they need
-        needed = _needed({root}, leaving)
+        needed = _files_in_use({root}, leaving)
     found = [
-        _whole(directory) if directory in leaving else _old_files(directory, keep, needed[runs[directory].id])
-        for directory in resting
+        _whole_run(directory) if directory in leaving else _old_files(directory, keep, needed[runs[directory].id])
+        for directory in idle
     ]
     return [removal for removal in found if removal.files != ()]
 
 
-def carry_out(root: Path, removals: Iterable[Removal]) -> list[Removal]:
+def apply_removals(root: Path, removals: Iterable[Removal]) -> list[Removal]:
     """Returns those that were made. A run that has been launched since the plan is left alone."""
     done, retired = [], defaultdict(list)
     for removal in removals:
@@ -87,11 +87,11 @@ def carry_out(root: Path, removals: Iterable[Removal]) -> list[Removal]:
         done.append(removal)
         if target and removal.files is None and (target.database is None or target.database.exists()):
             retired[target].append(record.uuid)
-    for place in {root, *(removal.directory.root for removal in done)}:
-        shutil.rmtree(place / TRASH, ignore_errors=True)
+    for folder in {root, *(removal.directory.root for removal in done)}:
+        shutil.rmtree(folder / TRASH, ignore_errors=True)
     for target, uuids in retired.items():
-        if trouble := mirror.retire(target, uuids):
-            log.warning("MLflow at %s still lists the removed runs (%s). Delete them in its UI.", target, trouble)
+        if error := mirror.retire(target, uuids):
+            log.warning("MLflow at %s still lists the removed runs (%s). Delete them in its UI.", target, error)
     if done:
         database.update(root)
     return done
@@ -114,7 +114,7 @@ def _folders(directory: RunDirectory) -> list[Path]:
     return [directory.path, *copies]
 
 
-def _whole(directory: RunDirectory) -> Removal:
+def _whole_run(directory: RunDirectory) -> Removal:
     files = (Path(top, name) for path in _folders(directory) for top, _, names in os.walk(path) for name in names)
     return Removal(directory, directory.read(), None, _size(files))
 
@@ -123,15 +123,15 @@ def _old_files(directory: RunDirectory, keep: int, needed: Iterable[str]) -> Rem
     record, saved = directory.read(), list(directory.checkpoints().values())
     kept = {*needed, *(path.name for path in saved[-keep:])}
     if len(saved) > keep:  # an older checkpoint is what a damaged file is recovered from
-        kept.add(next((path.name for path in reversed(saved) if _is_whole(path)), saved[0].name))
-        if record.best and not _is_whole(directory.best_file):
+        kept.add(next((path.name for path in reversed(saved) if _is_intact(path)), saved[0].name))
+        if record.best and not _is_intact(directory.best_file):
             kept.add(directory.checkpoint_file(record.best.step).name)
     leftovers = [*directory.path.glob("checkpoints/*.damaged"), *directory.path.rglob(f".*{atomic.PARTIAL}")]
     files = tuple(path for path in [*saved, *leftovers] if path.name not in kept)
     return Removal(directory, record, files, _size(files))
 
 
-def _needed(roots: Iterable[Path], leaving: Iterable[RunDirectory]) -> dict[str, dict[str, list[str]]]:
+def _files_in_use(roots: Iterable[Path], leaving: Iterable[RunDirectory]) -> dict[str, dict[str, list[str]]]:
     """By parent and by the name of its file, the unfinished children that started from it and are to stay."""
     needed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     gone = set(leaving)
@@ -141,7 +141,7 @@ def _needed(roots: Iterable[Path], leaving: Iterable[RunDirectory]) -> dict[str,
     return needed
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return archive.testzip() is None
     return False

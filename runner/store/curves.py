@@ -10,7 +10,7 @@ from runner.errors import InputError, suggest
 from runner.store.directory import RunDirectory
 from runner.store.metrics import read_metrics
 
-MAX_SPANS = 1000
+MAX_BUCKETS = 1000
 MAX_METRICS = 24
 
 Point = tuple[int, float]
@@ -21,26 +21,26 @@ class Curve:
     """The lowest and the highest point of each span of steps, so that a spike survives."""
 
     _width: int = 1
-    _spans: dict[int, list[Point]] = field(default_factory=dict)
+    _buckets: dict[int, list[Point]] = field(default_factory=dict)
     _ends: list[Point] = field(default_factory=list)
 
     def add(self, step: int, value: float) -> None:
         self._ends[1:] = [(step, value)]  # the first and the last point are always kept
-        self._place((step, value))
-        while len(self._spans) > MAX_SPANS:
-            points, self._spans, self._width = self.points(), {}, self._width * 2
+        self._add_to_bucket((step, value))
+        while len(self._buckets) > MAX_BUCKETS:
+            points, self._buckets, self._width = self.points(), {}, self._width * 2
             for point in points:
-                self._place(point)
+                self._add_to_bucket(point)
 
     def points(self) -> list[Point]:
-        return sorted({*self._ends, *(point for span in self._spans.values() for point in span)})
+        return sorted({*self._ends, *(point for bucket in self._buckets.values() for point in bucket)})
 
-    def _place(self, point: Point) -> None:
-        span = self._spans.setdefault(point[0] // self._width, [point, point])
-        if point[1] < span[0][1]:
-            span[0] = point
-        elif point[1] > span[1][1]:
-            span[1] = point
+    def _add_to_bucket(self, point: Point) -> None:
+        bucket = self._buckets.setdefault(point[0] // self._width, [point, point])
+        if point[1] < bucket[0][1]:
+            bucket[0] = point
+        elif point[1] > bucket[1][1]:
+            bucket[1] = point
 
 
 def read(directories: Sequence[RunDirectory], wanted: Sequence[str]) -> dict[str, dict[RunDirectory, Curve]]:
@@ -52,16 +52,16 @@ def read(directories: Sequence[RunDirectory], wanted: Sequence[str]) -> dict[str
     chosen: dict[str, bool] = {}
     curves: dict[str, dict[RunDirectory, Curve]] = {}
     for directory in directories:
-        own: dict[str, Curve] = {}
+        of_run: dict[str, Curve] = {}
         for entry in read_metrics(directory.metrics_file):
             for key, value in entry.metrics.items():
                 if key not in chosen:
                     chosen[key] = any(_matches(key, name) for name in names)
                 if chosen[key] and math.isfinite(value):
-                    (own.get(key) or own.setdefault(key, Curve())).add(entry.step, value)
-            if len(own) > MAX_METRICS:
+                    (of_run.get(key) or of_run.setdefault(key, Curve())).add(entry.step, value)
+            if len(of_run) > MAX_METRICS:
                 raise InputError(f"More than {MAX_METRICS} metrics fit --metric. Narrow it.")
-        for key, curve in own.items():
+        for key, curve in of_run.items():
             curves.setdefault(key, {})[directory] = curve
     for name in wanted:
         if not any(_matches(key, name) for key in curves):

@@ -13,7 +13,7 @@ from runner.store.record import Record
 
 def compare_runs(a: RunDirectory, b: RunDirectory) -> dict[str, Any]:
     """Under each heading, by name, A's value and B's. Of the scores all are there, and otherwise those that differ."""
-    first, second = a.labelled(), b.labelled()
+    first, second = a.read_with_edits(), b.read_with_edits()
     both = [(a, first), (b, second)]
     bests = [record.best and (record.best.data, record.best.metric) for _, record in both]
     scores = [_scores(*run) for run in both]

@@ -67,12 +67,12 @@ class RunDirectory:
         return self.path / "dump.pt"
 
     @property
-    def delivery_file(self) -> Path:
+    def mlflow_state_file(self) -> Path:
         """What MLflow has of this run."""
         return self.path / "mlflow.json"
 
     @property
-    def labels_file(self) -> Path:
+    def tags_file(self) -> Path:
         """What `runner tag` changed."""
         return self.path / "labels.json"
 
@@ -111,10 +111,10 @@ class RunDirectory:
     def read(self) -> Record:
         return Record.read(self.record_file)
 
-    def labelled(self) -> Record:
+    def read_with_edits(self) -> Record:
         """The record as it is shown and copied: with the edits of `runner tag`."""
         record = self.read()
-        record.config["run"] = with_edits(self.labels_file, record.config["run"])
+        record.config["run"] = with_edits(self.tags_file, record.config["run"])
         return record
 
     def write(self, record: Record) -> None:
@@ -130,7 +130,7 @@ class RunDirectory:
 
     def delivery(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads(self.delivery_file.read_bytes()))
+            return dict(json.loads(self.mlflow_state_file.read_bytes()))
         return {}
 
     @property
@@ -165,9 +165,9 @@ class RunDirectory:
             path.unlink(missing_ok=True)
 
 
-def save_images(directory: RunDirectory, step: int, pictures: "Mapping[str, Image]") -> None:
+def save_images(directory: RunDirectory, step: int, images: "Mapping[str, Image]") -> None:
     """As with metrics, a step's first picture stands."""
-    for name, picture in pictures.items():
+    for name, image in images.items():
         if not (path := directory.image_file(name, step)).exists():
             with atomic.replacing(path) as file:
-                picture.save(file, "PNG", compress_level=1)
+                image.save(file, "PNG", compress_level=1)

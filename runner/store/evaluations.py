@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from runner.store.directory import RunDirectory
-from runner.store.metrics import append_from_outside
+from runner.store.metrics import append_without_lock
 from runner.system import atomic
 
 
@@ -17,7 +17,7 @@ def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool
     if in_metrics_log:
         prefix = "train_set" if split == "train" else split  # train/… belongs to the steps
         scores = {f"{prefix}/{name}": value for name, value in result["metrics"].items() if value is not None}
-        append_from_outside(directory.metrics_file, step, scores)
+        append_without_lock(directory.metrics_file, step, scores)
 
 
 def recorded(directory: RunDirectory) -> list[dict[str, Any]]:

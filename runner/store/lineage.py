@@ -23,7 +23,7 @@ def ancestors(directory: RunDirectory) -> list[dict[str, Any]]:
         found.append({"id": child.parent, "name": None, "status": None, "how": how})
         parent = RunDirectory(directory.root / child.parent)
         try:
-            child = parent.labelled()
+            child = parent.read_with_edits()
         except InputError:
             break
         found[-1] |= {"name": child.config["run"]["name"], "status": parent.status(child)}
@@ -34,7 +34,7 @@ def children(directory: RunDirectory) -> list[str]:
     return [run.id for run in queries.list_runs(directory.root, Filter(parent=directory.read().id))]
 
 
-def reproduction(directory: RunDirectory) -> str:
+def reproduce_command(directory: RunDirectory) -> str:
     """The shell line that has this run's id and imports its code. It changes none of the project's files."""
     record = directory.read()
     command = [

@@ -35,9 +35,9 @@ def read_metrics(path: Path, offset: int = 0) -> Iterator[Entry]:
                 return
             offset += len(line)
             try:
-                figures = json.loads(line)
-                step, moment = int(figures.pop("step")), float(figures.pop("time"))
-                yield Entry(step, moment, {key: float(value) for key, value in figures.items()}, offset)
+                fields = json.loads(line)
+                step, timestamp = int(fields.pop("step")), float(fields.pop("time"))
+                yield Entry(step, timestamp, {key: float(value) for key, value in fields.items()}, offset)
             except (ValueError, TypeError, KeyError, AttributeError):
                 continue
 
@@ -48,19 +48,19 @@ def latest_value(path: Path, key: str) -> tuple[int, float] | None:
         file.seek(max(os.fstat(file.fileno()).st_size - 200_000, 0))
         for line in reversed(file.readlines()):
             with suppress(ValueError, TypeError, KeyError):
-                figures = json.loads(line)
-                return int(figures["step"]), float(figures[key])
+                fields = json.loads(line)
+                return int(fields["step"]), float(fields[key])
     return None
 
 
-def append_from_outside(path: Path, step: int, metrics: Mapping[str, float]) -> None:
+def append_without_lock(path: Path, step: int, metrics: Mapping[str, float]) -> None:
     """Add what the journal lacks of these, without the run's lock: one write to a file's end needs none."""
     present = {key for entry in read_metrics(path) if entry.step == step for key in entry.metrics}
     if new := {key: value for key, value in metrics.items() if key not in present}:
         with path.open("a+b", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
-            is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write((b"\n" if is_torn else b"") + _line(step, new))
+            ends_mid_line = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write((b"\n" if ends_mid_line else b"") + _line(step, new))
 
 
 def _line(step: int, metrics: Mapping[str, float]) -> bytes:
@@ -69,10 +69,10 @@ def _line(step: int, metrics: Mapping[str, float]) -> bytes:
 
 
 @functools.lru_cache(64)
-def _step_form(names: tuple[str, ...], times: tuple[str, ...]) -> bytes:
+def _line_template(names: tuple[str, ...], times: tuple[str, ...]) -> bytes:
     """Filling this in takes half as long as `json.dumps`. Printing digits is the cost, so times get only six."""
     fields = [("step", "%d"), ("time", "%.3f"), *((f"train/{n}", "%r") for n in names), *((t, "%.6g") for t in times)]
-    return ("{" + ", ".join(f"{json.dumps(key).replace('%', '%%')}: {form}" for key, form in fields) + "}\n").encode()
+    return ("{" + ", ".join(f"{json.dumps(key).replace('%', '%%')}: {spec}" for key, spec in fields) + "}\n").encode()
 
 
 class MetricsLog:
@@ -83,10 +83,10 @@ class MetricsLog:
         self._path = path
         self._last: dict[str, int] = {}
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        self._drop_torn_line()
+        self._drop_partial_line()
         for entry in read_metrics(path, offset):
             self._last.update({key: max(entry.step, self._last.get(key, 0)) for key in entry.metrics})
-        self._found = max(self._last.values(), default=-1)  # steps up to this one may have been recorded before
+        self._last_step_at_open = max(self._last.values(), default=-1)  # steps up to it may be in the log already
 
     def has(self, key: str, step: int) -> bool:
         return self._last.get(key, -1) >= step
@@ -96,14 +96,14 @@ class MetricsLog:
             self._write(_line(step, new))
             self._last.update(dict.fromkeys(new, step))
 
-    def append_step(self, step: int, figures: Mapping[str, float], times: Mapping[str, float]) -> None:
-        """A training step's figures, as `train/…`. It is quicker than `append`, and is called once for a step."""
-        if step > self._found and math.isfinite(sum(figures.values())):
+    def append_step(self, step: int, metrics: Mapping[str, float], times: Mapping[str, float]) -> None:
+        """A training step's metrics, as `train/…`. It is quicker than `append`, and is called once for a step."""
+        if step > self._last_step_at_open and math.isfinite(sum(metrics.values())):
             self._write(
-                _step_form(tuple(figures), tuple(times)) % (step, time.time(), *figures.values(), *times.values())
+                _line_template(tuple(metrics), tuple(times)) % (step, time.time(), *metrics.values(), *times.values())
             )
         else:
-            self.append(step, {f"train/{name}": value for name, value in figures.items()} | dict(times))
+            self.append(step, {f"train/{name}": value for name, value in metrics.items()} | dict(times))
 
     def sync(self) -> None:
         os.fsync(self._file)
@@ -121,7 +121,7 @@ class MetricsLog:
         except OSError as error:
             raise WriteError(error.errno, error.strerror, str(self._path)) from error
 
-    def _drop_torn_line(self) -> None:
+    def _drop_partial_line(self) -> None:
         end = size = os.fstat(self._file).st_size
         while end:
             start = max(end - 65536, 0)

@@ -64,9 +64,11 @@ class Origin:
 def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: Sequence[CodeFile]) -> dict[str, Any]:
     """Describe this launch, and keep its task's code, uncommitted changes and packages among the run's artifacts."""
     packages = _packages()
-    _keep(directory, "packages.txt", number, "".join(f"{name}=={version}\n" for name, version in packages.items()))
+    _save_if_changed(
+        directory, "packages.txt", number, "".join(f"{name}=={version}\n" for name, version in packages.items())
+    )
     if origin.git:
-        _keep(directory, "git.diff", number, origin.diff)
+        _save_if_changed(directory, "git.diff", number, origin.diff)
     files = {file.label: file._replace(source=redact(file.source)) for file in code}
     if files != sources(directory):
         with atomic.replacing(directory.artifacts / "code.zip") as output, zipfile.ZipFile(output, "w") as archive:
@@ -102,7 +104,7 @@ def sources(directory: RunDirectory) -> dict[str, CodeFile]:
     return {}
 
 
-def _keep(directory: RunDirectory, name: str, number: int, text: str) -> None:
+def _save_if_changed(directory: RunDirectory, name: str, number: int, text: str) -> None:
     """A later launch gets a numbered file of its own, if it has something new to say."""
     latest = kept(directory, name, number)
     if latest is None or latest.read_bytes() != text.encode(errors="backslashreplace"):

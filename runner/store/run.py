@@ -49,7 +49,7 @@ class Run:
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Run":
-        return cls.of(directory, directory.labelled(), directory.delivery().get("run_id"))
+        return cls.of(directory, directory.read_with_edits(), directory.delivery().get("run_id"))
 
     def to_json(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(vars(self), default=str)))

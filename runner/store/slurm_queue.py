@@ -18,7 +18,7 @@ class QueuedJob:
     state: str
     """In SLURM's words, such as PENDING or RUNNING."""
 
-    def refusal(self, directory: RunDirectory) -> LockedError:
+    def removal_error(self, directory: RunDirectory) -> LockedError:
         """To remove the run from under this job."""
         return LockedError(f"Run {directory.path.name} is SLURM job {self.id}. Cancel that first: scancel {self.id}")
 
@@ -28,7 +28,7 @@ def in_job() -> bool:
     return "SLURM_JOB_ID" in os.environ
 
 
-def has_been_a_job(directory: RunDirectory) -> bool:
+def has_run_in_job(directory: RunDirectory) -> bool:
     with suppress(RunnerError):
         return any(attempt.get("job") for attempt in directory.read().attempts)
     return False
@@ -38,22 +38,22 @@ def job_name(directory: RunDirectory) -> str:
     return f"runner-{directory.path.name}-{hashlib.sha256(bytes(directory.root)).hexdigest()[:6]}"
 
 
-def queued(directories: Iterable[RunDirectory], must_know: bool = True) -> dict[RunDirectory, QueuedJob]:
+def queued(directories: Iterable[RunDirectory], required: bool = True) -> dict[RunDirectory, QueuedJob]:
     """The jobs of these runs that wait, run or are just ending."""
     by_name = {job_name(directory): directory for directory in directories if directory.slurm.is_dir()}
     if not (by_name and shutil.which("squeue")):
         return {}
     try:
-        listing = ask("squeue", "--all", "--noheader", "--format=%i %T %j", seconds=120 if must_know else 3)
+        listing = run_command("squeue", "--all", "--noheader", "--format=%i %T %j", seconds=120 if required else 3)
     except RunnerError:
-        if must_know:
+        if required:
             raise
         return {}
     rows = (line.split(maxsplit=2) for line in listing.splitlines())
     return {by_name[row[2]]: QueuedJob(row[0], row[1]) for row in rows if len(row) == 3 and row[2] in by_name}
 
 
-def ask(*command: str, seconds: float = 120) -> str:
+def run_command(*command: str, seconds: float = 120) -> str:
     """Run one of SLURM's commands, without the filters that a user's environment may set for it."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:

@@ -21,7 +21,7 @@ Axes = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Point:
+class GridPoint:
     values: dict[str, str]
     """Its place on each axis, as written."""
     settings: Settings
@@ -48,7 +48,7 @@ def parse(options: Sequence[str]) -> Axes:
     return axes
 
 
-def points(settings: Settings, axes: Axes) -> list[Point]:
+def points(settings: Settings, axes: Axes) -> list[GridPoint]:
     """The last axis changes fastest. With a `run/name`, each point is named after it and its values."""
     for key in axes.keys() & settings.keys():
         if settings[key].origin.startswith("--"):
@@ -60,7 +60,7 @@ def points(settings: Settings, axes: Axes) -> list[Point]:
         if name:
             parts = (f"{key.partition('/')[2]}={Path(value).name or value}" for key, value in values.items())
             own["run/name"] = Setting("-".join([name, *parts]), "--grid")
-        found.append(Point(values, overlay(settings, own)))
+        found.append(GridPoint(values, overlay(settings, own)))
     return found
 
 

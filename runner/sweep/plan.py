@@ -94,11 +94,11 @@ class Plan:
                 found += [trial] if verdicts[alike] else []
         return found
 
-    def enrol(self, trials: Sequence[Trial]) -> None:
+    def add_to_sweep(self, trials: Sequence[Trial]) -> None:
         """Runs that were trained before the sweep join it, unless they belong to another."""
         for trial in trials:
-            if (record := trial.record()) and not trial.directory.labelled().config["run"].get("sweep"):
-                save_edit(trial.directory.labels_file, record.config["run"], {"sweep": self.name})
+            if (record := trial.record()) and not trial.directory.read_with_edits().config["run"].get("sweep"):
+                save_edit(trial.directory.tags_file, record.config["run"], {"sweep": self.name})
 
 
 def describe(values: dict[str, str]) -> str:

@@ -30,7 +30,7 @@ LAST_LINES = 15  # of the output of a point that failed before it had a train.lo
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningTrial:
     trial: Trial
     slot: Slot
     process: subprocess.Popen[bytes]
@@ -39,20 +39,20 @@ class Running:
 class Pool:
     def __init__(self, trials: Sequence[Trial], slots: Sequence[Slot], options: Options) -> None:
         self.waiting, self.options = list(trials), options
-        self.running: list[Running] = []
+        self.running: list[RunningTrial] = []
         self.errors: dict[RunDirectory, str] = {}
         self._free, self._began = list(slots), time.time()
 
     def run(self, show: Callable[["Pool"], None]) -> int:
         """Until no point is left, here or elsewhere. Returns the number of the signal that stopped it, or 0."""
         with tempfile.TemporaryDirectory(prefix="runner-") as folder, signals.catching() as stop:
-            scratch, told = Path(folder), False
+            scratch, signalled = Path(folder), False
             try:
                 while self.running or (self.waiting and not stop.number):
                     if not stop.number:
                         self._fill(scratch)
-                    elif not told:
-                        told = True
+                    elif not signalled:
+                        signalled = True
                         for job in self.running:
                             job.process.send_signal(signal.SIGTERM)
                     show(self)
@@ -72,10 +72,10 @@ class Pool:
             if lock.is_held(trial.directory.path):
                 continue
             self.waiting.remove(trial)
-            if not self._was_seen_to(trial):
+            if not self._done_elsewhere(trial):
                 self.running.append(self._start(trial, self._free.pop(0), scratch))
 
-    def _was_seen_to(self, trial: Trial) -> bool:
+    def _done_elsewhere(self, trial: Trial) -> bool:
         """By another process, since this sweep began."""
         record, until = trial.record(), self.options.until
         if record is None or record.updated < self._began:
@@ -83,10 +83,10 @@ class Pool:
         if record.status == "failed":
             self.errors[trial.directory] = record.error or "it failed"
             return True
-        had_its_time = record.status == "paused" and until is not None and until.unit == "second"
-        return had_its_time or not trial.needs_training(until)
+        reached_time_limit = record.status == "paused" and until is not None and until.unit == "second"
+        return reached_time_limit or not trial.needs_training(until)
 
-    def _start(self, trial: Trial, slot: Slot, scratch: Path) -> Running:
+    def _start(self, trial: Trial, slot: Slot, scratch: Path) -> RunningTrial:
         name = trial.directory.path.name
         log.info("Training %s: %s", name, describe(trial.values))
         with (scratch / f"{name}.log").open("wb") as output:
@@ -101,9 +101,9 @@ class Pool:
         quietly = dataclasses.replace(self.options, logging=dataclasses.replace(self.options.logging, quiet=True))
         with suppress(BrokenPipeError), process.stdin:
             pickle.dump((os.getpid(), sys.argv, trial.directory.root, trial.settings, quietly, slot), process.stdin)
-        return Running(trial, slot, process)
+        return RunningTrial(trial, slot, process)
 
-    def _collect(self, job: Running, scratch: Path) -> None:
+    def _collect(self, job: RunningTrial, scratch: Path) -> None:
         self.running.remove(job)
         self._free.append(job.slot)
         code, directory = job.process.returncode, job.trial.directory

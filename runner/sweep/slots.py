@@ -38,7 +38,7 @@ def divide(jobs: int, gpu_count: int) -> list[Slot]:
     return [Slot(_share(gpus[:gpu_count], job, jobs), _share(cores, job, jobs), jobs) for job in range(jobs)]
 
 
-def _share(things: Sequence[T], job: int, jobs: int) -> list[T]:
+def _share(items: Sequence[T], job: int, jobs: int) -> list[T]:
     """As many for each, so that the points are trained alike. Where there are too few, jobs double up."""
-    each = len(things) // jobs
-    return list(things[job * each : (job + 1) * each] if each else things[job % max(len(things), 1) :][:1])
+    each = len(items) // jobs
+    return list(items[job * each : (job + 1) * each] if each else items[job % max(len(items), 1) :][:1])

@@ -34,13 +34,15 @@ log = logging.getLogger(__name__)
 GPU_CORES = 4  # for a process with a GPU, unless slurm/cpus says otherwise
 
 
-def submit(requests: Sequence[Request], options: Options, at_once: int | None = None) -> dict[RunDirectory, QueuedJob]:
+def submit(
+    requests: Sequence[Request], options: Options, max_parallel: int | None = None
+) -> dict[RunDirectory, QueuedJob]:
     """Each unfinished run's job, new or not. Every run is checked before any is submitted."""
     submitit = _submitit()
     jobs = slurm_queue.queued(request.directory for request in requests)
     for directory, job in jobs.items():
         if options.delete:
-            raise job.refusal(directory)
+            raise job.removal_error(directory)
         log.info("Run %s is already job %s (%s), so it is not submitted again.", directory.path.name, job.id, job.state)
     checked = [(request, _check(request, options)) for request in requests if request.directory not in jobs]
     new: list[QueuedJob] = []
@@ -50,7 +52,7 @@ def submit(requests: Sequence[Request], options: Options, at_once: int | None = 
             if prepare.prepare(request, options, record).status == "finished":
                 log.info("Run %s is already finished, so there is nothing to submit.", record.id)
                 continue
-            after = new[-at_once] if at_once and len(new) >= at_once else None
+            after = new[-max_parallel] if max_parallel and len(new) >= max_parallel else None
             directory.slurm.mkdir(exist_ok=True)
             with FileLock(directory.slurm / "lock"):  # the same command in another terminal
                 if not (found := slurm_queue.queued([directory]).get(directory)):
@@ -106,7 +108,7 @@ def _submit(submitit: ModuleType, request: Request, options: Options, after: Que
     if uri and MASK in str(resolved.config.values["tracking"]["mlflow"]) and MASK not in uri:
         variables["MLFLOW_TRACKING_URI"] = uri  # a password travels in the job's environment, and is never stored
     try:
-        with _environment(variables, without=_overruling(request)):
+        with _environment(variables, without=_variables_to_unset(request)):
             return QueuedJob(executor.submit(work).job_id, "PENDING")
     except submitit.core.utils.FailedJobError as error:
         reason = " ".join(str(error).replace("sbatch: error: ", "").split())
@@ -118,9 +120,9 @@ def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
     on_each_node = wanted.gpus or (1 if processes == "auto" else processes)
     # On one node the runner starts its own ranks, which meet on loopback. On several, each rank is a SLURM task.
     tasks = on_each_node if wanted.nodes > 1 else 1
-    further: dict[str, Any] = {"signal": f"USR1@{min(math.ceil(wanted.grace.amount), 65535)}", "requeue": True}
-    further |= {"dependency": f"afterany:{after.id}"} if after else {}
-    further |= {name: value or True for name, _, value in (option.partition("=") for option in wanted.options)}
+    extra: dict[str, Any] = {"signal": f"USR1@{min(math.ceil(wanted.grace.amount), 65535)}", "requeue": True}
+    extra |= {"dependency": f"afterany:{after.id}"} if after else {}
+    extra |= {name: value or True for name, _, value in (option.partition("=") for option in wanted.options)}
     return {
         "job_name": slurm_queue.job_name(request.directory),
         **{key: getattr(wanted, key) for key in ("partition", "nodes", "account", "qos", "constraint")},
@@ -133,11 +135,11 @@ def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
         "wckey": None,
         "stderr_to_stdout": True,
         "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],  # srun does not inherit the latter
-        "additional_parameters": further,
+        "additional_parameters": extra,
     }
 
 
-def _overruling(request: Request) -> list[str]:
+def _variables_to_unset(request: Request) -> list[str]:
     """The variables that would win over the config, or that describe the job from which this one is submitted."""
     wanted = request.config.slurm
     names = [f"SBATCH_{key.upper()}" for key in ("partition", "account", "qos", "constraint") if getattr(wanted, key)]

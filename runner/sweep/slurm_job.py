@@ -31,9 +31,9 @@ class Work:
         is_main, began_at = os.environ.get("SLURM_PROCID", "0") == "0", self.directory.read().step
         try:
             with signals.exiting():
-                number = self._train()
+                signal_number = self._train()
         except SystemExit as stop:  # signalled before or after the training itself
-            number = stop.code - 128 if isinstance(stop.code, int) and stop.code > 128 else 0
+            signal_number = stop.code - 128 if isinstance(stop.code, int) and stop.code > 128 else 0
         except Exception as error:
             print(f"Error: {failures.describe(error)}", file=sys.stderr)
             if is_main and not isinstance(error, LockedError):
@@ -41,9 +41,9 @@ class Work:
             sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
         for stopping in signals.STOPPING:
             signal.signal(stopping, signal.SIG_IGN)
-        if number and is_main and self.directory.read().status != "finished":
+        if signal_number and is_main and self.directory.read().status != "finished":
             with also_to(self.directory.log_file):
-                self._requeue(number, began_at)
+                self._requeue(signal_number, began_at)
 
     def _train(self) -> int:
         import submitit
@@ -63,11 +63,11 @@ class Work:
                 record.status, record.error = "failed", failures.summarise(error)
                 self.directory.write(record)
 
-    def _requeue(self, number: int, began_at: int) -> None:
+    def _requeue(self, signal_number: int, began_at: int) -> None:
         job = os.environ["SLURM_JOB_ID"]
-        state = slurm_queue.ask("scontrol", "show", "job", job)
+        state = slurm_queue.run_command("scontrol", "show", "job", job)
         preempted = re.search(r"\bPreemptTime=\d", state)
-        if "JobState=RUNNING" not in state or not (preempted or number == signal.SIGUSR1):
+        if "JobState=RUNNING" not in state or not (preempted or signal_number == signal.SIGUSR1):
             return  # it was cancelled, or SLURM is requeueing it by itself
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= self.requeues:
             log.warning("Job %s has used up slurm/requeues (%d). Repeat the command to go on.", job, self.requeues)
@@ -77,4 +77,4 @@ class Work:
             log.info(
                 "Job %s %s, so it goes back into the queue.", job, "is preempted" if preempted else "is out of time"
             )
-            slurm_queue.ask("scontrol", "requeue", job)
+            slurm_queue.run_command("scontrol", "requeue", job)

@@ -22,11 +22,11 @@ def main() -> None:
             from runner.launch.launcher import launch
             from runner.launch.request import training
 
-            number = launch(lambda: training(root, settings), options).signal
+            signal_number = launch(lambda: training(root, settings), options).signal
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
         print(failures.describe(error), file=sys.stderr)
         report.write_text(failures.summarise(error), errors="backslashreplace")
         sys.exit(error.exit_code if isinstance(error, RunnerError) else 1)
-    sys.exit(128 + number if number else os.EX_OK)
+    sys.exit(128 + signal_number if signal_number else os.EX_OK)

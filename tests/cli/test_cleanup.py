@@ -20,14 +20,14 @@ def test_edits_outlast_the_same_command_but_not_a_new_value(project):
         project.json("ls")[0],
         project.train("run/name=a", "run/tags=old, k=1, stays", flags=["--until", "4 steps"]),
     ):
-        labels = run["config"]["run"]
-        assert (run["id"], run["name"], labels["tags"], labels["note"]) == (
+        section = run["config"]["run"]
+        assert (run["id"], run["name"], section["tags"], section["note"]) == (
             first["id"],
             "b",
             ["stays", "new", "k=2"],
             "a note",
         )
-    assert project.json("tag", "b", "--remove", "k", "--note", "")["config"]["run"] == labels | {
+    assert project.json("tag", "b", "--remove", "k", "--note", "")["config"]["run"] == section | {
         "tags": ["stays", "new"],
         "note": None,
     }

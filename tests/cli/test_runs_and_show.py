@@ -49,8 +49,8 @@ def runs(project, trained):
 
 
 def found(project, runs, *arguments):
-    labels = {run["id"]: label for label, run in runs.items()}
-    return {labels[run["id"]] for run in project.json(*arguments)}
+    keys = {run["id"]: key for key, run in runs.items()}
+    return {keys[run["id"]] for run in project.json(*arguments)}
 
 
 def test_conditions(project, runs):
@@ -167,7 +167,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_spikes():
     for step in range(1, 50_001):
         thinned.add(step, {777: 99.0, 31_000: -99.0}.get(step, math.sin(step)))
     points = dict(thinned.points())
-    assert curves.MAX_SPANS <= len(points) <= 2 * curves.MAX_SPANS + 2
+    assert curves.MAX_BUCKETS <= len(points) <= 2 * curves.MAX_BUCKETS + 2
     assert (points[777], points[31_000], min(points), max(points)) == (99, -99, 1, 50_000)
 
 

@@ -52,7 +52,7 @@ def kinds(tmp_path_factory):
     return path
 
 
-def recipe(kinds, *modify, files=(), name="Kinds"):
+def resolve(kinds, *modify, files=(), name="Kinds"):
     return resolve_config(read_layers(files, [f"task/name={kinds}:{name}", *modify]))
 
 
@@ -151,24 +151,24 @@ def test_a_changed_default_changes_the_id_and_an_added_option_does_not(project):
     ],
 )
 def test_the_signature_types_the_text(kinds, written, value):
-    assert recipe(kinds, f"task/{written}").build({}).seen[written.partition("=")[0]] == value
+    assert resolve(kinds, f"task/{written}").build({}).seen[written.partition("=")[0]] == value
 
 
 def test_defaults_reach_a_task_however_it_is_built(kinds):
-    made = recipe(kinds, "task/pool=MEAN")
+    made = resolve(kinds, "task/pool=MEAN")
     seen = made.build({}).seen
     assert (seen["model"].depth, seen["extra"], seen["pool"].value) == (3, 7, "mean")
     assert made.task_class().seen["extra"] == 7
     assert "activation" not in made.config.values["task"]
-    child = recipe(kinds, "task/own=1", "task/bits=16", name="Child").build({}).seen
+    child = resolve(kinds, "task/own=1", "task/bits=16", name="Child").build({}).seen
     assert (child["bits"], child["flag"]) == (16, True)
 
 
 def test_paths_are_hashed_as_written_and_expanded_when_used(kinds, monkeypatch):
-    assert recipe(kinds, "task/folder=./x/").config.id == recipe(kinds, "task/folder=x").config.id
-    assert recipe(kinds, "task/folder=x").build({}).seen["folder"] == Path.cwd() / "x"
-    assert recipe(kinds, "task/folder=~/x").build({}).seen["folder"] == Path.home() / "x"
-    made = recipe(kinds, "task/folder=$SOME_DATA/x")
+    assert resolve(kinds, "task/folder=./x/").config.id == resolve(kinds, "task/folder=x").config.id
+    assert resolve(kinds, "task/folder=x").build({}).seen["folder"] == Path.cwd() / "x"
+    assert resolve(kinds, "task/folder=~/x").build({}).seen["folder"] == Path.home() / "x"
+    made = resolve(kinds, "task/folder=$SOME_DATA/x")
     assert made.config.values["task"]["folder"] == "$SOME_DATA/x"
     with pytest.raises(InputError, match="SOME_DATA is not set"):
         made.build({})
@@ -220,24 +220,24 @@ def test_ini_yaml_and_json_say_the_same(kinds, newline, mark, **values):
     for suffix, text in texts.items():
         path = kinds.with_suffix(f".{suffix}")
         path.write_text(mark + text, newline=newline)
-        config = recipe(kinds, files=[path]).config
+        config = resolve(kinds, files=[path]).config
         assert {key: config.values["task"][key] for key in values} == values, text
         ids.add(config.id)
     assert len(ids) == 1
 
 
-PIECES = ["[train]", "train:", "\n", "\n  ", "seed", "freeze", "clip", "=", ": ", "1", "'", '"', "[", "]", "{", "}"]
+TOKENS = ["[train]", "train:", "\n", "\n  ", "seed", "freeze", "clip", "=", ": ", "1", "'", '"', "[", "]", "{", "}"]
 
 
 @given(
-    st.lists(st.sampled_from([*PIECES, "*a", "&a ", "!!x ", "#", "-", "%", "\t", "<<"])),
+    st.lists(st.sampled_from([*TOKENS, "*a", "&a ", "!!x ", "#", "-", "%", "\t", "<<"])),
     st.sampled_from(["ini", "yml"]),
 )
-def test_any_file_is_read_or_refused(kinds, pieces, suffix):
+def test_any_file_is_read_or_refused(kinds, tokens, suffix):
     path = kinds.with_name(f"noise.{suffix}")
-    path.write_text("".join(pieces))
+    path.write_text("".join(tokens))
     try:
-        assert len(recipe(kinds, files=[path]).config.id) == 12
+        assert len(resolve(kinds, files=[path]).config.id) == 12
     except InputError as error:
         assert path.name in str(error)
 

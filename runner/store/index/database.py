@@ -21,7 +21,7 @@ from runner.store.record import Record
 log = logging.getLogger(__name__)
 
 BUSY_SECONDS = 3.0
-_LEFT_OUT = ("attempts", "accepted", "code", "source")  # long, and of no use in a listing
+_NOT_INDEXED = ("attempts", "accepted", "code", "source")  # long, and of no use in a listing
 
 
 class UnusableIndexError(RunnerError):
@@ -38,10 +38,10 @@ def opened(root: Path) -> Iterator[sa.Connection]:
     engine = None
     if not slurm_queue.in_job() and ((root / "index.db").exists() or _stamps(root)):
         try:
-            engine = _usable(root, BUSY_SECONDS)
+            engine = _open_or_rebuild(root, BUSY_SECONDS)
         except UnusableIndexError as error:
             log.warning("%s Reading the run directories instead; `runner reindex` rebuilds it.", error)
-    engine = engine or _refreshed(root, ":memory:", 0)
+    engine = engine or _open_and_refresh(root, ":memory:", 0)
     try:
         with engine.connect() as connection:
             yield connection
@@ -54,7 +54,7 @@ def update(root: Path) -> None:
     if slurm_queue.in_job():
         return
     try:
-        _usable(root, BUSY_SECONDS).dispose()
+        _open_or_rebuild(root, BUSY_SECONDS).dispose()
     except (UnusableIndexError, OSError) as error:
         log.warning("%s The run is safe in its directory; `runner reindex` rebuilds the index.", error)
 
@@ -65,7 +65,7 @@ def rebuild(root: Path) -> int:
         raise InputError(f"There is no root at {root}. Name yours with --root.")
     fresh = root / f".index.{os.getpid()}.db"
     try:
-        engine = _refreshed(root, str(fresh), 0)
+        engine = _open_and_refresh(root, str(fresh), 0)
         with engine.connect() as connection:
             count = connection.scalar(sa.select(sa.func.count()).select_from(tables.runs))
         engine.dispose()
@@ -77,18 +77,18 @@ def rebuild(root: Path) -> int:
     return int(count or 0)
 
 
-def _usable(root: Path, busy_seconds: float) -> sa.Engine:
+def _open_or_rebuild(root: Path, busy_seconds: float) -> sa.Engine:
     try:
-        return _refreshed(root, str(root / "index.db"), busy_seconds)
+        return _open_and_refresh(root, str(root / "index.db"), busy_seconds)
     except UnusableIndexError as error:
         if not error.damaged:
             raise
         log.warning("%s Rebuilding it from the run directories.", error)
     rebuild(root)
-    return _refreshed(root, str(root / "index.db"), busy_seconds)
+    return _open_and_refresh(root, str(root / "index.db"), busy_seconds)
 
 
-def _refreshed(root: Path, database: str, busy_seconds: float) -> sa.Engine:
+def _open_and_refresh(root: Path, database: str, busy_seconds: float) -> sa.Engine:
     # Transactions are begun by hand: only BEGIN IMMEDIATE makes writers wait for each other instead of failing.
     engine = sa.create_engine(
         "sqlite://",
@@ -159,7 +159,7 @@ def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str])
             continue
         directory = RunDirectory(root / name)
         try:
-            _insert(connection, directory, directory.labelled(), stamp)
+            _insert(connection, directory, directory.read_with_edits(), stamp)
         except InputError as error:
             log.warning("Leaving out a run: %s", error)
 
@@ -184,7 +184,9 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
         "tags": record.config["run"]["tags"],
     }
     connection.execute(tables.runs.insert(), row)
-    brief = {key: value for key, value in vars(record).items() if key not in _LEFT_OUT} | {"best": best and vars(best)}
+    brief = {key: value for key, value in vars(record).items() if key not in _NOT_INDEXED} | {
+        "best": best and vars(best)
+    }
     connection.execute(tables.records.insert(), {"directory": name, "record": brief})
     settings = [
         (name, key.lower(), _storable(as_text(value)), float(value) if type(value) in (int, float) else None)
@@ -192,7 +194,7 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
     ]
     connection.exec_driver_sql("INSERT OR IGNORE INTO settings VALUES (?, ?, ?, ?)", settings)  # for its speed
     if best and best.scores:
-        figures = [
+        scores = [
             {
                 "directory": name,
                 "metric": metric,
@@ -201,7 +203,7 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
             }
             for metric, value in best.scores.items()
         ]
-        connection.execute(tables.scores.insert(), figures)
+        connection.execute(tables.scores.insert(), scores)
 
 
 def _storable(text: str) -> str:

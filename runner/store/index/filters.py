@@ -22,7 +22,7 @@ _ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_FORM = re.compile(r"\s*([^<>=!~]*[^<>=!~\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>=])(.*)", re.DOTALL)
+_CONDITION = re.compile(r"\s*([^<>=!~]*[^<>=!~\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>=])(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Condition:
 
     @classmethod
     def parse(cls, written: str) -> "Condition":
-        if not (match := _FORM.fullmatch(written)):
+        if not (match := _CONDITION.fullmatch(written)):
             raise InputError(
                 f"Cannot read --where {written!r}. Write a setting or a score, one of = != < <= > >= ~, and a value, "
                 "all in quotes: --where 'optim/lr<0.01'."
@@ -60,11 +60,13 @@ class Condition:
 
     def clause(self) -> Any:
         if self.key == "step":
-            return self._holds(runs.c.step, runs.c.step)
+            return self._comparison(runs.c.step, runs.c.step)
         own = scores.alias()
-        fitting = sa.select(own.c.directory).where(own.c.metric == self.score, self._holds(own.c.value, own.c.value))
-        as_score = runs.c.directory.in_(fitting)
-        as_setting = _has_setting(self.key, self._holds(settings.c.text, settings.c.number))
+        matching = sa.select(own.c.directory).where(
+            own.c.metric == self.score, self._comparison(own.c.value, own.c.value)
+        )
+        as_score = runs.c.directory.in_(matching)
+        as_setting = _has_setting(self.key, self._comparison(settings.c.text, settings.c.number))
         return sa.or_(as_setting, as_score) if "/" in self.key else as_score
 
     def require_known(self, connection: sa.Connection) -> None:
@@ -76,7 +78,7 @@ class Condition:
             hint = f"Did you mean {min(ending)}?" if ending else suggest(self.key, [*keys, *names, "step"])
             raise InputError(f"--where: no run has the setting or score {self.key}. {hint}")
 
-    def _holds(self, text: Any, number: Any) -> Any:
+    def _comparison(self, text: Any, number: Any) -> Any:
         if self.relation in _ORDERINGS:
             return _ORDERINGS[self.relation](number, self.number)
         text = sa.func.lower(text, type_=sa.Text)
@@ -138,11 +140,11 @@ class Filter:
         return [*clauses, *map(_has_tag, self.tags), *(condition.clause() for condition in self.conditions)]
 
 
-EVERY = Filter()
+ALL_RUNS = Filter()
 
 
-def _has_setting(key: str, holds: Any) -> Any:
-    return sa.exists().where(settings.c.directory == runs.c.directory, settings.c.key == key.lower(), holds)
+def _has_setting(key: str, comparison: Any) -> Any:
+    return sa.exists().where(settings.c.directory == runs.c.directory, settings.c.key == key.lower(), comparison)
 
 
 def _has_tag(wanted: str) -> Any:

@@ -13,7 +13,7 @@ from runner.errors import InputError, abridge, suggest
 from runner.store import lock
 from runner.store.directory import RunDirectory
 from runner.store.index import database
-from runner.store.index.filters import EVERY, Filter
+from runner.store.index.filters import ALL_RUNS, Filter
 from runner.store.index.tables import records, runs, scores
 from runner.store.record import Record
 from runner.store.run import Run
@@ -34,7 +34,7 @@ class Ranking:
 
 
 @dataclass(frozen=True)
-class Seeds:
+class SeedGroup:
     """Comparable runs that differ only in their seed."""
 
     metric: str
@@ -48,41 +48,44 @@ class Seeds:
         return statistics.fmean(self.values)
 
     @property
-    def spread(self) -> float | None:
+    def std(self) -> float | None:
         """The sample's standard deviation."""
         return statistics.stdev(self.values) if len(self.values) > 1 else None
 
 
-def list_runs(root: Path, where: Filter = EVERY, limit: int | None = None) -> list[Run]:
+def list_runs(root: Path, where: Filter = ALL_RUNS, limit: int | None = None) -> list[Run]:
     """Newest first."""
     query = sa.select(runs.c.directory).where(*where.clauses()).order_by(runs.c.created.desc())
     with database.opened(root) as connection:
-        return _load(connection, root, _fitting(connection, root, query, where)[:limit])
+        return _load(connection, root, _matching_rows(connection, root, query, where)[:limit])
 
 
-def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = EVERY) -> list[Ranking]:
+def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = ALL_RUNS) -> list[Ranking]:
     """The best of each set of comparable runs, by each run's own metric unless one is named. Newest set first."""
     rankings = []
     with database.opened(root) as connection:
-        for rows in _comparable(connection, root, metric, where):
+        for rows in _comparable_sets(connection, root, metric, where):
             found = _load(connection, root, rows[: top + 1])
             rankings.append(Ranking(rows[0].metric, found[:top], len(rows), next(iter(found[top:]), None)))
     return rankings
 
 
-def rank_across_seeds(root: Path, metric: str | None, top: int, where: Filter = EVERY) -> list[list[Seeds]]:
+def rank_across_seeds(root: Path, metric: str | None, top: int, where: Filter = ALL_RUNS) -> list[list[SeedGroup]]:
     """For each set of comparable runs, the configs with the best mean."""
     rankings = []
     with database.opened(root) as connection:
-        for rows in _comparable(connection, root, metric, where):
+        for rows in _comparable_sets(connection, root, metric, where):
             name, mode, families = rows[0].metric, rows[0].mode, defaultdict(list)
             for row in rows:
                 families[row.family].append(row)
             ordered = sorted(
-                families.values(), key=lambda some: statistics.fmean(r.value for r in some), reverse=mode == "max"
+                families.values(), key=lambda group: statistics.fmean(r.value for r in group), reverse=mode == "max"
             )
             rankings.append(
-                [Seeds(name, mode, _load(connection, root, some), [r.value for r in some]) for some in ordered[:top]]
+                [
+                    SeedGroup(name, mode, _load(connection, root, group), [r.value for r in group])
+                    for group in ordered[:top]
+                ]
             )
     return rankings
 
@@ -103,7 +106,7 @@ def find(root: Path, reference: str) -> RunDirectory:
         raise InputError(f"{reference!r} fits {len(matches)} runs: {ids}. Give one of these ids.")
     if not known:
         raise InputError(f"There is no run {reference!r}: {root} holds no runs. Name another root with --root.")
-    hint = suggest(reference, {label for row in known for label in (row.id, row.name) if label})
+    hint = suggest(reference, {word for row in known for word in (row.id, row.name) if word})
     raise InputError(f"There is no run {reference!r} in {root}. {hint}")
 
 
@@ -119,16 +122,16 @@ def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
         return dict(connection.execute(query.order_by(runs.c.created.desc()).limit(500)).all())
 
 
-def starting_with(root: Path, start: str) -> list[tuple[str, str]]:
+def completions(root: Path, start: str) -> list[tuple[str, str]]:
     """The ids and names that a word can be completed to, each with a few words about its run."""
     query = sa.select(runs.c.id, runs.c.name, runs.c.task, runs.c.status).order_by(runs.c.created.desc())
     with database.opened(root) as connection:
         rows = connection.execute(query).all()
-    labelled = ((label, row) for row in rows for label in (row.id, row.name))
-    return [(label, f"{row.task}, {row.status}") for label, row in labelled if label and label.startswith(start)]
+    words = ((word, row) for row in rows for word in (row.id, row.name))
+    return [(word, f"{row.task}, {row.status}") for word, row in words if word and word.startswith(start)]
 
 
-def _comparable(connection: sa.Connection, root: Path, metric: str | None, where: Filter) -> list[list[Any]]:
+def _comparable_sets(connection: sa.Connection, root: Path, metric: str | None, where: Filter) -> list[list[Any]]:
     """The rows of each set, best first."""
     metric = metric and metric.removeprefix("val/")
     query = (
@@ -138,7 +141,7 @@ def _comparable(connection: sa.Connection, root: Path, metric: str | None, where
         .order_by(runs.c.created.desc())
     )
     sets: dict[tuple[str, str, str], deque[Any]] = defaultdict(deque)
-    for row in _fitting(connection, root, query, where):
+    for row in _matching_rows(connection, root, query, where):
         _, data, _, name, mode, _ = row
         sets[data, name, mode].appendleft(row)
     if metric and not sets:
@@ -149,13 +152,13 @@ def _comparable(connection: sa.Connection, root: Path, metric: str | None, where
     return [sorted(rows, key=lambda row: row[-1], reverse=mode == "max") for (_, _, mode), rows in sets.items()]
 
 
-def _fitting(connection: sa.Connection, root: Path, query: Any, where: Filter) -> list[Any]:
+def _matching_rows(connection: sa.Connection, root: Path, query: Any, where: Filter) -> list[Any]:
     rows = list(connection.execute(query))
     for condition in () if rows else where.conditions:
         condition.require_known(connection)
     if ("running" in where.statuses) != ("crashed" in where.statuses):  # only the lock tells these apart
-        begun = connection.scalars(sa.select(runs.c.directory).where(runs.c.status == "running"))
-        others = {name for name in begun if lock.is_held(root / name) == ("crashed" in where.statuses)}
+        running = connection.scalars(sa.select(runs.c.directory).where(runs.c.status == "running"))
+        others = {name for name in running if lock.is_held(root / name) == ("crashed" in where.statuses)}
         return [row for row in rows if row.directory not in others]
     return rows
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from runner.store.directory import RunDirectory
-from runner.store.mlflow.target import QUIET_MLFLOW, Target, is_behind
+from runner.store.mlflow.target import MLFLOW_ENVIRONMENT, Target, is_behind
 from runner.store.record import Record
 from runner.system.processes import python_command
 
@@ -22,7 +22,7 @@ STALL_SECONDS = 7.0
 """A run that has ended gives up on a mirror that has neither progressed nor computed for this long."""
 SYNC_STALL_SECONDS = 60.0
 
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+_NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
 
 class Mirror:
@@ -30,8 +30,8 @@ class Mirror:
         self, target: Target, directories: Sequence[RunDirectory], follow: bool, retire: Sequence[str] = ()
     ) -> None:
         self.target = target
-        self.delivered: set[str] = set()
-        self.trouble: str | None = None
+        self.completed: set[str] = set()
+        self.error: str | None = None
         self._follow = follow
         self._reports = 0
         self._process = subprocess.Popen(
@@ -39,19 +39,19 @@ class Mirror:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=QUIET_MLFLOW | _IMPATIENT | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
+            env=MLFLOW_ENVIRONMENT | _NO_RETRIES | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
             process_group=0,  # spared Ctrl-C; in a session of its own, Linux would ignore its niceness
             text=True,
         )
         # The URI may hold a password, so it is kept out of the command line.
-        orders = {
+        request = {
             "parent": os.getpid(),
             "root": str(target.root),
             "uri": target.uri,
             "follow": follow,
             "retire": retire,
         }
-        self._send(json.dumps(orders | {"runs": [str(directory.path) for directory in directories]}))
+        self._send(json.dumps(request | {"runs": [str(directory.path) for directory in directories]}))
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -68,7 +68,7 @@ class Mirror:
                     if now[0] > progress[0] or now[1] > progress[1] + 0.2:
                         progress, since = now, time.monotonic()
                     if time.monotonic() - since > stall_seconds:
-                        self.trouble = f"no answer for {stall_seconds:.0f} s"
+                        self.error = f"no answer for {stall_seconds:.0f} s"
                         break
                     time.sleep(0.02)
         finally:
@@ -91,19 +91,19 @@ class Mirror:
         for line in self._process.stdout:
             report = json.loads(line) if line.startswith("{") and line.endswith("}\n") else {}
             if "done" in report:
-                self.delivered.add(report["done"])
-            if "trouble" not in report:
+                self.completed.add(report["done"])
+            if "error" not in report:
                 self._reports += 1
                 continue
-            if self._follow and self.trouble is None:
-                log.warning("MLflow at %s is not answering (%s). Training goes on.", self.target, report["trouble"])
-            self.trouble = report["trouble"]
+            if self._follow and self.error is None:
+                log.warning("MLflow at %s is not answering (%s). Training goes on.", self.target, report["error"])
+            self.error = report["error"]
 
 
 @contextmanager
 def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
     """Copy the run while the block runs. Afterwards, wait for a working MLflow but not for a dead one."""
-    if target is None or not target.is_within_reach:
+    if target is None or not target.is_usable_here:
         yield
         return
     mirror = Mirror(target, [directory], follow=True)
@@ -114,15 +114,15 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
         raise
     finally:
         mirror.finish(STALL_SECONDS)
-        if not mirror.delivered:
+        if not mirror.completed:
             log.warning(
                 "MLflow at %s does not have all of this run (%s). Nothing is lost: run `runner sync` when it is back.",
                 target,
-                mirror.trouble or "the copy was interrupted",
+                mirror.error or "the copy was interrupted",
             )
 
 
-def deliver(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
+def copy_runs(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
     """Bring the copies of these runs up to date, creating the store if there is none."""
     mirror = Mirror(target, directories, follow=False)
     mirror.finish(stall_seconds)
@@ -133,7 +133,7 @@ def retire(target: Target, uuids: Sequence[str]) -> str | None:
     """Mark the copies of removed runs as deleted. Returns what went wrong, if anything did."""
     mirror = Mirror(target, [], follow=False, retire=uuids)
     mirror.finish(STALL_SECONDS)
-    return None if mirror.delivered >= set(uuids) else mirror.trouble or "it was interrupted"
+    return None if mirror.completed >= set(uuids) else mirror.error or "it was interrupted"
 
 
 def catch_up(directory: RunDirectory, record: Record, target: Target | None) -> None:

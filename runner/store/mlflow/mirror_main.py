@@ -26,23 +26,23 @@ _reports = sys.stdout
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals a job's every process
         signal.signal(number, signal.SIG_IGN)
-    orders = json.loads(sys.stdin.readline())
-    die_with(orders["parent"])
+    request = json.loads(sys.stdin.readline())
+    die_with(request["parent"])
     sys.stdout = sys.stderr  # MLflow prints links
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    target = Target(Path(orders["root"]), orders["uri"])
-    directories = [RunDirectory(Path(path)) for path in orders["runs"]]
-    if orders["follow"]:
+    target = Target(Path(request["root"]), request["uri"])
+    directories = [RunDirectory(Path(path)) for path in request["runs"]]
+    if request["follow"]:
         os.nice(NICENESS)
         _follow(target, directories[0])
-    _deliver(target, directories, orders["retire"])
+    _copy_once(target, directories, request["retire"])
     os._exit(0)  # tearing down what MLflow imported would keep the run waiting for another second
 
 
 def _follow(target: Target, directory: RunDirectory) -> None:
     """Copy the run as it trains, until the launcher sends another line. Returns if the last copy is still owed."""
-    from runner.store.mlflow.upload import Copy, Store
+    from runner.store.mlflow.upload import MlflowStore, RunUploader
 
     def await_the_end() -> None:
         sys.stdin.readline()
@@ -52,37 +52,37 @@ def _follow(target: Target, directory: RunDirectory) -> None:
     threading.Thread(target=await_the_end, daemon=True).start()
     while not ended.is_set():
         try:
-            copy = Copy(Store(target, _beat), directory, _beat)
+            uploader = RunUploader(MlflowStore(target, _heartbeat), directory, _heartbeat)
             while True:
                 last = ended.is_set()
-                copy.push(everything=last)
+                uploader.push(final=last)
                 if last:
                     _report(done=str(directory.path))
                     os._exit(0)
                 ended.wait(PUSH_SECONDS)
         except Exception as error:
-            _report(trouble=_reason(error))
+            _report(error=_reason(error))
             ended.wait(RETRY_SECONDS)
 
 
-def _deliver(target: Target, directories: list[RunDirectory], removed: list[str]) -> None:
-    from runner.store.mlflow.upload import Copy, Store
+def _copy_once(target: Target, directories: list[RunDirectory], removed: list[str]) -> None:
+    from runner.store.mlflow.upload import MlflowStore, RunUploader
 
     try:
-        store = Store(target, _beat)
+        store = MlflowStore(target, _heartbeat)
         store.client.get_experiment_by_name("Default")  # a dead server should be waited for once, not once a run
         for uuid in removed:
             store.retire(uuid)
             _report(done=uuid)
     except Exception as error:
-        _report(trouble=_reason(error))
+        _report(error=_reason(error))
         return
     for directory in directories:
         try:
-            Copy(store, directory, _beat).push(everything=True)
+            RunUploader(store, directory, _heartbeat).push(final=True)
             _report(done=str(directory.path))
         except Exception as error:
-            _report(trouble=_reason(error))
+            _report(error=_reason(error))
 
 
 def _reason(error: BaseException) -> str:
@@ -92,7 +92,7 @@ def _reason(error: BaseException) -> str:
     return str(redact((str(error).strip() or type(error).__name__).splitlines()[0]))[:300]
 
 
-def _beat() -> None:
+def _heartbeat() -> None:
     _report()
 
 

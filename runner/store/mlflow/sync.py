@@ -23,9 +23,9 @@ def sync_runs(
         by_target[choose_sync_target(directory, directory.read(), uri)].append(directory)
     results = []
     for target, runs in by_target.items():
-        done = mirror.deliver(target, runs, stall_seconds)
+        done = mirror.copy_runs(target, runs, stall_seconds)
         for run in runs:
-            error = None if str(run.path) in done.delivered else done.trouble or "the copy was interrupted"
+            error = None if str(run.path) in done.completed else done.error or "the copy was interrupted"
             results.append(
                 {"id": run.path.name, "to": str(target), "mlflow_run_id": run.delivery().get("run_id"), "error": error}
             )
@@ -41,7 +41,7 @@ def runs_behind(directories: Iterable[RunDirectory], only: Target | None = None)
             if is_switched_off(directory, record):
                 continue
             target = choose_sync_target(directory, record)
-            wanted = target == only if only else target.is_within_reach
+            wanted = target == only if only else target.is_usable_here
             if wanted and is_behind(directory, record, target):
                 found.append(directory)
     return found

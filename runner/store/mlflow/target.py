@@ -17,7 +17,7 @@ from runner.store.tags import read_edits
 SQLITE = "sqlite:///"
 OFF = ("off", "false", "no")
 
-QUIET_MLFLOW = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_CONFIGURE_LOGGING": "false"}
+MLFLOW_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_CONFIGURE_LOGGING": "false"}
 """For every process that imports mlflow. What the user has set wins."""
 
 
@@ -39,7 +39,7 @@ class Target:
         return Path(self.uri.removeprefix(SQLITE)) if self.uri.startswith(SQLITE) and "?" not in self.uri else None
 
     @property
-    def is_within_reach(self) -> bool:
+    def is_usable_here(self) -> bool:
         """SQLite is unsafe from several hosts, so a cluster job copies its run only to a server."""
         return not (slurm_queue.in_job() and (self.uri is None or self.uri.startswith("sqlite")))
 
@@ -86,13 +86,11 @@ def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
     """Changes whenever there is something new to copy."""
     files = [directory.metrics_file, directory.log_file, *directory.artifacts.rglob("[!.]*")]
     sizes = [path.stat().st_size for path in files if path.is_file()]
-    edits = digest(read_edits(directory.labels_file))[:8]
+    edits = digest(read_edits(directory.tags_file))[:8]
     return [record.uuid, record.updated, directory.status(record), len(sizes), sum(sizes), edits]
 
 
 def is_behind(directory: RunDirectory, record: Record, target: Target) -> bool:
-    delivery = directory.delivery()
+    state = directory.delivery()
     missing = target.database is not None and not target.database.exists()
-    return (
-        missing or delivery.get("target") != target.public_uri or delivery.get("stamp") != sync_stamp(directory, record)
-    )
+    return missing or state.get("target") != target.public_uri or state.get("stamp") != sync_stamp(directory, record)

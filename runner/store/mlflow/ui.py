@@ -18,7 +18,7 @@ from runner.store.directory import RunDirectory
 from runner.store.index import queries
 from runner.store.mlflow import mirror
 from runner.store.mlflow.sync import runs_behind
-from runner.store.mlflow.target import QUIET_MLFLOW, SQLITE, Target
+from runner.store.mlflow.target import MLFLOW_ENVIRONMENT, SQLITE, Target
 from runner.system.processes import die_with
 
 HOST = "127.0.0.1"
@@ -28,10 +28,10 @@ FOLLOW_SECONDS = 20
 CLOCK_SKEW_SECONDS = 600  # between the hosts of a cluster, or lost to a slow copy
 
 
-def runs_table(server: str, root: Path, target: Target) -> str:
+def runs_table_url(server: str, root: Path, target: Target) -> str:
     """The address of the table of the newest run's experiment. MLflow's own front page is about something else."""
-    deliveries = (RunDirectory(run.dir).delivery() for run in queries.list_runs(root))
-    ids = (found["experiment_id"] for found in deliveries if found and found["target"] == target.public_uri)
+    states = (RunDirectory(run.dir).delivery() for run in queries.list_runs(root))
+    ids = (found["experiment_id"] for found in states if found and found["target"] == target.public_uri)
     return f"{server.rstrip('/')}/#/experiments/{next(ids, 0)}/runs?workflowType=machine_learning"
 
 
@@ -51,7 +51,7 @@ def serving(root: Path, target: Target, port: int | None) -> Iterator[tuple[str,
         server = subprocess.Popen(
             [sys.executable, "-P", *command],
             cwd=folder,
-            env=QUIET_MLFLOW | dict(os.environ) | settings,
+            env=MLFLOW_ENVIRONMENT | dict(os.environ) | settings,
             stdout=output,
             stderr=output,
             start_new_session=True,
@@ -59,10 +59,10 @@ def serving(root: Path, target: Target, port: int | None) -> Iterator[tuple[str,
         )
         try:
             address = f"http://{HOST}:{port}"
-            if not _answers_soon(address, server):
+            if not _wait_until_healthy(address, server):
                 output.seek(0)
-                last_words = " ".join(output.read().decode(errors="replace").splitlines()[-3:])
-                raise RunnerError(f"MLflow's server did not start: {last_words}")
+                last_lines = " ".join(output.read().decode(errors="replace").splitlines()[-3:])
+                raise RunnerError(f"MLflow's server did not start: {last_lines}")
             yield address, server
         finally:
             with suppress(ProcessLookupError):
@@ -70,24 +70,24 @@ def serving(root: Path, target: Target, port: int | None) -> Iterator[tuple[str,
             server.wait()
 
 
-def keep_up(root: Path, target: Target, server: subprocess.Popen[bytes]) -> int:
+def sync_job_runs(root: Path, target: Target, server: subprocess.Popen[bytes]) -> int:
     """Until the server ends, copy the runs that have no copier of their own: those of cluster jobs."""
     while True:
         since = time.time() - CLOCK_SKEW_SECONDS
         with suppress(subprocess.TimeoutExpired):
             return server.wait(FOLLOW_SECONDS)
-        lively = [
+        active = [
             RunDirectory(run.dir) for run in queries.list_runs(root) if run.status == "running" or run.updated > since
         ]
-        in_jobs = [directory for directory in lively if slurm_queue.has_been_a_job(directory)]
+        in_jobs = [directory for directory in active if slurm_queue.has_run_in_job(directory)]
         if behind := runs_behind(in_jobs, target):
-            mirror.deliver(target, behind, mirror.SYNC_STALL_SECONDS)
+            mirror.copy_runs(target, behind, mirror.SYNC_STALL_SECONDS)
 
 
 def _catch_up(root: Path, target: Target) -> None:
     """Copy what the store lacks of its runs. Opening it also creates it, or mends it after a move."""
     directories = [RunDirectory(run.dir) for run in queries.list_runs(root)]
-    mirror.deliver(target, runs_behind(directories, target), mirror.SYNC_STALL_SECONDS)
+    mirror.copy_runs(target, runs_behind(directories, target), mirror.SYNC_STALL_SECONDS)
 
 
 def _free_port(asked: int | None) -> int:
@@ -97,7 +97,7 @@ def _free_port(asked: int | None) -> int:
     raise InputError(f"Port {asked} is in use. Choose another with --port, or leave the choice to the runner.")
 
 
-def _answers_soon(address: str, server: subprocess.Popen[bytes]) -> bool:
+def _wait_until_healthy(address: str, server: subprocess.Popen[bytes]) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:

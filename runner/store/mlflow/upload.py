@@ -30,7 +30,7 @@ from runner.store.mlflow.target import SQLITE, Target, sync_stamp
 from runner.store.record import Record
 from runner.system import atomic
 
-Beat = Callable[[], None]
+Heartbeat = Callable[[], None]
 """Called after each piece of progress, so that a slow store can be told from a dead one."""
 
 BATCH = 900  # MLflow takes 1,000 items in a call, of which 100 may be params or tags
@@ -38,10 +38,10 @@ REFRESH_SECONDS = 30  # how often a file that keeps changing, such as best.pt, i
 STATUSES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
 
 
-class Store:
+class MlflowStore:
     """One MLflow server or database."""
 
-    def __init__(self, target: Target, beat: Beat) -> None:
+    def __init__(self, target: Target, heartbeat: Heartbeat) -> None:
         self.target = target
         self.artifacts: Path | None = None
         uri = target.uri
@@ -50,13 +50,13 @@ class Store:
             os.chdir(database.parent)  # MLflow misreads a % or ? in a database's path, so it is given none
             uri = SQLITE + database.name
             self.artifacts = database.with_name("artifacts" if target.uri is None else "mlartifacts")
-            _create(database, self.artifacts, beat)
+            _create_database(database, self.artifacts, heartbeat)
             if target.uri is None:
-                _follow_move(database, self.artifacts)
+                _relocate_artifacts(database, self.artifacts)
         self.client = MlflowClient(uri)
         self._sweeps: dict[tuple[str, str], str] = {}
 
-    def experiment(self, name: str) -> str:
+    def experiment_id(self, name: str) -> str:
         """Its id; it is created or restored if need be."""
         if (found := self.client.get_experiment_by_name(name)) is None:
             folder = hashlib.sha256(name.encode()).hexdigest()[:8]
@@ -72,22 +72,22 @@ class Store:
             self.client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
-    def tagged(self, uuid: str, view: int) -> list[Run]:
+    def find_runs(self, uuid: str, view: int) -> list[Run]:
         """The MLflow runs of one run, oldest first."""
         experiments = [found.experiment_id for found in self.client.search_experiments(ViewType.ALL)]
         runs = self.client.search_runs(experiments, f"tags.`runner.uuid` = '{re.sub(r'[^0-9a-f]', '', uuid)}'", view)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage != "active", run.info.run_id))
 
     def retire(self, uuid: str) -> None:
-        for run in self.tagged(uuid, ViewType.ACTIVE_ONLY):
+        for run in self.find_runs(uuid, ViewType.ACTIVE_ONLY):
             self.client.delete_run(run.info.run_id)
 
-    def sweep(self, experiment: str, name: str) -> str:
+    def sweep_parent(self, experiment: str, name: str) -> str:
         """The id of the run under which a sweep's are nested. Of two that were created at once, the older stays."""
         key = digest(name)[:16]
         query = [experiment], f"tags.`runner.group` = '{key}'"
         if (experiment, name) not in self._sweeps:
-            with self._alone():
+            with self._sweep_lock():
                 mine = None
                 if not (found := self.client.search_runs(*query)):
                     mine = self.client.create_run(experiment, tags={"runner.group": key}, run_name=name[:250])
@@ -99,18 +99,18 @@ class Store:
             self._sweeps[experiment, name] = oldest
         return self._sweeps[experiment, name]
 
-    def _alone(self) -> AbstractContextManager[Any]:
+    def _sweep_lock(self) -> AbstractContextManager[Any]:
         """Copiers on this machine take turns. A cluster job may write nothing outside its run."""
         return nullcontext() if slurm_queue.in_job() else FileLock(self.target.root / ".sweeps.lock", timeout=60)
 
 
-class Copy:
+class RunUploader:
     """One run's copy in one store."""
 
-    def __init__(self, store: Store, directory: RunDirectory, beat: Beat) -> None:
-        self.store, self.client, self.directory, self.beat = store, store.client, directory, beat
-        record = directory.labelled()
-        with self._turn():
+    def __init__(self, store: MlflowStore, directory: RunDirectory, heartbeat: Heartbeat) -> None:
+        self.store, self.client, self.directory, self.heartbeat = store, store.client, directory, heartbeat
+        record = directory.read_with_edits()
+        with self._run_lock():
             state = directory.delivery()
             run = self._find_or_create(store, record, state.get("run_id"))
             self.run_id: str = run.info.run_id
@@ -134,26 +134,26 @@ class Copy:
         for uuid in record.retired:
             store.retire(uuid)
 
-    def push(self, everything: bool) -> None:
+    def push(self, final: bool) -> None:
         """Send what is new. Unless `everything`, files that changed again a moment after they were sent wait."""
-        record = self.directory.labelled()
+        record = self.directory.read_with_edits()
         status, stamp = self.directory.status(record), sync_stamp(self.directory, record)
         if self.state.get("stamp") == stamp:
             return
         if status == "running":
             self._set_status(status, record)
         self._send_metrics()
-        self._send_labels(record, status)
-        with self._turn():
+        self._update_tags(record, status)
+        with self._run_lock():
             try:
-                self._send_files(everything)
+                self._send_files(final)
             finally:  # the artifacts may be in a store of their own, which can fail alone
                 self._set_status(status, record)
-            if everything:
+            if final:
                 self.state["stamp"] = stamp
             self._save()
 
-    def _find_or_create(self, store: Store, record: Record, known_id: str | None) -> Run:
+    def _find_or_create(self, store: MlflowStore, record: Record, known_id: str | None) -> Run:
         run = None
         if known_id:
             try:
@@ -163,9 +163,9 @@ class Copy:
                     raise
         if run is None or run.data.tags.get("runner.uuid") != record.uuid:
             # A mirror may have been killed between creating the run and writing down its id.
-            run = next(iter(store.tagged(record.uuid, ViewType.ALL)), None)
+            run = next(iter(store.find_runs(record.uuid, ViewType.ALL)), None)
         if run is None:
-            experiment = store.experiment(record.config["run"]["experiment"])
+            experiment = store.experiment_id(record.config["run"]["experiment"])
             tags = {"runner.uuid": record.uuid, "runner.id": record.id}
             return self.client.create_run(experiment, int(record.created * 1000), tags, name_of(record))
         if self.client.get_experiment(run.info.experiment_id).lifecycle_stage == "deleted":
@@ -179,8 +179,8 @@ class Copy:
         points: list[Metric] = []
         end = self.offset
         for entry in read_metrics(self.directory.metrics_file, self.offset):
-            moment = round(entry.time * 1000)
-            points += [Metric(key_for(key), value, moment, entry.step) for key, value in entry.metrics.items()]
+            timestamp = round(entry.time * 1000)
+            points += [Metric(key_for(key), value, timestamp, entry.step) for key, value in entry.metrics.items()]
             end = entry.end
             if len(points) >= BATCH:
                 self._send_points(points, end)
@@ -193,13 +193,13 @@ class Copy:
             self.client.log_batch(self.run_id, metrics=chunk)
         self.client.set_tag(self.run_id, "runner.journal", end)
         self.offset = end
-        self.beat()
+        self.heartbeat()
 
-    def _send_labels(self, record: Record, status: str) -> None:
+    def _update_tags(self, record: Record, status: str) -> None:
         """Tags that people added in MLflow stay; those that the runner sent and no longer has are removed."""
         tags = tags_of(record, status, self.directory)
         if sweep := record.config["run"].get("sweep"):
-            tags["mlflow.parentRunId"] = self.store.sweep(self.state["experiment_id"], sweep)
+            tags["mlflow.parentRunId"] = self.store.sweep_parent(self.state["experiment_id"], sweep)
         for key in [key for key in self.state["tags"] if key in self.tags and key not in tags]:
             self.client.delete_tag(self.run_id, key)
             del self.tags[key]
@@ -212,43 +212,43 @@ class Copy:
         self.tags |= tags
 
     @cached_property
-    def remote(self) -> dict[str, int]:
+    def remote_sizes(self) -> dict[str, int]:
         """The size of each artifact that the store has."""
         return dict(self._listing(None))
 
-    def _send_files(self, everything: bool) -> None:
+    def _send_files(self, final: bool) -> None:
         directory = self.directory
-        pictures = directory.images()
+        images = directory.images()
         # MLflow names a picture itself, and writes the thumbnail last.
-        shown = {file.partition("+timestamp+")[0] for file in self.remote if file.endswith(".webp")}
-        for name, step, path in pictures:
-            if (stem := f"images/{name}+step+{step}") not in shown and (picture := _viewable(path)):
-                self.client.log_image(self.run_id, picture, key=name, step=step, synchronous=True)
-                self.remote[f"{stem}+timestamp+.webp"] = 0
-                self.beat()
-        if pictures:
+        shown = {file.partition("+timestamp+")[0] for file in self.remote_sizes if file.endswith(".webp")}
+        for name, step, path in images:
+            if (stem := f"images/{name}+step+{step}") not in shown and (image := _open_for_upload(path)):
+                self.client.log_image(self.run_id, image, key=name, step=step, synchronous=True)
+                self.remote_sizes[f"{stem}+timestamp+.webp"] = 0
+                self.heartbeat()
+        if images:
             self._send_tags(self.tags | {"mlflow.loggedImages": "True"})
         own = (directory.config_file, directory.record_file, directory.log_file, directory.best_file)
         files = {path.name: path for path in own}
-        others = set(directory.artifacts.rglob("[!.]*")) - {path for _, _, path in pictures}
+        others = set(directory.artifacts.rglob("[!.]*")) - {path for _, _, path in images}
         files |= {str(path.relative_to(directory.artifacts)): path for path in sorted(others)}
         # MLflow's own viewer opens at step 0, so each picture's latest state is also a plain artifact.
-        files |= {f"pictures/{name}.png": path for name, _, path in pictures}
+        files |= {f"pictures/{name}.png": path for name, _, path in images}
         for name, path in files.items():
-            if path.is_file() and (everything or time.monotonic() - self.sent_at.get(name, -1e9) > REFRESH_SECONDS):
+            if path.is_file() and (final or time.monotonic() - self.sent_at.get(name, -1e9) > REFRESH_SECONDS):
                 self._send_file(name, path)
 
     def _send_file(self, name: str, path: Path) -> None:
         stat = path.stat()
         version = [stat.st_size, stat.st_mtime_ns]
-        if self.state["files"].get(name) != version or self.remote.get(name) != stat.st_size:
+        if self.state["files"].get(name) != version or self.remote_sizes.get(name) != stat.st_size:
             folder, _, file_name = name.rpartition("/")
             with tempfile.TemporaryDirectory() as scratch:  # MLflow names an artifact after its file
                 Path(scratch, file_name).symlink_to(path)
                 self.client.log_artifact(self.run_id, str(Path(scratch, file_name)), folder or None)
-            self.state["files"][name], self.remote[name] = version, stat.st_size
+            self.state["files"][name], self.remote_sizes[name] = version, stat.st_size
             self.sent_at[name] = time.monotonic()
-            self.beat()
+            self.heartbeat()
 
     def _set_status(self, status: str, record: Record) -> None:
         if STATUSES[status] != self.status:
@@ -262,53 +262,53 @@ class Copy:
         for file in self.client.list_artifacts(self.run_id, folder):
             yield from self._listing(file.path) if file.is_dir else [(file.path, file.file_size or 0)]
 
-    def _turn(self) -> FileLock:
+    def _run_lock(self) -> FileLock:
         """`runner sync` and a training run's own mirror take turns at what is not safe to do twice at once."""
         return FileLock(self.directory.path / ".mlflow.lock", timeout=60)
 
     def _save(self) -> None:
         if self.state != self.directory.delivery():
-            atomic.write_json(self.directory.delivery_file, self.state)
+            atomic.write_json(self.directory.mlflow_state_file, self.state)
 
 
-def _viewable(path: Path) -> Image.Image | None:
+def _open_for_upload(path: Path) -> Image.Image | None:
     """MLflow's thumbnailer fails on a picture that is a thin strip. A damaged one is left out."""
     try:
         with Image.open(path) as file:
-            picture = file.convert("RGB")
+            image = file.convert("RGB")
     except (OSError, Image.DecompressionBombError):
         return None
-    least = max(picture.size) // 100 + 1
-    return picture.crop((0, 0, max(picture.width, least), max(picture.height, least)))
+    least = max(image.size) // 100 + 1
+    return image.crop((0, 0, max(image.width, least), max(image.height, least)))
 
 
 def _chunks(items: list[Any], size: int) -> Iterator[list[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _create(database: Path, artifacts: Path, beat: Beat) -> None:
+def _create_database(database: Path, artifacts: Path, heartbeat: Heartbeat) -> None:
     """MLflow's own way to create a store survives neither a second creator nor a kill, so it is done aside."""
     lock = FileLock(database.with_name(f".{database.name}.lock"))
     while not database.exists():
         try:
             with lock.acquire(timeout=1):
                 if not database.exists():
-                    _create_aside(database, artifacts)
+                    _create_and_rename(database, artifacts)
         except Timeout:
-            beat()
+            heartbeat()
 
 
-def _create_aside(database: Path, artifacts: Path) -> None:
+def _create_and_rename(database: Path, artifacts: Path) -> None:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    aside = f".{database.name}{atomic.PARTIAL}"
-    for leftover in (aside, f"{aside}-journal"):
+    partial = f".{database.name}{atomic.PARTIAL}"
+    for leftover in (partial, f"{partial}-journal"):
         database.with_name(leftover).unlink(missing_ok=True)
-    SqlAlchemyStore(SQLITE + aside, artifacts.as_uri()).engine.dispose()
-    database.with_name(aside).replace(database)
+    SqlAlchemyStore(SQLITE + partial, artifacts.as_uri()).engine.dispose()
+    database.with_name(partial).replace(database)
 
 
-def _follow_move(database: Path, artifacts: Path) -> None:
+def _relocate_artifacts(database: Path, artifacts: Path) -> None:
     """MLflow stores where artifacts are as absolute paths, and has no call to change them after a root has moved."""
     here = artifacts.as_uri()
     with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
