@@ -1,4 +1,4 @@
-"""matplotlib figures as pictures, with no window and no global state."""
+"""Render matplotlib figures as PIL images, with no window and no global state."""
 
 import warnings
 
@@ -9,11 +9,12 @@ from PIL import Image
 
 
 def new_figure(width: float, height: float) -> Figure:
-    """In inches, of 100 pixels each."""
+    """An empty figure whose `width` and `height` are in inches, at 100 pixels to the inch."""
     return Figure(figsize=(width, height), dpi=100, layout="constrained")
 
 
 def render(figure: Figure) -> Image.Image:
+    """Draw `figure` as an RGB image. Characters that the font lacks cause no warning."""
     canvas = FigureCanvasAgg(figure)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

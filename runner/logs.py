@@ -1,4 +1,7 @@
-"""Logging to the console and to a run's train.log."""
+"""Logging to the console and to a run's train.log.
+
+Users' copies of logging.yml name `ConsoleFormatter` and `ConsoleHandler`, so those must stay in this module.
+"""
 
 import logging
 import logging.config
@@ -17,19 +20,23 @@ from runner.errors import InputError
 from runner.resources import SHIPPED
 
 FILE_ONLY = {"file_only": True}
-"""The `extra` of a line that the console shows in another way."""
+"""Pass this as `extra` to keep a log line off the console, which shows the same in another way."""
 
 
 class ConsoleFormatter(logging.Formatter):
+    """A formatter that names the level only for warnings and errors."""
+
     def format(self, record: logging.LogRecord) -> str:
+        """Format `record`, with a prefix such as `Warning: ` if its level is WARNING or above."""
         level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         return level + super().format(record)
 
 
 class ConsoleHandler(logging.Handler):
-    """Writes to whatever stderr is at that moment, because the progress bar swaps it to stay below the lines."""
+    """A handler that looks up `sys.stderr` for each line, because the progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print `record`, with passwords masked. A closed terminal or pipe is ignored."""
         try:
             print(redact(self.format(record)), file=sys.stderr, flush=True)
         except (OSError, ValueError):  # the terminal or the pipe is gone, which is no reason to stop training
@@ -53,12 +60,16 @@ class _FileHandler(logging.FileHandler):
 
 @dataclass(frozen=True)
 class Logging:
-    """The choices of `--logging` and `--quiet`."""
+    """How a command logs: the config `file` of `--logging`, and `quiet` for only warnings on the console.
+
+    Queued SLURM jobs hold pickles of this class, so its import path and its fields must not change.
+    """
 
     file: Path | None = None
     quiet: bool = False
 
     def apply(self) -> None:
+        """Configure this process's logging from `file`, or from the shipped logging.yml if there is none."""
         path = self.file or SHIPPED / "logging.yml"
         text = read_text(path, "logging config")
         try:
@@ -74,7 +85,7 @@ class Logging:
 
     @contextmanager
     def unless_configured(self) -> Iterator[None]:
-        """From Python: show the runner's own lines, unless the program has set up logging its own way."""
+        """Log to the console during the block, unless the calling program has set up logging itself."""
         if _handlers():
             yield
             return
@@ -98,7 +109,7 @@ class Logging:
 
 @contextmanager
 def remembered() -> Iterator[list[logging.LogRecord]]:
-    """Keep what is logged before a run has a directory, for its train.log."""
+    """Collect the block's log records in the yielded list, so that a run's train.log can get them once it exists."""
     handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
     logging.getLogger().addHandler(handler)
     try:
@@ -109,6 +120,7 @@ def remembered() -> Iterator[list[logging.LogRecord]]:
 
 @contextmanager
 def muted(level: int) -> Iterator[None]:
+    """Drop all log records of `level` and below during the block."""
     before = logging.root.manager.disable
     logging.disable(max(level, before))
     try:
@@ -119,7 +131,10 @@ def muted(level: int) -> Iterator[None]:
 
 @contextmanager
 def also_to(path: Path, earlier: Iterable[logging.LogRecord] = ()) -> Iterator[None]:
-    """Append the log to a file, with the runner's INFO lines even where the other handlers are spared them."""
+    """Also append the log to the file at `path` during the block, starting with the `earlier` records.
+
+    The file gets the runner's INFO lines even if the logging config hides them from the other handlers.
+    """
     own = logging.getLogger("runner")
     level, effective = own.level, own.getEffectiveLevel()
 

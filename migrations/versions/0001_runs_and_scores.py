@@ -1,4 +1,4 @@
-"""Runs and their best scores."""
+"""The first revision of the index: runs and their best scores."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,7 @@ down_revision = None
 
 
 def upgrade() -> None:
+    """Create the `runs` and `scores` tables."""
     op.create_table(
         "runs",
         sa.Column("directory", sa.Text, primary_key=True),

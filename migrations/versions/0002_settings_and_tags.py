@@ -1,4 +1,4 @@
-"""What runs are filtered and grouped by. The rows go, and are read again from the run directories."""
+"""Add what runs are filtered and grouped by: their settings, tags and seed family."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,7 @@ down_revision = "0001"
 
 
 def upgrade() -> None:
+    """Change the tables and empty them. The index then reads every run directory again."""
     op.execute("DELETE FROM runs")
     op.execute("DELETE FROM scores")
     with op.batch_alter_table("runs", recreate="always") as runs:

@@ -1,4 +1,8 @@
-"""The command line. Commands parse, call and print; each imports what it needs only when it runs."""
+"""The command line. A command parses its options, calls the library and prints the result.
+
+Each command imports what it needs inside its function. That keeps `runner --help` fast, and keeps torch and mlflow out
+of the commands that only look at runs.
+"""
 
 import errno
 import sys
@@ -14,7 +18,10 @@ from runner.system.atomic import WriteError
 
 
 class Runner(click.Group):
+    """The group of all commands. It turns exceptions into messages and exit codes."""
+
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command in `ctx`. An expected error prints its message, and any other its traceback."""
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):

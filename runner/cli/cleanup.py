@@ -1,4 +1,4 @@
-"""tag, rm and gc."""
+"""The commands `tag`, `rm` and `gc`."""
 
 import functools
 from collections.abc import Callable
@@ -23,10 +23,10 @@ MAX_CHARACTERS = {"name": 250, "note": 5000, "tag": 250}  # what MLflow keeps
 @options.command()
 @options.run_argument
 @click.argument("tags", metavar="[TAG]...", nargs=-1)
-@click.option("-a", "--add", multiple=True, metavar="TAG", help="The same as TAG: a word or key=value. It repeats.")
-@click.option("--remove", multiple=True, metavar="TAG", help="Remove a tag, or a key's. It repeats.")
-@click.option("-r", "--name", metavar="NAME", help="Rename the run; '' removes its name.")
-@click.option("--note", "text", metavar="TEXT", help="Replace its note; '' removes it.")
+@click.option("-a", "--add", multiple=True, metavar="TAG", help="Add a tag: a word or key=value. Repeatable.")
+@click.option("--remove", multiple=True, metavar="TAG", help="Remove a tag. A key also removes key=value. Repeatable.")
+@click.option("-r", "--name", metavar="NAME", help="Rename the run. '' removes its name.")
+@click.option("--note", "text", metavar="TEXT", help="Replace the run's note. '' removes it.")
 @options.as_json
 def tag(
     root: Path,
@@ -38,7 +38,10 @@ def tag(
     text: str | None,
     as_json: bool,
 ) -> None:
-    """Add tags to a run, or edit its name and note, in MLflow too. It may be training."""
+    """Add tags to a run, or edit its name and note.
+
+    The run's copy in MLflow is updated too. This also works while the run is training.
+    """
     from runner.config.secrets import redact
     from runner.store.index import queries
     from runner.store.mlflow.sync import catch_up_runs
@@ -69,9 +72,12 @@ def tag(
 
 
 def removal_command(function: Function) -> Function:
-    """The options of a command that frees space. The function returns a maker of the plan."""
+    """Turn `function` into a command that frees space, with `--yes`, `--dry-run` and `--json`.
 
-    @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+    `function` returns a callable that plans the removals. The plan is shown, confirmed and then applied.
+    """
+
+    @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
     @click.option("-n", "--dry-run", is_flag=True, help="Only say what would be freed.")
     @options.as_json
     @functools.wraps(function)
@@ -101,7 +107,10 @@ def removal_command(function: Function) -> Function:
 @options.run_arguments(required=True)
 @removal_command
 def rm(root: Path, references: tuple[str, ...]) -> MakePlan:
-    """Remove runs, and their copies in MLflow."""
+    """Remove runs, and their copies in MLflow.
+
+    It lists what would be removed, and asks first.
+    """
     from runner.store.cleanup import plan_removal
     from runner.store.index import queries
 
@@ -110,13 +119,20 @@ def rm(root: Path, references: tuple[str, ...]) -> MakePlan:
 
 @options.command()
 @click.option(
-    "--keep", type=click.IntRange(min=1), default=1, metavar="N", help="The newest checkpoints that stay.  [default: 1]"
+    "--keep",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Keep each run's N newest checkpoints.  [default: 1]",
 )
-@click.option("--keep-failed", is_flag=True, help="Treat failed runs like the others, instead of removing them.")
+@click.option("--keep-failed", is_flag=True, help="Keep failed runs, and remove only their old checkpoints.")
 @filters
 @removal_command
 def gc(root: Path, keep: int, keep_failed: bool, where: "Filter") -> MakePlan:
-    """Remove failed runs, and the old checkpoints of the others."""
+    """Remove failed runs, and the old checkpoints of the others.
+
+    It lists what would be removed, and asks first. Runs that are training are left alone.
+    """
     from runner.store.cleanup import plan_gc
 
     return functools.partial(plan_gc, root, where, keep, failed=not keep_failed)

@@ -1,4 +1,4 @@
-"""completion."""
+"""The command `completion`."""
 
 from pathlib import Path
 
@@ -10,7 +10,10 @@ from runner.cli import options
 @options.command()
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(root: Path, shell: str) -> None:
-    """Print the script that completes commands, options and runs: eval "$(runner completion bash)"."""
+    """Print a script for tab completion in your shell.
+
+    It completes commands, options and runs. To use it in bash, run: eval "$(runner completion bash)"
+    """
     from click.shell_completion import get_completion_class
 
     script = get_completion_class(shell)

@@ -1,4 +1,4 @@
-"""id, config and init."""
+"""The commands `id`, `config` and `init`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @options.layered_config
 @options.as_json
 def id_(root: Path, layers: Layers, as_json: bool) -> None:
-    """Print the id that a config hashes to."""
+    """Print the run id that a config hashes to."""
     merged = _merge(layers)
     if as_json:
         print_json({"id": merged.id, "dir": root / merged.id})
@@ -33,7 +33,7 @@ def id_(root: Path, layers: Layers, as_json: bool) -> None:
 @options.layered_config
 @options.as_json
 def config(root: Path, layers: Layers, as_json: bool) -> None:
-    """Print the merged config, with each value's origin."""
+    """Print the merged config, and where each value came from."""
     from runner.config.settings import flatten
     from runner.config.values import as_text
 
@@ -56,7 +56,10 @@ def config(root: Path, layers: Layers, as_json: bool) -> None:
     "-o", "--output", type=Path, default="config.ini", show_default=True, metavar="FILE", help="The file to write."
 )
 def init(root: Path, recipe: str, output: Path) -> None:
-    """Write a starter config: the quickstart, or another RECIPE such as bccd."""
+    """Write a starter config.
+
+    RECIPE is `quickstart` by default, or another shipped config such as `bccd`.
+    """
     recipes = {path.stem: path for path in (SHIPPED / "configs").glob("*.ini")}
     if recipe not in recipes:
         raise InputError(f"There is no recipe {recipe!r}. {suggest(recipe, recipes)}")

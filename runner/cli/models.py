@@ -1,4 +1,4 @@
-"""eval, predict, export, extract and replay: commands that run a trained model."""
+"""The commands that run a trained model: `eval`, `predict`, `export`, `extract` and `replay`."""
 
 import dataclasses
 import functools
@@ -21,11 +21,14 @@ FORMATS = ("safetensors", "onnx")
 
 
 def model_options(function: Function) -> Function:
-    """RUN, or a checkpoint file, and the options that choose its weights. The function gets them as `trained`."""
+    """Add RUN, `--at`, `--trust`, `-m` and `--json` to a command, whose `function` gets the loaded model first.
+
+    RUN may also be a checkpoint file.
+    """
 
     @options.run_argument
     @click.option("--at", metavar="STEP|last", help="Use this checkpoint instead of the best weights.")
-    @click.option("--trust", is_flag=True, help="Run the task that a checkpoint file names.")
+    @click.option("--trust", is_flag=True, help="Allow a checkpoint file to run the task code that it names.")
     @options.modify
     @options.as_json
     @functools.wraps(function)
@@ -36,7 +39,7 @@ def model_options(function: Function) -> Function:
         settings = read_layers((), [*modify, *([f"model/threshold={threshold}"] if threshold else [])])
         from runner.engine.trained import open_trained
 
-        with redirect_stdout(sys.stderr):  # what a task prints is no result
+        with redirect_stdout(sys.stderr):  # keep a task's prints out of the result on stdout
             trained = open_trained(root, reference, at, settings, trust)
         function(trained, **rest)
 
@@ -45,12 +48,18 @@ def model_options(function: Function) -> Function:
 
 @options.command("eval")
 @model_options
-@click.option("--split", default="val", show_default=True, metavar="SPLIT", help="train, val or test.")
+@click.option("--split", default="val", show_default=True, metavar="SPLIT", help="The split: train, val or test.")
 @click.option(
-    "--predictions", type=Path, metavar="FILE", help="Write the predictions as JSON; a detector's as COCO results."
+    "--predictions",
+    type=Path,
+    metavar="FILE",
+    help="Also write the predictions as JSON. A detector's are in COCO's results format.",
 )
 def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: bool) -> None:
-    """Score a run's best weights, or a checkpoint file, on a split."""
+    """Score a run's best weights on a split.
+
+    RUN may also be a checkpoint file.
+    """
     from runner.deploy.evaluate import evaluate_trained
 
     with redirect_stdout(sys.stderr):
@@ -65,12 +74,19 @@ def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: boo
 @model_options
 @click.argument("files", metavar="IMAGE|FOLDER|VIDEO...", type=Path, nargs=-1, required=True)
 @click.option(
-    "-o", "--output", type=Path, default="predictions", show_default=True, metavar="DIR", help="Where to write."
+    "-o", "--output", type=Path, default="predictions", show_default=True, metavar="DIR", help="The folder to write to."
 )
-@click.option("--threshold", metavar="SCORE", help="model/threshold: report and draw the boxes that score above this.")
+@click.option(
+    "--threshold",
+    metavar="SCORE",
+    help="Report and draw only the boxes that score above this. It sets model/threshold.",
+)
 @click.option("--no-annotate", is_flag=True, help="Write only predictions.json.")
 def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annotate: bool, as_json: bool) -> None:
-    """Predict on files, and write predictions.json and annotated copies."""
+    """Run a trained model on images or videos.
+
+    It writes predictions.json, and annotated copies of the files.
+    """
     from runner.deploy.predict import Predictor
 
     with redirect_stdout(sys.stderr):
@@ -97,10 +113,13 @@ def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annota
     "formats",
     type=click.Choice(FORMATS),
     multiple=True,
-    help="[default: by the file's suffix, else all that the task offers]",
+    help="The format to write. Repeatable.  [default: by the file's suffix, else all that the task offers]",
 )
 def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: bool) -> None:
-    """Write the weights as safetensors, and the model as ONNX that is checked against onnxruntime."""
+    """Export a trained model as safetensors and ONNX.
+
+    The ONNX model's outputs in onnxruntime are checked against those in torch.
+    """
     from runner.deploy.export import to_onnx, to_safetensors
     from runner.engine.task import defines
 
@@ -127,7 +146,7 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
 
 @options.command()
 @model_options
-@click.option("--split", default="val", show_default=True, metavar="SPLIT", help="train, val or test.")
+@click.option("--split", default="val", show_default=True, metavar="SPLIT", help="The split: train, val or test.")
 @click.option(
     "-o",
     "--output",
@@ -135,10 +154,13 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
     default="features.npy",
     show_default=True,
     metavar="FILE",
-    help="A .npy file, or a .bin file of bare float32.",
+    help="A .npy file, or a .bin file of raw float32 values.",
 )
 def extract(trained: "Trained", split: str, output: Path, as_json: bool) -> None:
-    """Write the features of a split, one row for each sample, with the samples' names beside them."""
+    """Write a model's features for each sample of a split.
+
+    The file has one row for each sample. The samples' names are written beside it.
+    """
     from runner.deploy.extract import extract
 
     with redirect_stdout(sys.stderr):
@@ -155,7 +177,10 @@ def extract(trained: "Trained", split: str, output: Path, as_json: bool) -> None
 @options.modify
 @options.as_json
 def replay(root: Path, reference: str, modify: tuple[str, ...], as_json: bool) -> None:
-    """Run a failed step again, and name the first module whose output or gradient is not finite."""
+    """Run a failed step again, to find where it went wrong.
+
+    It names the first module whose output or gradient is not finite.
+    """
     from runner.config.layers import read_layers
     from runner.diagnostics.replay import replay as run_again
     from runner.store.index import queries

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The `command` decorator, and the options that several commands share."""
 
 import functools
 import re
@@ -28,12 +28,17 @@ _SHORTHANDS = {
 
 
 class MultiValueOption(click.Option):
-    """An option that repeats, and also takes several values in a row."""
+    """An option that can be repeated, and also takes several values in a row, as in `-c a.ini b.ini`."""
 
 
 class Command(click.Command):
+    """A click command that understands `MultiValueOption`, and sets up logging before it runs."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Turns `-c a b` into `-c a -c b`. Where the command has arguments of its own, a run of values needs `=`s."""
+        """Rewrite `-c a b` in `args` as `-c a -c b`, and parse the result into `ctx`.
+
+        If the command has positional arguments, a further word belongs to the option only if it holds a `=`.
+        """
         several = {
             name for parameter in self.params if isinstance(parameter, MultiValueOption) for name in parameter.opts
         }
@@ -55,6 +60,7 @@ class Command(click.Command):
         return super().parse_args(ctx, spelt_out)
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command in `ctx` with the default logging config, unless it has a `--logging` option."""
         if "logging_file" not in ctx.params:  # else the command sets up logging itself
             from runner.logs import Logging
 
@@ -63,7 +69,10 @@ class Command(click.Command):
 
 
 def command(name: str | None = None) -> Callable[[Function], click.Command]:
-    """A command with `--root`, which its function gets as an absolute path."""
+    """Make a decorator that turns a function into a command, called `name` or else after the function.
+
+    Every command gets `--root`, which its function receives as the absolute path `root`.
+    """
 
     def resolve(ctx: click.Context, parameter: click.Parameter, value: str | None) -> Path:
         from runner.store.directory import resolve_root
@@ -72,7 +81,7 @@ def command(name: str | None = None) -> Callable[[Function], click.Command]:
 
     def decorate(function: Function) -> click.Command:
         made = click.command(name, cls=Command)(function)
-        text = "Where the runs are.  [default: $RUNNER_ROOT, else ./runs]"
+        text = "The folder that holds the runs.  [default: $RUNNER_ROOT, else ./runs]"
         made.params.append(click.Option(["--root"], metavar="DIR", callback=resolve, help=text))
         return made
 
@@ -80,6 +89,10 @@ def command(name: str | None = None) -> Callable[[Function], click.Command]:
 
 
 def complete_run(ctx: click.Context, parameter: click.Parameter, start: str) -> "list[CompletionItem]":
+    """Complete `start` to the ids and names of runs, or else to file names.
+
+    click calls this with the `ctx` and the `parameter` that is being completed.
+    """
     import logging
 
     from click.shell_completion import CompletionItem
@@ -98,15 +111,16 @@ def complete_run(ctx: click.Context, parameter: click.Parameter, start: str) -> 
 
 
 def run_arguments(required: bool) -> Callable[[Function], Function]:
+    """Make a decorator that adds any number of RUN arguments as `references`: at least one if `required`."""
     metavar = "RUN..." if required else "[RUN]..."
     return click.argument("references", metavar=metavar, nargs=-1, required=required, shell_complete=complete_run)
 
 
 def table_formats(function: Function) -> Function:
-    """`--json` and `--csv`. The function gets `form`: json, csv or table."""
+    """Add `--json` and `--csv` to a command. Its `function` gets `output_format`: json, csv or table."""
 
     @as_json
-    @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with every setting that differs.")
+    @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with a column for every setting that differs.")
     @functools.wraps(function)
     def wrapper(as_json: bool, as_csv: bool, **others: Any) -> Any:
         if as_json and as_csv:
@@ -124,12 +138,12 @@ modify = click.option(
     cls=MultiValueOption,
     multiple=True,
     metavar="SECTION/KEY=VALUE...",
-    help="Change settings. With nothing after the =, the default returns.",
+    help="Change settings. An empty value restores the default.",
 )
 
 
 def layered_config(function: Function) -> Function:
-    """`-c`, `-m` and the shorthand flags. The function gets them as `layers`."""
+    """Add `-c`, `-m` and the shorthand flags to a command. Its `function` gets them as `layers`."""
 
     @click.option(
         "-c",
@@ -139,13 +153,13 @@ def layered_config(function: Function) -> Function:
         multiple=True,
         type=click.Path(readable=False),
         metavar="FILE...",
-        help="INI or YAML files; later ones win.",
+        help="Config files in INI or YAML. Later files win.",
     )
     @modify
-    @click.option("-b", "--batch-size", metavar="N", help="train/batch_size")
-    @click.option("-lr", "--learning-rate", metavar="RATE", help="optim/lr")
-    @click.option("-e", "--epochs", metavar="N", help="train/epochs")
-    @click.option("-r", "--name", metavar="NAME", help="run/name")
+    @click.option("-b", "--batch-size", metavar="N", help="Set train/batch_size.")
+    @click.option("-lr", "--learning-rate", metavar="RATE", help="Set optim/lr.")
+    @click.option("-e", "--epochs", metavar="N", help="Set train/epochs.")
+    @click.option("-r", "--name", metavar="NAME", help="Set run/name.")
     @functools.wraps(function)
     def wrapper(files: tuple[str, ...], modify: tuple[str, ...], **others: Any) -> Any:
         flags = {name: value for name in _SHORTHANDS if (value := others.pop(name)) is not None}
@@ -155,12 +169,16 @@ def layered_config(function: Function) -> Function:
 
 
 class Layers:
-    """A command's config options, not yet read."""
+    """A command's config options, before any file is read.
+
+    `files` are those of `-c`, `modify` holds the texts of `-m`, and `flags` the shorthand flags by argument name.
+    """
 
     def __init__(self, files: tuple[str, ...], modify: tuple[str, ...], flags: dict[str, str]) -> None:
         self.files, self.modify, self.flags = files, modify, flags
 
     def read(self, default_file: bool = True) -> "Settings":
+        """Read and merge the layers. If no file is named and `default_file` is true, ./config.ini is read."""
         from runner.config.layers import default_files, read_layers
         from runner.config.settings import Setting, overlay
 
@@ -170,29 +188,36 @@ class Layers:
 
 
 def filters(function: Function) -> Function:
-    """The function gets them as `where`."""
+    """Add the options that select runs to a command. Its `function` gets them as `where`, a `Filter`."""
 
     @click.option(
-        "--status", type=click.Choice(STATUSES), multiple=True, help="Only runs with any of these. It repeats."
+        "--status",
+        type=click.Choice(STATUSES),
+        multiple=True,
+        help="Only runs with this status. Repeat it to allow several.",
     )
-    @click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs with this tag. It repeats.")
+    @click.option(
+        "--tag", "tags", multiple=True, metavar="TAG", help="Only runs with this tag. Repeat it to require several."
+    )
     @click.option("--experiment", metavar="NAME", help="Only runs of this experiment.")
     @click.option("--sweep", metavar="NAME", help="Only runs of this sweep.")
     @click.option("--task", metavar="NAME", help="Only runs of this task.")
-    @click.option("--newer-than", metavar="AGE", help="Only runs that began less than this long ago: '3 h', '2 days'.")
+    @click.option(
+        "--newer-than", metavar="AGE", help="Only runs that began less than this long ago, such as '3 h' or '2 days'."
+    )
     @click.option("--older-than", metavar="AGE", help="Only runs that began more than this long ago.")
     @click.option(
         "--where",
         "conditions",
         multiple=True,
         metavar="CONDITION",
-        help="Only runs with such a setting or score: 'optim/lr<0.01', 'map>=0.5'. It repeats.",
+        help="Only runs whose setting or score meets a condition, such as 'optim/lr<0.01' or 'map>=0.5'. Repeatable.",
     )
     @click.option(
         "--like",
         metavar="RUN",
         shell_complete=complete_run,
-        help="Only runs with this one's validation data and metric.",
+        help="Only runs with the same validation data and metric as this run.",
     )
     @functools.wraps(function)
     def wrapper(root: Path, like: str | None, conditions: tuple[str, ...], **others: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Results on stdout, as JSON or for people."""
+"""Print results to stdout as tables, JSON or CSV, and notes to stderr."""
 
 import json
 import math
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from runner.store.run import Run
 
 Row = tuple[dict[str, Any], dict[str, dict[str, Any]]]
-"""A line of a table: its own columns, and the config that more columns are taken from."""
+"""One row of a table of runs: its fixed columns by name, and the config that further columns are taken from."""
 
 MAX_SETTING_COLUMNS = 8
 _UNREADABLE = ("fork/source", "finetune/source", "slurm/")  # digests, and a section that only some runs have
@@ -23,10 +23,12 @@ _MISREAD = re.compile(r"\s*[=+@-]|[\t\r]|(0\d+|\d{12,}|[\d.]+[eE]-?\d+|\d*\.\d*0
 
 
 def print_json(value: Any) -> None:
+    """Print `value` as JSON. Paths become text, and numbers that are not finite become null."""
     click.echo(json.dumps(_finite(value), indent=2, allow_nan=False, default=str))
 
 
 def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[Any]], to_stderr: bool = False) -> None:
+    """Print `rows` in aligned columns, under `headers` if there are any. `to_stderr` keeps them off stdout."""
     lines = table_lines([headers, *rows] if headers else rows)
     if headers:
         lines[0] = click.style(lines[0], bold=True)
@@ -34,7 +36,7 @@ def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[Any]], to
 
 
 def table_lines(rows: Iterable[Sequence[Any]]) -> list[str]:
-    """Columns are never cut short, since ids and paths are there to be copied."""
+    """Format `rows` as aligned lines. No cell is cut short, because ids and paths are there to be copied."""
     lines = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     padded = ((cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)) for line in lines)
@@ -46,7 +48,10 @@ def print_with_settings(
     last: Mapping[str, Sequence[Any]] | None = None,
     optional: Sequence[str] = ("name", "tags", "parent", "error"),
 ) -> None:
-    """A table of runs, with the first settings in which they differ. An `optional` column goes when it is empty."""
+    """Print `rows` of runs as a table, with columns for the first settings in which the runs differ.
+
+    `last` holds columns that follow the settings. A column named in `optional` is left out if it is empty.
+    """
     from runner.config.settings import flatten
     from runner.config.values import short
 
@@ -62,6 +67,7 @@ def print_with_settings(
 
 
 def print_csv(rows: Sequence[Row], headers_if_empty: Sequence[str]) -> None:
+    """Print `rows` as CSV, with every setting that differs. With no rows, only `headers_if_empty` is printed."""
     import csv
 
     from runner.config.settings import flatten
@@ -73,6 +79,7 @@ def print_csv(rows: Sequence[Row], headers_if_empty: Sequence[str]) -> None:
 
 
 def print_run(run: "Run", as_json: bool, more: Sequence[tuple[str, Any]] = ()) -> None:
+    """Print one `run`, `as_json` or as a table. `more` holds further rows for the table, each a name and a value."""
     if as_json:
         print_json(run.to_json())
         return
@@ -91,12 +98,12 @@ def print_run(run: "Run", as_json: bool, more: Sequence[tuple[str, Any]] = ()) -
 
 
 def note(text: str) -> None:
-    """For the reader, beside the result."""
+    """Print `text` to stderr, so that it stays out of a result that is piped elsewhere."""
     print("\n".join(map(escape_unprintable, text.split("\n"))), file=sys.stderr)
 
 
 def escape_unprintable(text: str) -> str:
-    """No escape sequence in a name reaches the terminal."""
+    """Escape the unprintable characters in `text`, so that a name cannot send escape sequences to the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -129,7 +136,7 @@ def _csv_cell(value: Any) -> Any:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinities, which JSON cannot hold, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

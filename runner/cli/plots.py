@@ -1,4 +1,4 @@
-"""Curves as text or as a PNG."""
+"""Draw the curves of `runner plot`, as text or as a PNG."""
 
 import math
 import shutil
@@ -15,7 +15,7 @@ from runner.store.directory import RunDirectory
 from runner.system import atomic
 
 Charts = Mapping[str, Mapping[str, list[Point]]]
-"""By metric, and by each run's label."""
+"""The points of each curve, by metric and then by the run's label in the legend."""
 
 COLOURS = ("blue", "red", "green", "yellow", "magenta", "cyan", "white")
 MARKS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -23,7 +23,7 @@ ROWS = 12
 
 
 def legend(directories: Sequence[RunDirectory]) -> dict[RunDirectory, str]:
-    """Each run's id and name, and the first settings that tell it from the others."""
+    """A label for each run in `directories`: its id, its name and the first settings in which the runs differ."""
     records = {directory: directory.read_with_edits() for directory in directories}
     keys = varying([record.config for record in records.values()])[:3]
     labels = {}
@@ -37,7 +37,10 @@ def legend(directories: Sequence[RunDirectory]) -> dict[RunDirectory, str]:
 
 
 def as_text(charts: Charts, logarithmic: bool) -> str:
-    """Colour tells the runs apart on a terminal, and a letter at each curve's end everywhere."""
+    """Draw `charts` in braille characters, with a `logarithmic` or a linear value axis.
+
+    A letter at the end of each curve tells the runs apart. On a terminal, colour does too.
+    """
     import plotille
 
     labels = list(dict.fromkeys(label for curves in charts.values() for label in curves))
@@ -51,7 +54,7 @@ def as_text(charts: Charts, logarithmic: bool) -> str:
         steps, values = zip(*(point for points in scaled.values() for point in points), strict=True)
         first, last, low, high = min(steps), max(steps), min(values), max(values)
         width = max(min(shutil.get_terminal_size().columns, 160) - 14, 20)
-        # Drawn in shares of each range, a little inside the canvas, whose upper limits are open.
+        # Drawn in fractions of each range, a little inside the canvas, whose upper limits are open.
         canvas = plotille.Canvas(width, ROWS, 0, 0, 1 + 1 / width, 1.03)
         for label, points in scaled.items():
             fractions = [((x - first) / (last - first or 1), (y - low) / (high - low or 1)) for x, y in points]
@@ -70,6 +73,7 @@ def as_text(charts: Charts, logarithmic: bool) -> str:
 
 
 def write_png(charts: Charts, logarithmic: bool, path: Path) -> None:
+    """Draw `charts` side by side, with a `logarithmic` or a linear value axis, and save the PNG at `path`."""
     from runner.charts import new_figure, render
 
     if path.suffix.lower() != ".png":
@@ -97,7 +101,7 @@ def write_png(charts: Charts, logarithmic: bool, path: Path) -> None:
 
 
 def _positive(charts: Charts, logarithmic: bool) -> Charts:
-    """Only what a logarithmic scale can show."""
+    """For a logarithmic axis, drop the points that are not above 0."""
     if not logarithmic:
         return charts
     kept = {}

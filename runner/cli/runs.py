@@ -1,4 +1,4 @@
-"""ls and best."""
+"""The commands `ls` and `best`."""
 
 import textwrap
 import time
@@ -27,7 +27,10 @@ SEED_GROUPS = 10
 @click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the newest N.")
 @options.table_formats
 def ls(root: Path, where: "Filter", limit: int | None, output_format: str) -> None:
-    """List the runs, newest first, with the settings in which they differ."""
+    """List the runs, newest first.
+
+    The table also shows the settings in which they differ.
+    """
     import humanize
 
     from runner.store.index import queries
@@ -60,7 +63,7 @@ def ls(root: Path, where: "Filter", limit: int | None, output_format: str) -> No
     "--top",
     type=click.IntRange(min=1),
     metavar="N",
-    help=f"How many of each set.  [default: 1, or {SEED_GROUPS} across seeds]",
+    help=f"How many to show of each set.  [default: 1, or {SEED_GROUPS} across seeds]",
 )
 @click.option("--across-seeds", is_flag=True, help="Rank configs by their mean over runs that differ only in the seed.")
 @click.option("--path", "only_path", is_flag=True, help="Print only the path of the best checkpoint.")
@@ -75,7 +78,10 @@ def best(
     where: "Filter",
     output_format: str,
 ) -> None:
-    """Show the best run of each set that has the same validation data and metric."""
+    """Show the best run of each set of comparable runs.
+
+    Runs are comparable if they have the same validation data and the same metric.
+    """
     from runner.store.index import queries
 
     if across_seeds:
@@ -152,7 +158,7 @@ def _print_seeds(sets: "Sequence[Sequence[SeedGroup]]", output_format: str) -> N
 
 
 def _print_heading(number: int, count: int, metric: str, data: str) -> None:
-    """Says why there are several tables."""
+    """If there are several tables, say which set of comparable runs this one holds."""
     if count > 1:
         click.echo("\n" * bool(number) + escape_unprintable(f"By {metric} on the validation data {data}:"))
 

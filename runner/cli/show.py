@@ -1,4 +1,4 @@
-"""show, diff and plot."""
+"""The commands `show`, `diff` and `plot`."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ Table = tuple[list[str], Sequence[Any]]
 @options.run_argument
 @options.as_json
 def show(root: Path, reference: str, as_json: bool) -> None:
-    """Show a run: its scores, lineage, launches and config, and how to reproduce it."""
+    """Show one run in detail.
+
+    This lists its scores, lineage, launches and config, and a command that reproduces it.
+    """
     from runner.config.settings import flatten
     from runner.config.values import as_text
     from runner.store import evaluations, lineage, slurm_queue
@@ -72,7 +75,10 @@ def show(root: Path, reference: str, as_json: bool) -> None:
 @click.argument("second", metavar="B", shell_complete=options.complete_run)
 @options.as_json
 def diff(root: Path, first: str, second: str, as_json: bool) -> None:
-    """Show how two runs differ in config, code, packages, hardware, data and scores."""
+    """Show how two runs differ.
+
+    It compares their config, code, packages, hardware, data and scores.
+    """
     from runner.config.values import as_text
     from runner.store.diff import compare_runs
     from runner.store.index import queries
@@ -111,7 +117,7 @@ def diff(root: Path, first: str, second: str, as_json: bool) -> None:
     "metrics",
     multiple=True,
     metavar="M",
-    help="A metric, or a pattern such as 'val/ap/*'. It repeats.  [default: train/loss and eval/metric]",
+    help="A metric, or a pattern such as 'val/ap/*'. Repeatable.  [default: train/loss and eval/metric]",
 )
 @click.option("--log", "logarithmic", is_flag=True, help="Use a logarithmic scale for the values.")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Write a PNG instead of drawing in the terminal.")
@@ -124,7 +130,7 @@ def plot(
     output: Path | None,
     as_json: bool,
 ) -> None:
-    """Draw the curves of runs, in the terminal or to a PNG."""
+    """Plot the metrics of runs, in the terminal or as a PNG."""
     from runner.cli import plots
     from runner.store import curves
     from runner.store.index import queries

@@ -1,4 +1,4 @@
-"""sweep."""
+"""The command `sweep`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
     multiple=True,
     required=True,
     metavar="SECTION/KEY=A,B,C...",
-    help="The values of one setting. Every combination is a run.",
+    help="A setting and the values to try. Repeat it for more settings.",
 )
 @click.option(
     "-j",
     "--jobs",
     type=click.IntRange(1, 1024),
     metavar="N",
-    help="Runs at a time, each with its share of the GPUs and cores.  [default: 1; with --slurm, all]",
+    help="How many runs train at once. They divide the GPUs and cores.  [default: 1; with --slurm, all]",
 )
 @click.option("-n", "--dry-run", is_flag=True, help="Only list the runs, and what would be done with each.")
 @launch_options
@@ -48,7 +48,10 @@ def sweep(
     run_options: "Options",
     as_json: bool,
 ) -> None:
-    """Train every combination of some values. Finished points are skipped, and interrupted ones resume."""
+    """Train a run for every combination of some settings.
+
+    Repeat the command to go on: finished runs are skipped, and interrupted ones resume.
+    """
     from runner.sweep.grid import parse
 
     settings, axes = layers.read(), parse(grid)

@@ -1,4 +1,4 @@
-"""The table of a sweep: live on a terminal, and once more as its result."""
+"""The table of a sweep's trials, shown live while they train and printed as the result."""
 
 import sys
 import time
@@ -20,6 +20,8 @@ STARTING = ("new", "crashed")  # what a run looks like until its process has tak
 
 
 class SweepTable:
+    """A table with a row for each trial of `plan`. The caller fills in the SLURM `jobs` and the `errors`."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.jobs: dict[RunDirectory, QueuedJob] = {}
@@ -27,7 +29,10 @@ class SweepTable:
         self._actions: dict[RunDirectory, str] = {}
 
     def add_dry_run_actions(self, pending: Sequence[Trial], delete: bool) -> None:
-        """For a dry run: add what would be done."""
+        """Add a column that says what would be done: the `pending` trials train, and the others are skipped.
+
+        With `delete`, a trial that has begun would start over instead of resuming.
+        """
         self._actions = {trial.directory: "skip" for trial in self.plan.trials}
         for trial in pending:
             status = self._status(trial)
@@ -37,6 +42,7 @@ class SweepTable:
             self._actions[trial.directory] = "train" if status == "new" else begun
 
     def print(self, as_json: bool) -> None:
+        """Print the trials as they are now, `as_json` or as a table without its empty columns."""
         if as_json:
             print_json([self._json(trial) for trial in self.plan.trials])
             return
@@ -48,6 +54,10 @@ class SweepTable:
 
     @contextmanager
     def live(self, quiet: bool) -> Iterator[Callable[[Pool], None]]:
+        """Show the table on stderr during the block, and yield the function that redraws it from a pool.
+
+        Nothing is shown if `quiet` is set or stderr is not a terminal.
+        """
         from rich.console import Console
         from rich.live import Live
         from rich.text import Text
@@ -68,7 +78,7 @@ class SweepTable:
             yield show
 
     def _lines(self, pool: Pool, max_rows: int) -> list[str]:
-        """Of a sweep that is taller than the terminal, the points around those that are training."""
+        """The live table's lines. If it is too tall, only the rows around the running trials are shown."""
         trials, active = self.plan.trials, {job.trial.directory for job in pool.running}
         first = next((number for number, trial in enumerate(trials) if trial.directory in active), 0)
         start = max(min(first - max_rows // 3, len(trials) - max_rows), 0)

@@ -1,4 +1,4 @@
-"""ui, sync and reindex: the copies of the runs."""
+"""The commands `ui`, `sync` and `reindex`, which deal with the copies of runs in MLflow and in the index."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +12,17 @@ from runner.system import signals
 
 
 @options.command()
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 5000, or the next that is free]")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port to listen on.  [default: 5000, or the next that is free]",
+)
 def ui(root: Path, port: int | None) -> None:
-    """Start MLflow's UI on loopback, and print the address of the runs table."""
+    """Start MLflow's web UI, and print its address.
+
+    The server listens only on loopback. The address leads straight to the table of runs.
+    """
     from runner.store.mlflow.target import Target, choose_target
     from runner.store.mlflow.ui import runs_table_url, serving, sync_job_runs
 
@@ -32,10 +40,13 @@ def ui(root: Path, port: int | None) -> None:
 
 @options.command()
 @options.run_arguments(required=False)
-@click.option("--to", "uri", metavar="URI", help="The MLflow server or database.  [default: each run's own]")
+@click.option("--to", "uri", metavar="URI", help="The MLflow server or database to copy to.  [default: each run's own]")
 @options.as_json
 def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool) -> None:
-    """Copy to MLflow whatever it lacks of these runs, or of all."""
+    """Bring the runs' copies in MLflow up to date.
+
+    With no RUN, every run in the root is copied.
+    """
     from runner.store.directory import RunDirectory
     from runner.store.index import database, queries
     from runner.store.mlflow.sync import sync_runs

@@ -1,4 +1,4 @@
-"""train, resume, finetune, fork and lr-find."""
+"""The commands `train`, `resume`, `finetune`, `fork` and `lr-find`."""
 
 import functools
 import importlib
@@ -23,23 +23,34 @@ MakeRequest = Callable[[], "Request"]
 
 
 def launch_options(function: Function) -> Function:
-    """The options of every command that trains. The function gets most of them as `how`."""
+    """Add the options that every training command has.
+
+    The command's `function` gets `slurm` and `as_json` as they are, and the others as `run_options`.
+    """
 
     @click.option(
-        "--until", metavar="INTERVAL", help="Pause at this step, epoch or elapsed time: '2 epochs', '30 min'."
+        "--until", metavar="INTERVAL", help="Pause at this step, epoch or elapsed time, such as '2 epochs' or '30 min'."
     )
-    @click.option("--slurm", is_flag=True, help="Submit to a SLURM cluster, as the [slurm] section says.")
-    @click.option("--profile", is_flag=True, help="Trace some steps, and say whether data or compute is the limit.")
+    @click.option("--slurm", is_flag=True, help="Submit to a SLURM cluster. The [slurm] section sets the resources.")
+    @click.option(
+        "--profile", is_flag=True, help="Profile some steps, and say whether data or compute limits the speed."
+    )
     @click.option("-d", "--delete", is_flag=True, help="Delete the run and start it over.")
-    @click.option("--accept-changes", is_flag=True, help="Go on although the data or the task's code has changed.")
+    @click.option("--accept-changes", is_flag=True, help="Resume even though the data or the task's code has changed.")
     @click.option(
         "--code-of",
         metavar="RUN",
         shell_complete=options.complete_run,
-        help="Import your task's code as that run recorded it, whatever the files say now.",
+        help="Use your task's code as this run recorded it, instead of the current files.",
     )
     @click.option("-q", "--quiet", is_flag=True, help="Show only warnings, errors and the result.")
-    @click.option("--logging", "logging_file", type=Path, metavar="FILE", help="A logging config, like logging.yml.")
+    @click.option(
+        "--logging",
+        "logging_file",
+        type=Path,
+        metavar="FILE",
+        help="A logging config to use instead of the shipped logging.yml.",
+    )
     @options.as_json
     @functools.wraps(function)
     def wrapper(
@@ -70,7 +81,10 @@ def launch_options(function: Function) -> Function:
 
 
 def training_command(function: Function) -> Function:
-    """A command that trains one run. The function returns a maker of the request, for rank 0 to call."""
+    """Turn `function` into a command that trains one run, here or on SLURM, and prints it.
+
+    `function` returns a callable that builds the request, because only rank 0 is to build it.
+    """
 
     @launch_options
     @functools.wraps(function)
@@ -81,7 +95,7 @@ def training_command(function: Function) -> Function:
         if slurm:
             _submit(make_request, run_options, as_json)
             return
-        with signals.exiting(), redirect_stdout(sys.stderr):  # what a task prints is no result
+        with signals.exiting(), redirect_stdout(sys.stderr):  # keep a task's prints out of the result on stdout
             with memory.gc_paused("torch"):
                 from runner.launch.launcher import launch
 
@@ -124,7 +138,10 @@ def _submit(make_request: MakeRequest, run_options: "Options", as_json: bool) ->
 @options.layered_config
 @training_command
 def train(root: Path, layers: Layers) -> MakeRequest:
-    """Train a run, or resume it. With no -c, ./config.ini is read."""
+    """Train a run, or resume it if it has begun.
+
+    Without -c, the config is read from ./config.ini.
+    """
     settings = layers.read()
 
     def make() -> "Request":
@@ -140,7 +157,10 @@ def train(root: Path, layers: Layers) -> MakeRequest:
 @options.modify
 @training_command
 def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
-    """Carry on with a run, from its stored config. -m changes settings outside the id."""
+    """Resume a run from its stored config.
+
+    -m can change only the settings that are outside the id.
+    """
     from runner.config.layers import read_layers
     from runner.store import lock
     from runner.store.index import queries
@@ -151,7 +171,7 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
         from runner.launch.request import resumption
 
         directory = queries.find(root, reference)
-        if not click.get_current_context().params["slurm"]:  # which knows its own job
+        if not click.get_current_context().params["slurm"]:  # with --slurm, the holder may be the run's own job
             lock.refuse_if_held(directory.path)
         return resumption(directory, settings)
 
@@ -165,7 +185,7 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
     "source",
     metavar="RUN|FILE",
     shell_complete=options.complete_run,
-    help="The weights.  [default: the best finished run that is no finetune]",
+    help="The weights to start from.  [default: the best finished run that is not a finetune]",
 )
 @click.option(
     "-i",
@@ -173,17 +193,23 @@ def resume(root: Path, reference: str, modify: tuple[str, ...]) -> MakeRequest:
     cls=options.MultiValueOption,
     multiple=True,
     metavar="REGEX...",
-    help="Weights to leave out, matched from the start of their names.",
+    help="Weights to leave out. Each regex is matched from the start of a name.",
 )
 @click.option(
-    "--rename", multiple=True, metavar="OLD=NEW", help="Change how the source's names start, as in 'model.='."
+    "--rename",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="Replace a prefix of the source's weight names. 'model.=' drops that prefix.",
 )
 @options.layered_config
 @training_command
 def finetune(
     root: Path, source: str | None, ignore: tuple[str, ...], rename: tuple[str, ...], layers: Layers
 ) -> MakeRequest:
-    """Train a new run from another's best weights, with these settings laid over its config."""
+    """Train a new run that starts from another's best weights.
+
+    The new run inherits the other's config. The settings that you give override it.
+    """
     from runner.config.settings import Setting
 
     settings = layers.read(default_file=False)
@@ -201,11 +227,14 @@ def finetune(
 
 @options.command()
 @options.run_argument
-@click.option("--at", metavar="STEP|best|last", help="The checkpoint to go on from.  [default: last]")
+@click.option("--at", metavar="STEP|best|last", help="The checkpoint to continue from.  [default: last]")
 @options.layered_config
 @training_command
 def fork(root: Path, reference: str, at: str | None, layers: Layers) -> MakeRequest:
-    """Go on from a checkpoint's whole state under a new config and id: the way to train a finished run longer."""
+    """Continue from a run's checkpoint under a new config.
+
+    The new run gets its own id, and takes over the whole training state. Use this to train a finished run for longer.
+    """
     settings = layers.read(default_file=False)
 
     def make() -> "Request":
@@ -218,13 +247,39 @@ def fork(root: Path, reference: str, at: str | None, layers: Layers) -> MakeRequ
 
 @options.command("lr-find")
 @options.layered_config
-@click.option("--min-lr", type=click.FloatRange(0, 1e9, min_open=True), default=1e-6, show_default=True, metavar="RATE")
-@click.option("--max-lr", type=click.FloatRange(0, 1e9, min_open=True), default=10.0, show_default=True, metavar="RATE")
-@click.option("--steps", type=click.IntRange(10, 100_000), default=100, show_default=True, metavar="N")
-@click.option("-o", "--output", type=Path, default="lr-find.png", show_default=True, metavar="FILE", help="The plot.")
+@click.option(
+    "--min-lr",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    default=1e-6,
+    show_default=True,
+    metavar="RATE",
+    help="The learning rate to start at.",
+)
+@click.option(
+    "--max-lr",
+    type=click.FloatRange(0, 1e9, min_open=True),
+    default=10.0,
+    show_default=True,
+    metavar="RATE",
+    help="The learning rate to end at.",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(10, 100_000),
+    default=100,
+    show_default=True,
+    metavar="N",
+    help="The steps from --min-lr to --max-lr.",
+)
+@click.option(
+    "-o", "--output", type=Path, default="lr-find.png", show_default=True, metavar="FILE", help="The file for the plot."
+)
 @options.as_json
 def lr_find(root: Path, layers: Layers, min_lr: float, max_lr: float, steps: int, output: Path, as_json: bool) -> None:
-    """Raise the learning rate until the loss diverges, plot that, and suggest a rate. No run is touched."""
+    """Suggest a learning rate.
+
+    It raises the learning rate step by step until the loss diverges, and plots the loss. No run is created or changed.
+    """
     settings = layers.read()
     from runner.diagnostics import lr_finder
     from runner.engine.resolve import resolve_config

@@ -21,6 +21,7 @@ _STARTS_AN_ENTRY = re.compile(r"\s+(\[[\w .-]+\]\s*$|[\w.-]+\s*=|[\w.-]+:\s)")
 
 
 def read_file(path: Path) -> Settings:
+    """Read the settings in the file at `path`. It is YAML if it ends in .yaml, .yml or .json, and otherwise INI."""
     text = read_text(path, "config file")
     is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
     settings: Settings = {}
@@ -33,6 +34,7 @@ def read_file(path: Path) -> Settings:
 
 
 def read_text(path: Path, what: str) -> str:
+    """Read the UTF-8 file at `path`, up to a size limit. `what` names the kind of file in error messages."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)

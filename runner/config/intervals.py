@@ -22,13 +22,17 @@ _FORM = re.compile(r"(\d{1,15}(?:_\d{3}){0,4}(?:\.\d+)?|\.\d+)\s*([a-z]+)")
 
 @dataclass(frozen=True)
 class Interval:
-    """An amount of training. It is false when it is `off`."""
+    """An `amount` of training in steps, epochs or seconds. It is false when its `unit` is `off`.
+
+    Queued SLURM jobs hold pickles of this class, so its import path and its fields must not change.
+    """
 
     amount: float
     unit: Unit
 
     @classmethod
     def parse(cls, value: object) -> "Interval":
+        """Parse a `value` such as `200 steps` or `10 min`. Zero means `off`. Raises ValueError for anything else."""
         if isinstance(value, Interval):
             return value
         text = str(value).strip().lower()
@@ -45,7 +49,7 @@ class Interval:
         return cls(amount, unit) if amount else OFF
 
     def in_steps(self, steps_per_epoch: int) -> int:
-        """Its length in steps, or 0 when it is off or wall time."""
+        """The length in steps, given `steps_per_epoch`. It is 0 for `off` and for wall time."""
         if self.unit in ("off", "second"):
             return 0
         return max(1, round(self.amount * (steps_per_epoch if self.unit == "epoch" else 1)))

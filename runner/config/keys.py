@@ -1,4 +1,4 @@
-"""What the name of a setting says about it."""
+"""Classify settings by their key: whether they enter the run id, and whether they name code."""
 
 import re
 
@@ -17,12 +17,15 @@ _OUTSIDE_THE_ID = {
 
 
 def outside_the_id(key: str, patience: bool = False) -> bool:
-    """Whether `section/key` can change while the run stays the same run."""
+    """Whether the setting `key`, written `section/key`, can change without changing the run id.
+
+    `patience` says that early stopping is on, which puts `eval/every` into the id.
+    """
     if patience and key == "eval/every":
         return False
     return key in _OUTSIDE_THE_ID or re.split("[/.]", key)[0] in _OUTSIDE_THE_ID
 
 
 def names_code(key: str) -> bool:
-    """Whether the setting's value may be `file.py:Class`."""
+    """Whether the value of the setting `key` may be an import path such as `file.py:Class`."""
     return bool(re.fullmatch(r"(task|optim(\..*)?)/name|callbacks/.*", key))

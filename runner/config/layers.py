@@ -1,4 +1,4 @@
-"""Merge config files, `-m` modifications and shorthand flags."""
+"""Merge config files and `-m` modifications into one set of settings."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,10 +15,11 @@ DEFAULT_FILE = Path("config.ini")
 MAX_FILES = 100  # that one `-c` file may pull in through run/extends
 
 Modifications = Iterable[str] | Mapping[str, Any]
+"""Texts of the form `section/key=value`, or a dict of values by `section/key`."""
 
 
 def read_layers(files: Iterable[str | Path], modify: Modifications = ()) -> Settings:
-    """Each file in order, after those that it extends, and then each modification."""
+    """Read `files` in order, each after those that it extends, and then apply `modify`. Later settings win."""
     layers = [_with_ancestors(Path(file).expanduser(), (), []) for file in files]
     if isinstance(modify, Mapping):
         for key, value in modify.items():
@@ -29,7 +30,7 @@ def read_layers(files: Iterable[str | Path], modify: Modifications = ()) -> Sett
 
 
 def default_files() -> list[Path]:
-    """What is read when no file is named."""
+    """The files to read when none is named: ./config.ini, if it exists."""
     return [DEFAULT_FILE] if DEFAULT_FILE.is_file() else []
 
 

@@ -25,6 +25,8 @@ from runner.config.values import Values, digest
 
 @dataclass(frozen=True)
 class Config:
+    """A run's validated config, with one attribute for each standard section."""
+
     task: standard.TaskSection
     train: standard.TrainSection
     optim: standard.OptimSection
@@ -39,16 +41,17 @@ class Config:
     system: standard.SystemSection
     slurm: SlurmSection
     own: Mapping[str, Section]
-    """The task's sections."""
+    """The sections that the task declares, such as `model` and `data`, by name."""
     named: Mapping[str, Section]
-    """`optim.GROUP`, `callbacks` and `callbacks.LABEL`."""
+    """The sections `optim.GROUP`, `callbacks` and `callbacks.LABEL`, by name."""
     loss: Mapping[str, float | Ramp]
-    """Weights by lower-case term."""
+    """The weight of each loss term, by its name in lower case."""
     settings: Settings
-    """What was written, as against left to its default."""
+    """The settings that were written, before typing. Keys that were left to their defaults are absent."""
 
     @property
     def sections(self) -> dict[str, Section]:
+        """Every section but `loss` by name, in the order in which they are shown."""
         return {
             "task": self.task,
             **self.own,
@@ -57,41 +60,47 @@ class Config:
         }
 
     def optimizer_arguments(self, name: str) -> dict[str, Any]:
-        """What `[optim]` or an `[optim.GROUP]` has written for its optimizer's constructor."""
+        """The optimizer's constructor arguments that are written in the section `name`: `optim` or `optim.GROUP`."""
         written = _written(self.sections[name]).items()
         return {k: v for k, v in written if k not in ("name", "match", "no_decay") and (k, v) != ("lr", None)}
 
     @cached_property
     def values(self) -> Values:
-        """Every effective value as JSON can hold it, with no passwords: what is stored and shown."""
+        """Every value, defaults included, as it is stored and shown: plain JSON with passwords masked."""
         return self._values(for_id=False)
 
     @cached_property
     def identity(self) -> Values:
-        """The part of the values that is hashed."""
+        """The part of `values` that is hashed to give the id."""
         return self._values(for_id=True)
 
     @cached_property
     def id(self) -> str:
+        """The run id: the first 12 hex digits of the SHA-256 of `identity`."""
         return digest(self.identity)[:12]
 
     @property
     def bases(self) -> dict[str, str]:
-        """For each setting that holds a path or names code, the directory that it starts at."""
+        """For each setting that holds a path or names code, the directory that a relative path starts at."""
         typed = flatten({name: dict(section) for name, section in self.sections.items()})
         keys = [key for key, value in typed.items() if paths_within(value) or names_code(key)]
         return {key.lower(): str(self.base(key)) for key in keys}
 
     def base(self, key: str) -> Path:
+        """The directory that a relative path in the setting `key` starts at."""
         setting = self.settings.get(key.lower())
         return setting.base if setting else Path.cwd()
 
     def origin(self, key: str) -> str:
+        """Where the setting `key` came from: a file, a flag, or `default`."""
         setting = self.settings.get(key.lower())
         return setting.origin if setting else "default"
 
     def located(self, name: str, strict: bool = True) -> Section:
-        """A section as the task gets it, with its paths expanded and absolute."""
+        """The section `name` as the task gets it, with its paths expanded and absolute.
+
+        If `strict`, a variable that is not set is an error.
+        """
         section = self.sections[name]
         found = {
             key: locate_within(value, self.base(f"{name}/{key}"), f"{name}/{key}", strict) for key, value in section
@@ -121,7 +130,10 @@ class Config:
 
 
 def plain(value: Any, for_id: bool = False) -> Any:
-    """A typed value in the one form that JSON gets for it."""
+    """Convert a typed `value` to its canonical JSON form.
+
+    With `for_id`, keys that were declared with `added` are left out while they have their default.
+    """
     if isinstance(value, BaseModel):
         return {key: plain(item, for_id) for key, item in value if not (for_id and _has_added_default(value, key))}
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Paths are hashed and stored as written, and become real locations only when they are used."""
+"""Expand the paths in a config. They are hashed and stored as written, and resolved only when they are used."""
 
 import os
 import re
@@ -13,7 +13,10 @@ _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
 
 
 def expand(path: str | Path, key: str, strict: bool = True) -> Path:
-    """Expand `~` and `$VAR`. Unless `strict`, a variable that is not set stays as it is."""
+    """Expand `~` and `$VAR` in `path`.
+
+    If `strict`, a variable that is not set is an error that names the setting `key`. Otherwise it stays as written.
+    """
     for match in _VARIABLE.finditer(str(path)):
         if strict and (name := match[1] or match[2]) not in os.environ:
             raise InputError(f"{key} = {path}: the variable {name} is not set. Export it, or write the path out.")
@@ -21,14 +24,17 @@ def expand(path: str | Path, key: str, strict: bool = True) -> Path:
 
 
 def locate(path: str | Path, base: Path, key: str, strict: bool = True) -> Path:
-    """Where a path leads from `base`; from the working directory if only that has it, as after a move."""
+    """Expand `path` as `expand` does with `key` and `strict`, and make it absolute, starting at `base`.
+
+    If it exists only relative to the working directory, as after a project has moved, that place is used instead.
+    """
     expanded = expand(path, key, strict)
     remembered, here = base / expanded, expanded.absolute()
     return here if not remembered.exists() and here.exists() else remembered
 
 
 def locate_within(value: Any, base: Path, key: str, strict: bool = True) -> Any:
-    """The value with every path in it located."""
+    """Apply `locate`, with `base`, `key` and `strict`, to every path in `value`, however deeply it is nested."""
     if isinstance(value, Path):
         return locate(value, base, key, strict)
     if not paths_within(value):
@@ -41,6 +47,7 @@ def locate_within(value: Any, base: Path, key: str, strict: bool = True) -> Any:
 
 
 def paths_within(value: Any) -> list[Path]:
+    """Every path in `value`, which may be a path, a section or a container of them."""
     if isinstance(value, Path):
         return [value]
     if isinstance(value, BaseModel | dict):

@@ -1,4 +1,4 @@
-"""Points in a run, and loss weights that move between two of them."""
+"""Points in a run, such as `75%`, and ramps: loss weights that change between two such points."""
 
 import math
 import re
@@ -18,12 +18,13 @@ _FORMS = "it should be a number, or a ramp such as '0 -> 1', '0.1 -> 1 exponenti
 
 @dataclass(frozen=True)
 class RunPoint:
-    """A share of the run, or a number of steps or epochs into it."""
+    """A point in a run. `at` is a fraction of the whole run, or a number of steps or epochs from its start."""
 
     at: float | Interval
 
     @classmethod
     def parse(cls, value: object) -> "RunPoint":
+        """Parse a `value` such as `75%`, `0.75` or `10 epochs`. Raises ValueError for anything else."""
         if isinstance(value, RunPoint):
             return value
         text = str(value).strip()
@@ -39,6 +40,7 @@ class RunPoint:
         raise ValueError("it should be a point in the run, such as '75%', '0.75', '10 epochs' or '500 steps'")
 
     def in_steps(self, steps_per_epoch: int, total_steps: int) -> int:
+        """The step at this point, in a run of `total_steps` with `steps_per_epoch`."""
         return self.at.in_steps(steps_per_epoch) if isinstance(self.at, Interval) else round(self.at * total_steps)
 
     def __str__(self) -> str:
@@ -51,6 +53,11 @@ class RunPoint:
 
 @dataclass(frozen=True)
 class Ramp:
+    """A loss weight that goes from `start` to `end` between the points `begins` and `ends`.
+
+    Its `shape` is `linear` or `exponential`. Before and after those points it is constant.
+    """
+
     start: float
     end: float
     shape: str
@@ -58,7 +65,10 @@ class Ramp:
     ends: RunPoint
 
     def at(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
-        """The weight in the step that follows `step` finished ones. A ramp to the run's end gets there in the last."""
+        """The weight once `step` steps are finished, in a run of `total_steps` with `steps_per_epoch`.
+
+        A ramp that lasts to the run's end reaches its final weight in the last step.
+        """
         first, last = (point.in_steps(steps_per_epoch, total_steps) for point in (self.begins, self.ends))
         last = last - 1 if last == total_steps else last
         if step < first or step >= last:
@@ -73,7 +83,7 @@ class Ramp:
 
 
 def parse_weight(value: object) -> float | Ramp:
-    """Raises ValueError."""
+    """Parse a `value` of the `[loss]` section: a number, or a ramp such as `0 -> 1`. Raises ValueError otherwise."""
     match = _RAMP.fullmatch(" ".join(str(value).lower().split()))
     if not match or ((match["shape"] or match["ends"]) and not match["start"]):
         raise ValueError(_FORMS)

@@ -10,7 +10,7 @@ _QUERY_SECRET = re.compile(r"([?&;](?:password|passwd|pwd|token|access_token|sec
 
 
 def redact(value: Any) -> Any:
-    """Text, or lists and dicts of it, with each URI's password masked."""
+    """Mask the password or token of each URI in `value`, which is text, or lists and dicts that hold text."""
     if isinstance(value, str):
         return _QUERY_SECRET.sub(rf"\g<1>{MASK}", _PASSWORD.sub(rf"\g<1>{MASK}@", value))
     if isinstance(value, dict):

@@ -12,24 +12,30 @@ class Text(str):
 
 @dataclass(frozen=True)
 class Setting:
+    """One untyped `value`, with its `origin`: the file or flag that set it, for messages."""
+
     value: Any
     origin: str
     base: Path = field(default_factory=Path.cwd)
-    """Where a relative path in the value starts."""
+    """The directory that a relative path in the value starts at."""
     inherited: bool = False
-    """From a parent run, and so dropped without complaint if the new task, optimizer or schedule has no such key."""
+    """Whether it came from a parent run. If so, it is dropped when the new config has no such key."""
 
     @property
     def removes(self) -> bool:
+        """Whether this is an empty value, as in `-m optim/lr=`, which brings the default back."""
         return isinstance(self.value, Text) and not self.value
 
 
 Settings = dict[str, Setting]
-"""By lower-case `section/key`, in the order in which they were last set."""
+"""Settings by lower-case `section/key`, in the order in which they were last set."""
 
 
 def overlay(*layers: Mapping[str, Setting]) -> Settings:
-    """Later layers win. A removal is kept, so that it also hides a layer that is put underneath afterwards."""
+    """Merge `layers` of settings, of which later ones win.
+
+    A removal is kept in the result, so that it also hides a layer that is put underneath afterwards.
+    """
     merged: Settings = {}
     for layer in layers:
         for key, setting in layer.items():
@@ -39,13 +45,21 @@ def overlay(*layers: Mapping[str, Setting]) -> Settings:
 
 
 def flatten(config: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Turn a `config` of nested sections into one dict by `section/key`."""
     return {f"{section}/{key}": value for section, values in config.items() for key, value in values.items()}
 
 
 def from_stored(
     config: Mapping[str, Mapping[str, Any]], origin: str, bases: Mapping[str, str], inherited: bool = False
 ) -> Settings:
-    """The settings of a config that a run or a checkpoint holds."""
+    """Turn a config that a run or a checkpoint stored back into settings.
+
+    Args:
+        config: The stored values, by section and key.
+        origin: What messages name as the settings' source.
+        bases: By setting, the directory that a relative path starts at. By default the working directory.
+        inherited: Whether the config is that of a parent run.
+    """
     here = Path.cwd()
     return {
         key.lower(): Setting(value, origin, Path(bases.get(key.lower(), here)), inherited)

@@ -25,7 +25,10 @@ EMPTY = inspect.Parameter.empty
 
 
 def task_sections(task: type) -> tuple[type[standard.TaskSection], dict[str, type[Section]]]:
-    """`[task]` with the constructor's plain arguments, and the sections that its other arguments name."""
+    """Derive a `task` class's sections from its constructor.
+
+    Returns `[task]` extended by the plain arguments, and by name the arguments that are annotated with a `Section`.
+    """
     fields: dict[str, Any] = {}
     own: dict[str, type[Section]] = {}
     for name, annotation, default in parameters(task):
@@ -44,27 +47,34 @@ def task_sections(task: type) -> tuple[type[standard.TaskSection], dict[str, typ
 
 
 def optimizer_section(optimizer: type, base: type[S]) -> type[S]:
-    """`[optim]` or `[optim.GROUP]` with the optimizer's arguments. Their defaults stay the optimizer's business."""
+    """Extend `base`, the class of `[optim]` or `[optim.GROUP]`, by the arguments of the `optimizer` class.
+
+    The new keys default to None, so that the optimizer's own defaults apply and stay out of the id.
+    """
     fields: dict[str, Any] = {}
-    for name, annotation, default in list(parameters(optimizer))[1:]:  # the first is the weights
+    for name, annotation, default in list(parameters(optimizer))[1:]:  # the first is `params`
         if name not in base.model_fields:
             fields[name] = (_typeable_part(annotation) or _type_of(default), None)
     return _extend(base, fields, validate_default=False)
 
 
 def callback_section(callback: type) -> type[standard.CallbackSection]:
+    """The class of `[callbacks.LABEL]`, with a key for each plain constructor argument of the `callback` class."""
     found = [(name, kind, default) for name, kind, default in parameters(callback) if _is_configurable(kind, default)]
     fields = {name: (kind, ... if default is EMPTY else default) for name, kind, default in found if name != "every"}
     return _extend(standard.CallbackSection, fields)
 
 
 def labels_section(labels: Iterable[str]) -> type[Section]:
-    """A section whose keys the user chooses, each holding text."""
+    """A section class with a required text key for each of `labels`, which the user chose, as in `[callbacks]`."""
     return _extend(Section, dict.fromkeys(labels, (str, ...)))
 
 
 def parameters(cls: type) -> Iterator[tuple[str, Any, Any]]:
-    """The name, type and default of each constructor argument. `**kwargs` stands for those of the base class."""
+    """Yield the name, type and default of each constructor argument of `cls`.
+
+    If the constructor takes `**kwargs`, the arguments of its base class are included.
+    """
     seen: set[str] = set()
     for owner in cls.__mro__:
         if "__init__" not in vars(owner):

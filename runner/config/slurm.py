@@ -23,7 +23,7 @@ _RESERVED_OPTIONS = {
 
 
 def _wall_time(value: Any) -> Interval:
-    """Also as sbatch writes it: minutes, `HH:MM:SS` or `D-HH:MM:SS`."""
+    """Parse a duration, also in sbatch's forms: minutes, `HH:MM:SS` or `D-HH:MM:SS`."""
     text = str(value).strip()
     if match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):(\d\d):(\d\d)", text):
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
@@ -53,30 +53,30 @@ WallTime = Annotated[Interval, BeforeValidator(_wall_time)]
 
 
 class SlurmSection(Section):
-    """What `--slurm` asks for. What is `none` is left to the cluster's default."""
+    """The resources that `--slurm` asks for. A key that is `none` is left to the cluster's default."""
 
     partition: Word | None = None
-    """The queue, or several with commas between them."""
+    """The partition to submit to, or several with commas between them."""
     nodes: PositiveInt = 1
-    """Machines."""
+    """The number of machines."""
     gpus: NonNegativeInt = 0
-    """GPUs on each node, each with a process of its own. With none, each node runs `system/processes`."""
+    """The GPUs on each node. Each gets its own process. With 0, each node runs `system/processes` processes."""
     cpus: PositiveInt | None = None
-    """Cores for each process, its loader workers included. By default 4 beside a GPU, and otherwise 1."""
+    """The cores for each process, its loader workers included. The default is 4 with a GPU and 1 without."""
     memory: Annotated[str, Field(pattern=r"^\d+([KMGTkmgt][Bb]?)?$")] | None = None
-    """Memory on each node, such as `64G`."""
+    """The memory on each node, such as `64G`."""
     time: WallTime = Interval(4 * 3600, "second")
-    """The limit of one job, such as `12 h` or `12:00:00`. A run that needs longer is requeued."""
+    """The time limit of one job, such as `12 h` or `12:00:00`. A run that needs longer is requeued."""
     grace: WallTime = Interval(120, "second")
-    """How long before the limit the run is told to save."""
+    """How long before the time limit the run is told to save and stop."""
     requeues: NonNegativeInt = 100
-    """How often a job may requeue itself."""
+    """How many times a job may requeue itself."""
     account: Word | None = None
     """The account to charge."""
     qos: Word | None = None
     """The quality of service."""
     constraint: Word | None = None
-    """Features that the nodes must have."""
+    """The features that the nodes must have."""
     options: tuple[Annotated[str, AfterValidator(_option)], ...] = ()
     """Further long options of sbatch, as in `mail-type=END, exclusive`."""
     setup: str | None = None

@@ -1,4 +1,7 @@
-"""The sections that every run has. A default in a section that enters the id can never change."""
+"""The config sections that every run has. Their docstrings become the config reference.
+
+A default that enters the id can never change, and a new key there must be declared with `added`.
+"""
 
 import re
 from typing import Annotated, Literal
@@ -52,106 +55,132 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class TaskSection(Section):
-    """What to train. The plain arguments of the task's constructor are keys here too."""
+    """Which task to train. The plain arguments of the task's constructor are also keys of this section."""
 
     name: str
-    """`centernet`, `yolo2`, `torchvision`, `classify`, `siamese`, `keypoints`, `file.py:Class` or `module:Class`."""
+    """A built-in task: `centernet`, `yolo2`, `torchvision`, `classify`, `siamese` or `keypoints`. For your own task,
+    write `file.py:Class` or `package.module:Class`.
+    """
     version: str = "1"
     """Any text. Change it to get a new run after changing the task's code or data."""
 
 
 class TrainSection(Section):
-    """How long, and in what batches."""
+    """The length of training, the batch size, and how each step is taken."""
 
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the first weights, the sample order, augmentation and dropout."""
+    """The seed for the initial weights, the sample order, augmentation and dropout."""
     epochs: PositiveInt | None = 10
-    """Passes over the training set. Of `epochs` and `steps`, the one set later wins."""
+    """The length of the run in passes over the training set. If `steps` is also set, the one set later wins."""
     steps: PositiveInt | None = None
-    """Optimizer steps."""
+    """The length of the run in optimizer steps."""
     batch_size: PositiveInt = 16
-    """Samples in one optimizer step, over all processes."""
+    """The number of samples in one optimizer step, summed over all processes."""
     drop_last: bool = added(False)
-    """Leave out an epoch's last batch when it is short."""
+    """Leave out an epoch's last batch if it is incomplete."""
     accumulate: PositiveInt = 1
-    """Each process works through its share of a batch in this many pieces, to save memory."""
+    """Gradient accumulation, to save memory. Each process splits its share of a batch into this many micro-batches. The
+    batch size stays the same.
+    """
     clip: PositiveFloat | None = None
-    """The largest norm of the whole gradient."""
+    """Clip the gradient to this norm. The norm is taken over all parameters together."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU that has it and fp32 elsewhere; a resumed run keeps what was chosen."""
+    """`fp32`, or mixed precision in `bf16` or `fp16`. `auto` is bf16 on a GPU that supports it, and fp32 elsewhere. A
+    resumed run keeps what `auto` chose.
+    """
     sync_batchnorm: bool = True
     """On several GPUs, compute BatchNorm's statistics over all of them."""
     freeze: Patterns = ()
-    """Regexes, matched from the start of a weight's name, of weights that stay as they are."""
+    """Regexes for the parameters that are not trained. Each regex is matched from the start of a name."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = added(None)
-    """The decay, such as 0.999, of a moving average of the weights. The average is what is scored and kept as best."""
+    """Keep an exponential moving average of the weights with this decay, such as 0.999. The average is what is
+    evaluated and saved as best.pt.
+    """
     swa: RunPoint | None = added(None)
-    """From this point (`75%`, `10 epochs`) on, a plain average of the weights is what is scored and kept as best."""
+    """Start stochastic weight averaging at this point, such as `75%` or `10 epochs`. From then on, the average is what
+    is evaluated and saved as best.pt.
+    """
     swa_every: PositiveStepInterval = added(Interval(1, "epoch"))
-    """How often the weights join that average. The last step's always do."""
+    """How often the weights are added to the SWA average. Those of the last step are always added."""
     swa_batches: PositiveInt = added(200)
-    """The training batches (at most an epoch's) on which BatchNorm's statistics are taken anew for that average."""
+    """The number of training batches on which BatchNorm's statistics are recomputed for the SWA average. At most one
+    epoch is used.
+    """
     nonfinite: Literal["fail", "skip"] = added("fail")
-    """What a step with a NaN or infinite loss or gradient does."""
+    """What to do when a step's loss or gradient is NaN or infinite: `fail` the run, or `skip` the step."""
     nonfinite_limit: PositiveInt = added(10)
-    """With `skip`, the run fails at this many such steps in a row."""
+    """With `nonfinite = skip`, the run still fails at this many non-finite steps in a row."""
 
 
 class OptimSection(Section):
-    """The optimizer. Its own arguments (`weight_decay`, `momentum`) are keys too, in the id only where written."""
+    """The optimizer. Its own arguments, such as `weight_decay` or `momentum`, are also keys of this section. They enter
+    the id only if you write them.
+    """
 
     name: str = "adamw"
-    """Any optimizer of `torch.optim`, or `package.module:Class` or `file.py:Class`."""
+    """The name of any optimizer in `torch.optim`. For your own, write `file.py:Class` or `package.module:Class`."""
     lr: float = Field(default=0.001, ge=0)
     """The learning rate, before the schedule scales it."""
     no_decay: bool = added(False)
-    """Spare biases and the weights of normalisation layers (all with one dimension) the weight decay."""
+    """Apply no weight decay to one-dimensional parameters, such as biases and the scales of normalisation layers."""
 
 
 class GroupSection(Section):
-    """Weights with settings of their own. The optimizer's arguments are keys too, by default those of `[optim]`."""
+    """A parameter group with optimizer settings of its own. The optimizer's arguments are also keys of this section.
+    They default to their values in `[optim]`.
+    """
 
     match: Patterns = ()
-    """Regexes, matched from the start of a weight's name. Without them, GROUP is one of the task's own groups."""
+    """Regexes for the group's parameters. Each regex is matched from the start of a name. Without `match`, GROUP must
+    be one of the groups that the task defines.
+    """
     name: str | None = None
-    """Another optimizer, which takes only `lr` from `[optim]`."""
+    """A different optimizer for this group. It inherits only `lr` from `[optim]`."""
     lr: Annotated[float, Field(ge=0)] | None = None
-    """The learning rate, before the schedule scales it."""
+    """The group's learning rate, before the schedule scales it."""
 
 
 class ScheduleSection(Section):
-    """The learning rate over time. Each schedule has its own further keys."""
+    """How the learning rate changes during the run. Each schedule but `constant` has further keys."""
 
     name: Literal["constant", "cosine", "linear", "step", "multistep", "exponential"] = "constant"
-    """The schedule."""
+    """`constant`, `cosine`, `linear`, `step`, `multistep` or `exponential`."""
     warmup: StepInterval = OFF
-    """The rate rises linearly for this many steps or epochs."""
+    """The steps or epochs over which the learning rate rises linearly at the start."""
 
 
 class AnnealingSchedule(ScheduleSection):
+    """The learning rate falls until the end of the run, along a half cosine or a straight line."""
+
     final: float = Field(default=0.0, ge=0, le=1)
-    """The rate at the end, as a share of `optim/lr`."""
+    """The learning rate at the end, as a fraction of `optim/lr`."""
 
 
 class StepSchedule(ScheduleSection):
+    """The learning rate drops at regular intervals."""
+
     every: PositiveStepInterval
     """The steps or epochs between drops."""
     gamma: PositiveFloat = 0.1
-    """Each drop multiplies the rate by this."""
+    """Each drop multiplies the learning rate by this."""
 
 
 class MultistepSchedule(ScheduleSection):
+    """The learning rate drops at the points that you list."""
+
     milestones: tuple[PositiveStepInterval, ...] = Field(min_length=1)
-    """When the rate drops, as in `60 epochs, 90 epochs`."""
+    """When the learning rate drops, as in `60 epochs, 90 epochs`."""
     gamma: PositiveFloat = 0.1
-    """Each drop multiplies the rate by this."""
+    """Each drop multiplies the learning rate by this."""
 
 
 class ExponentialSchedule(ScheduleSection):
+    """The learning rate decays exponentially, a little at every step."""
+
     every: PositiveStepInterval = Interval(1, "epoch")
-    """The steps or epochs over which the rate shrinks, smoothly, by `gamma`."""
+    """The steps or epochs over which the learning rate shrinks by the factor `gamma`."""
     gamma: PositiveFloat = 0.95
-    """The factor."""
+    """The factor by which the learning rate shrinks in each `every`."""
 
 
 SCHEDULES: dict[str, type[ScheduleSection]] = {
@@ -165,122 +194,145 @@ SCHEDULES: dict[str, type[ScheduleSection]] = {
 
 
 class FinetuneSection(Section):
-    """Where a finetuned run's first weights come from. `runner finetune` fills this in."""
+    """Where a finetuned run's initial weights come from. `runner finetune` fills this section in."""
 
     source: str | None = added(None)
     """The SHA-256 digest of the source's weights."""
     ignore: Patterns = added(())
-    """Regexes, matched from the start of a weight's name, of weights that are not taken from the source."""
+    """Regexes for the weights that are not taken from the source. Each regex is matched from the start of a name."""
     rename: tuple[Annotated[str, AfterValidator(_is_renaming)], ...] = added(())
-    """Each `OLD=NEW` changes how the source's names start: `model.=` drops a prefix, and `=backbone.` adds one."""
+    """Rules of the form `OLD=NEW`, which replace a prefix of the source's weight names. `model.=` drops a prefix, and
+    `=backbone.` adds one.
+    """
 
 
 class ForkSection(Section):
-    """The checkpoint whose whole state a forked run starts from. `runner fork` fills this in."""
+    """The checkpoint whose whole training state a forked run starts from. `runner fork` fills this section in."""
 
     source: str | None = added(None)
     """The SHA-256 digest of that checkpoint's weights."""
     step: NonNegativeInt | None = added(None)
-    """Its step in the parent run."""
+    """That checkpoint's step in the parent run."""
 
 
 class EvalSection(Section):
-    """Scoring on the `val` split. `every`, `first` and `batch_size` are outside the id."""
+    """Evaluation on the `val` split during training. The keys `every`, `first` and `batch_size` are outside the id."""
 
     metric: str = ""
-    """The score that picks best.pt. By default the task's `metric`; `loss` is the validation loss."""
+    """The score that decides which weights become best.pt. The default is the task's `metric`. Write `loss` for the
+    validation loss.
+    """
     mode: Literal["max", "min"] = "max"
-    """Whether more or less is better. By default the task's `mode`, and `min` for a loss or an error."""
+    """Whether a higher (`max`) or a lower (`min`) score is better. The default is the task's `mode`. For a loss or an
+    error, it is `min`.
+    """
     limit: PositiveInt | None = None
-    """While training, score at most this many samples, evenly spaced through the split."""
+    """Evaluate on at most this many samples during training. They are evenly spaced through the split."""
     patience: PositiveInt | None = None
-    """Finish after this many evaluations in a row with no better score. `every` then enters the id."""
+    """Early stopping: finish after this many evaluations in a row without a better score. Setting this puts `every`
+    into the id.
+    """
     every: Interval = Interval(1, "epoch")
     """How often to evaluate. The last step is always evaluated."""
     first: bool = False
-    """Also score the weights before the first step. That score is recorded, but never becomes the best."""
+    """Also evaluate before the first step. That score is recorded, but never becomes the best."""
     batch_size: PositiveInt | None = None
-    """Samples at a time in each process. By default as many as in training."""
+    """The number of samples that each process evaluates at a time. The default is as many as in training."""
 
 
 class RunSection(Section):
-    """Labels for people."""
+    """The name, tags and notes that help you find a run."""
 
     name: str | None = None
-    """Accepted wherever a command takes a run."""
+    """A name for the run. Every command that takes a run accepts it in place of the id."""
     experiment: str = Field(default="runner", min_length=1, max_length=250)
     """The MLflow experiment."""
     tags: tuple[str, ...] = ()
-    """Words, or `key=value` pairs."""
+    """Words or `key=value` pairs, which `--tag` filters by."""
     note: str | None = None
     """Free text, which MLflow shows as the run's description."""
     sweep: str | None = None
-    """The sweep that the run belongs to. In MLflow the runs of a sweep are nested under one of this name."""
+    """The sweep that the run belongs to. MLflow nests a sweep's runs under a parent run of this name."""
     extends: tuple[str, ...] = ()
-    """Config files, relative to this one, that are read before it."""
+    """Config files to read before this one. Their paths start at this file's folder."""
 
 
 class SaveSection(Section):
-    """Checkpoints. One is also saved at each evaluation, at a pause and at the end."""
+    """When checkpoints are saved, and how many are kept. One is also saved at each evaluation, at a pause and at the
+    end.
+    """
 
     every: Interval = Interval(600, "second")
-    """How often to save."""
+    """How often to save a checkpoint."""
     keep: PositiveInt = 3
-    """How many of the newest checkpoints stay. best.pt is kept apart from them."""
+    """How many of the newest checkpoints to keep. best.pt is kept in addition."""
 
 
 class LogSection(Section):
-    """What is recorded. The last step is recorded too, unless the interval is `off`."""
+    """What is logged during training, and how often. The last step is also logged, unless the interval is `off`."""
 
     scalars: Interval = Interval(10, "step")
-    """How often to record that step's losses, learning rate and speed."""
+    """How often to log the current step's losses, learning rate and speed."""
     images: Interval = Interval(300, "second")
-    """How often to draw the task's pictures."""
+    """How often to log the images that the task draws."""
     parameters: Patterns = ()
-    """Regexes of the weights whose norms and histograms, and those of their gradients, are recorded. By default all."""
+    """Regexes for the parameters whose norms and histograms are logged, along with those of their gradients. The
+    default is all parameters.
+    """
     histograms: Interval | None = None
-    """How often to record them. By default each epoch if `parameters` is set, and otherwise never."""
+    """How often to log those norms and histograms. The default is every epoch if `parameters` is set, and otherwise
+    never.
+    """
     system: Interval = Interval(30, "second")
-    """How often to record the use of the processor, the memory and the GPUs."""
+    """How often to log CPU, memory and GPU use."""
 
     @property
     def histogram_interval(self) -> Interval:
+        """`histograms`, or its default if it is not set."""
         if self.histograms is not None:
             return self.histograms
         return Interval(1, "epoch") if self.parameters else OFF
 
 
 class CallbackSection(Section):
-    """A callback's options. The plain arguments of its constructor are keys too."""
+    """The options of one callback. The plain arguments of its constructor are also keys of this section."""
 
     every: Interval | None = None
-    """How often `after_step` is called. By default the class's `every`."""
+    """How often `after_step` is called. The default is the class's `every`."""
 
 
 class TrackingSection(Section):
-    """Where the run is copied to."""
+    """The MLflow store that the run is copied to."""
 
     mlflow: str | None = None
-    """A tracking URI, or `off` (until `runner sync`). By default `MLFLOW_TRACKING_URI`, else a store in the root."""
+    """An MLflow tracking URI. The default is `MLFLOW_TRACKING_URI`, or else a store inside the root. `off` keeps the
+    run out of MLflow until you run `runner sync`.
+    """
 
 
 class SystemSection(Section):
-    """The machine."""
+    """How the run uses the machine."""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """`auto` is `cuda` where a GPU is visible, else `cpu`."""
+    """`cpu`, `cuda` or `mps`. `auto` is `cuda` if a GPU is visible, and otherwise `cpu`."""
     processes: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
-    """`auto` is one for each visible GPU, or one on the CPU."""
+    """The number of training processes. `auto` is one for each visible GPU, or one on the CPU."""
     workers: Literal["auto"] | Annotated[NonNegativeInt, Field(le=1024)] = "auto"
-    """Loader workers of each process. `auto` is none on the CPU, and the spare cores (up to 8) beside a GPU."""
+    """The number of data loader workers for each process. With a GPU, `auto` uses the spare cores, up to 8. On the CPU,
+    `auto` is 0.
+    """
     cache: Literal["auto", "off"] | Annotated[ByteSize, AfterValidator(_has_a_unit)] = "auto"
-    """Memory on each machine for decoded images, such as `8 GB`. `auto` is a quarter of what is free."""
+    """The memory on each machine for caching decoded images, such as `8 GB`, or `off`. `auto` is a quarter of the free
+    memory.
+    """
     compile: bool = False
-    """Run the task's parts through `torch.compile`."""
+    """Compile the task's submodules with `torch.compile`."""
     channels_last: Literal["auto"] | bool = "auto"
-    """Lay convolutions out with the channels innermost. `auto` does on a GPU in half precision, if the task allows."""
+    """Use the channels-last memory format for convolutions. `auto` does so on a GPU in half precision, if the task
+    allows it.
+    """
     deterministic: bool = False
-    """Use only deterministic kernels, which a bit-identical resume needs on a GPU."""
+    """Use only deterministic kernels. On a GPU, a resumed run is bit-identical only with this."""
 
 
 STANDARD: dict[str, type[Section]] = {

@@ -1,4 +1,4 @@
-"""Give typed text the shape that its key's type asks for: unquoted, split into a list, or None.
+"""Prepare a setting's text for validation: unquote it, split it into a list, or read it as None, as its type asks.
 
 Numbers and booleans are left as text for pydantic to check.
 """
@@ -21,7 +21,10 @@ _WHOLE_NUMBER = re.compile(r"\d{1,9}(\.\d+)?[eE]\+?\d")
 
 
 def interpret(value: Any, annotation: Any) -> Any:
-    """Raises ValueError for a list whose quotes are not closed."""
+    """Give a setting's `value` the shape that its type `annotation` asks for.
+
+    Raises ValueError for a list whose quotes are not closed.
+    """
     options = alternatives(annotation)
     sequence = next((option for option in options if (get_origin(option) or option) in _SEQUENCES), None)
     if isinstance(value, dict):
@@ -51,7 +54,7 @@ def interpret(value: Any, annotation: Any) -> Any:
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, without their constraints."""
+    """The types that `annotation` allows: the members of a union, each without its `Annotated` constraints."""
     origin = get_origin(annotation)
     if origin is Annotated:
         return alternatives(get_args(annotation)[0])

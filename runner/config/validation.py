@@ -22,7 +22,11 @@ S = TypeVar("S", bound=Section)
 
 @dataclass(frozen=True)
 class Schema:
-    """What the task and the optimizer add to the standard sections."""
+    """What the task, the optimizer and the callbacks add to the standard sections.
+
+    `own` and `named` hold the classes of the sections that `Config` has under those names. `metric`, `score_mode` and
+    `loss_weights` are the task's defaults for `eval/metric`, `eval/mode` and `[loss]`.
+    """
 
     task: type[standard.TaskSection]
     optim: type[standard.OptimSection]
@@ -34,7 +38,7 @@ class Schema:
 
 
 def effective(settings: Settings) -> Settings:
-    """The settings that count: no removals, and only the later of `train/epochs` and `train/steps`."""
+    """The `settings` that take effect: no removals, and only the later of `train/epochs` and `train/steps`."""
     kept = {key: setting for key, setting in settings.items() if not setting.removes}
     lengths = [key for key in kept if key in ("train/epochs", "train/steps")]
     set_ones = [key for key in lengths if interpret(kept[key].value, int | None) is not None]
@@ -45,12 +49,13 @@ def effective(settings: Settings) -> Settings:
 
 
 def written_text(settings: Settings, key: str) -> str | None:
-    """A setting that has to be read before there is a schema."""
+    """The text of `key` in `settings`, or None. This is for what must be read before there is a schema."""
     setting = effective(settings).get(key)
     return None if setting is None or setting.value is None else str(interpret(setting.value, str))
 
 
 def validate(written: Settings, schema: Schema) -> Config:
+    """Type and check the `written` settings against `schema`. An InputError names the first bad one and its origin."""
     schedule = (written_text(written, "schedule/name") or "constant").lower()
     if schedule not in standard.SCHEDULES:
         origin = written["schedule/name"].origin
@@ -78,6 +83,7 @@ def validate(written: Settings, schema: Schema) -> Config:
 
 
 def typed_section(name: str, cls: type[S], settings: Settings) -> S:
+    """Build the section `name`, an instance of `cls`, from its keys in `settings`. Raises InputError if one is bad."""
     given: dict[str, Any] = {}
     for key, field in cls.model_fields.items():
         if setting := settings.get(f"{name}/{key}".lower()):

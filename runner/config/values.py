@@ -1,4 +1,7 @@
-"""A config as it is stored: plain values by section. Commands that only look at runs need nothing heavier."""
+"""Hash, compare and print configs in their stored form: plain values by section.
+
+This does not import pydantic, so that commands which only look at runs start quickly.
+"""
 
 import hashlib
 import json
@@ -14,22 +17,26 @@ Values = dict[str, dict[str, Any]]
 
 
 def digest(value: Any) -> str:
-    """SHA-256 of a value's canonical JSON."""
+    """The SHA-256 of the canonical JSON of `value`, in hex."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def differences(before: Values, after: Values) -> dict[str, tuple[Any, Any]]:
-    """The settings whose values differ; None stands for one that a side lacks."""
+    """The old and new value of each setting that differs between `before` and `after`. A missing one is None."""
     old, new = flatten(before), flatten(after)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def describe_differences(changed: dict[str, tuple[Any, Any]]) -> str:
+    """One line about the `changed` settings that `differences` returned, such as `optim/lr 0.01 -> 0.1`."""
     return abridge((f"{key} {short(old)} -> {short(new)}" for key, (old, new) in changed.items()), 8)
 
 
 def varying(configs: Sequence[Values]) -> list[str]:
-    """The settings that differ among the configs, labels aside: first those that all have, and those in the id."""
+    """The keys whose values differ among `configs`, apart from those of `[run]`.
+
+    Keys in the id come first. Among equals, those that every config has come first.
+    """
     flats = [flatten(config) for config in configs]
     keys = [key for key in dict.fromkeys(key for flat in flats for key in flat) if not key.startswith("run/")]
     found = [key for key in keys if any(flat.get(key) != flats[0].get(key) for flat in flats)]
@@ -37,12 +44,13 @@ def varying(configs: Sequence[Values]) -> list[str]:
 
 
 def short(value: Any, most: int = 40) -> str:
+    """`value` as text of at `most` this many characters. A longer text loses its middle."""
     text = as_text(value)
     return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
 
 
 def as_text(value: Any, quoted: bool = False) -> str:
-    """A stored value as one would write it. With `quoted`, text that an INI file would misread gets quotes."""
+    """A stored `value` as one would write it in a config. With `quoted`, text that INI would misread gets quotes."""
     if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
         texts = [as_text(item) for item in value]
         return ", ".join(_quote(text) if re.search(r"""[\s,'"#;]|^\[|^$""", text) else text for text in texts) or "[]"

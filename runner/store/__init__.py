@@ -1,1 +1,1 @@
-"""Runs on disk, and their copies in the index and MLflow. Nothing here imports torch."""
+"""Run directories, and their copies in the SQLite index and in MLflow. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Free space: whole runs, or the checkpoints that a run can do without."""
+"""Free disk space for `runner rm` and `runner gc`. Removals are planned first, so that they can be confirmed."""
 
 import logging
 import os
@@ -29,16 +29,22 @@ TRASH = ".trash"
 
 @dataclass(frozen=True)
 class Removal:
+    """What is to be removed of one run. `record` is the run as it was when the removal was planned."""
+
     directory: RunDirectory
     record: Record
     files: tuple[Path, ...] | None
-    """None for the whole run."""
+    """The files to delete, or None to remove the whole run."""
     size: int
-    """In bytes."""
+    """The bytes that this frees."""
 
 
 def plan_removal(root: Path, directories: Sequence[RunDirectory]) -> list[Removal]:
-    """All of these runs, or a refusal."""
+    """Plan to remove the runs in `directories` entirely, or raise an error if any of them has to stay.
+
+    A run has to stay while it trains, while it is a SLURM job, and while an unfinished child still needs its weights.
+    Children are looked for in `root` and in the runs' own roots.
+    """
     jobs = slurm_queue.queued(directories)
     needed = _files_in_use({root, *(directory.root for directory in directories)}, leaving=directories)
     for directory in directories:
@@ -54,14 +60,21 @@ def plan_removal(root: Path, directories: Sequence[RunDirectory]) -> list[Remova
 
 
 def plan_gc(root: Path, where: Filter, keep: int, failed: bool) -> list[Removal]:
-    """Of the runs that fit and are at rest: each but the newest `keep` checkpoints, and with `failed` all of those."""
+    """Plan to remove old checkpoints. Runs that are training or are SLURM jobs are left alone.
+
+    Args:
+        root: The root to clean.
+        where: Which of its runs to consider.
+        keep: How many of each run's newest checkpoints stay.
+        failed: Remove failed runs entirely, unless an unfinished child needs their weights.
+    """
     runs = {RunDirectory(run.dir): run for run in queries.list_runs(root, where) if run.status != "running"}
     jobs = slurm_queue.queued(runs)
     idle = [directory for directory in runs if directory not in jobs and not lock.is_held(directory.path)]
     leaving = {directory for directory in idle if failed and runs[directory].status == "failed"}
     needed = _files_in_use({root}, leaving)
     while staying := {directory for directory in leaving if needed[runs[directory].id]}:
-        leaving -= staying  # and as these stay, so does what they need
+        leaving -= staying  # these stay, so the runs that they started from must stay too
         needed = _files_in_use({root}, leaving)
     found = [
         _whole_run(directory) if directory in leaving else _old_files(directory, keep, needed[runs[directory].id])
@@ -71,7 +84,10 @@ def plan_gc(root: Path, where: Filter, keep: int, failed: bool) -> list[Removal]
 
 
 def apply_removals(root: Path, removals: Iterable[Removal]) -> list[Removal]:
-    """Returns those that were made. A run that has been launched since the plan is left alone."""
+    """Make the planned `removals`, update MLflow and the index of `root`, and return the removals that were made.
+
+    A run that has been launched since the plan was made is left alone, with a warning.
+    """
     done, retired = [], defaultdict(list)
     for removal in removals:
         directory, record = removal.directory, removal.record
@@ -108,7 +124,7 @@ def _remove(removal: Removal) -> None:
 
 
 def _folders(directory: RunDirectory) -> list[Path]:
-    """The run's own, and its artifacts in the root's MLflow store, which hold a second best.pt."""
+    """The run's directory, and its artifacts in the root's MLflow store, which hold a second best.pt."""
     copy = str(directory.delivery().get("run_id"))
     copies = directory.root.glob(f"mlflow/artifacts/*/{copy}") if re.fullmatch("[0-9a-f]{32}", copy) else ()
     return [directory.path, *copies]
@@ -132,7 +148,7 @@ def _old_files(directory: RunDirectory, keep: int, needed: Iterable[str]) -> Rem
 
 
 def _files_in_use(roots: Iterable[Path], leaving: Iterable[RunDirectory]) -> dict[str, dict[str, list[str]]]:
-    """By parent and by the name of its file, the unfinished children that started from it and are to stay."""
+    """The ids of the unfinished children that are not `leaving`, by parent id and by the file they started from."""
     needed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     gone = set(leaving)
     for run in (run for root in roots for run in queries.list_runs(root)):

@@ -1,4 +1,4 @@
-"""A journal's curves, thinned as they are read, so that any length fits in the same memory."""
+"""Read curves from metrics logs for `runner plot`. They are downsampled as they are read, so memory is bounded."""
 
 import math
 import re
@@ -14,17 +14,19 @@ MAX_BUCKETS = 1000
 MAX_METRICS = 24
 
 Point = tuple[int, float]
+"""A step and a value."""
 
 
 @dataclass
 class Curve:
-    """The lowest and the highest point of each span of steps, so that a spike survives."""
+    """One metric over the steps, downsampled. Each bucket of steps keeps its minimum and maximum, so spikes survive."""
 
     _width: int = 1
     _buckets: dict[int, list[Point]] = field(default_factory=dict)
     _ends: list[Point] = field(default_factory=list)
 
     def add(self, step: int, value: float) -> None:
+        """Add the metric's `value` at `step`. The buckets double in width when there are too many."""
         self._ends[1:] = [(step, value)]  # the first and the last point are always kept
         self._add_to_bucket((step, value))
         while len(self._buckets) > MAX_BUCKETS:
@@ -33,6 +35,7 @@ class Curve:
                 self._add_to_bucket(point)
 
     def points(self) -> list[Point]:
+        """The points that were kept, in order of step."""
         return sorted({*self._ends, *(point for bucket in self._buckets.values() for point in bucket)})
 
     def _add_to_bucket(self, point: Point) -> None:
@@ -44,9 +47,10 @@ class Curve:
 
 
 def read(directories: Sequence[RunDirectory], wanted: Sequence[str]) -> dict[str, dict[RunDirectory, Curve]]:
-    """By metric and run. `wanted` holds names, with or without their `train/` or `val/`, or patterns with `*`.
+    """Read the `wanted` curves of the runs in `directories`, by metric and then by run.
 
-    With none, it is the training loss and each run's validation metric.
+    `wanted` holds names, with or without their `train/` or `val/`, or patterns with `*`. If it is empty, the training
+    loss and each run's validation metric are read. Values that are not finite are left out.
     """
     names = wanted or ["train/loss", *(f"val/{d.read().config['eval']['metric']}" for d in directories)]
     chosen: dict[str, bool] = {}

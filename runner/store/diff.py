@@ -1,4 +1,4 @@
-"""What differs between two runs."""
+"""Compare two runs, for `runner diff`."""
 
 import difflib
 import hashlib
@@ -12,7 +12,11 @@ from runner.store.record import Record
 
 
 def compare_runs(a: RunDirectory, b: RunDirectory) -> dict[str, Any]:
-    """Under each heading, by name, A's value and B's. Of the scores all are there, and otherwise those that differ."""
+    """Compare the config, code, packages, hardware, data and scores of the runs `a` and `b`.
+
+    Under each heading, a name maps to its value in `a` and its value in `b`. Every score is listed. The other headings
+    list only what differs.
+    """
     first, second = a.read_with_edits(), b.read_with_edits()
     both = [(a, first), (b, second)]
     bests = [record.best and (record.best.data, record.best.metric) for _, record in both]
@@ -35,7 +39,7 @@ def _differing(first: dict[str, Any], second: dict[str, Any]) -> dict[str, list[
 
 
 def _scores(directory: RunDirectory, record: Record) -> dict[str, float]:
-    """Of the best weights, on every split that they were scored on."""
+    """The scores of the best weights, on every split that they were scored on."""
     if record.best is None:
         return {}
     found = {f"val/{name}": value for name, value in record.best.scores.items()}
@@ -57,7 +61,7 @@ def _summary(diff: Path) -> str:
 
 
 def _patch(a: RunDirectory, b: RunDirectory) -> str:
-    """Of the files that both runs' tasks have."""
+    """A unified diff of the source files that both runs' tasks have."""
     first, second = provenance.sources(a), provenance.sources(b)
     return "".join(
         f"{line}\n"

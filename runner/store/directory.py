@@ -1,4 +1,4 @@
-"""A run's directory, which is the only truth about the run."""
+"""The files of a run directory. It is the only truth about a run: the index and MLflow are copies of it."""
 
 import json
 import os
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 def resolve_root(root: str | Path | None) -> Path:
+    """The absolute path of the folder that holds the runs: `root`, else `RUNNER_ROOT`, else ./runs."""
     path = Path(root or os.environ.get("RUNNER_ROOT") or "runs").expanduser().resolve()
     if not next(place for place in (path, *path.parents) if place.exists()).is_dir():
         raise InputError(f"The root {path} cannot be a directory, because a file is in the way. Choose another --root.")
@@ -30,59 +31,71 @@ def resolve_root(root: str | Path | None) -> Path:
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The directory of one run, at `path`. It names the run's files, and need not exist yet.
+
+    Queued SLURM jobs hold pickles of this class, so its import path and its field must not change.
+    """
+
     path: Path
 
     @property
     def root(self) -> Path:
+        """The folder that holds this run and its siblings."""
         return self.path.parent
 
     @property
     def record_file(self) -> Path:
+        """run.json, which holds the run's `Record`."""
         return self.path / "run.json"
 
     @property
     def config_file(self) -> Path:
+        """config.yaml, the merged config in a form that `-c` reads."""
         return self.path / "config.yaml"
 
     @property
     def metrics_file(self) -> Path:
+        """metrics.jsonl, the metrics log."""
         return self.path / "metrics.jsonl"
 
     @property
     def log_file(self) -> Path:
+        """train.log, the log of all the run's launches."""
         return self.path / "train.log"
 
     @property
     def best_file(self) -> Path:
+        """best.pt, the weights with the best validation score."""
         return self.path / "best.pt"
 
     @property
     def info_file(self) -> Path:
-        """What the task's `describe` returned."""
+        """info.pt, which holds what the task's `describe` returned."""
         return self.path / "info.pt"
 
     @property
     def dump_file(self) -> Path:
-        """The step that failed."""
+        """dump.pt, the state and batch of a failed step, for `runner replay`."""
         return self.path / "dump.pt"
 
     @property
     def mlflow_state_file(self) -> Path:
-        """What MLflow has of this run."""
+        """mlflow.json, which says where the run's MLflow copy is and what has been sent to it."""
         return self.path / "mlflow.json"
 
     @property
     def tags_file(self) -> Path:
-        """What `runner tag` changed."""
+        """labels.json, which holds the edits that `runner tag` made."""
         return self.path / "labels.json"
 
     @property
     def slurm(self) -> Path:
-        """What was submitted to a cluster, and the jobs' output."""
+        """The folder for what was submitted to SLURM, and for the jobs' output."""
         return self.path / "slurm"
 
     @property
     def artifacts(self) -> Path:
+        """The folder for images, evaluations and provenance. Its files are also copied to MLflow."""
         return self.path / "artifacts"
 
     @property
@@ -90,38 +103,44 @@ class RunDirectory:
         return self.path / "deleting.json"
 
     def checkpoint_file(self, step: int) -> Path:
+        """The path of the checkpoint for `step`, whether or not it exists."""
         return self.path / "checkpoints" / f"step-{step:08d}.pt"
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """The checkpoints on disk by step, oldest first."""
         named = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in self.path.glob("checkpoints/*.pt"))
         return dict(sorted((int(match[1]), self.path / "checkpoints" / match[0]) for match in named if match))
 
     def image_file(self, name: str, step: int) -> Path:
+        """The path of the logged image `name` at `step`. Characters that are unsafe in a path are replaced."""
         return self.artifacts / "images" / (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100] or "_") / f"{step:08d}.png"
 
     def images(self) -> list[tuple[str, int, Path]]:
-        """The name, step and file of each."""
+        """The name, step and file of each logged image."""
         files = sorted(self.artifacts.glob("images/*/*.png"))
         return [(path.parent.name, int(path.stem), path) for path in files if path.stem.isdigit()]
 
     def exists(self) -> bool:
+        """Whether there is a run here. A directory without run.json is none."""
         return self.record_file.is_file()
 
     def read(self) -> Record:
+        """Read run.json. Raises InputError if it is missing or damaged."""
         return Record.read(self.record_file)
 
     def read_with_edits(self) -> Record:
-        """The record as it is shown and copied: with the edits of `runner tag`."""
+        """Read run.json and apply the edits of `runner tag`. The result is for showing, not for writing back."""
         record = self.read()
         record.config["run"] = with_edits(self.tags_file, record.config["run"])
         return record
 
     def write(self, record: Record) -> None:
+        """Replace run.json with `record`, and set its `updated` time. The caller must hold the run's lock."""
         record.updated = time.time()
         atomic.write_json(self.record_file, record.to_dict())
 
     def status(self, record: Record) -> Status:
+        """The run's status now: that of `record`, or `crashed` if that says running and nobody holds the lock."""
         if record.status != "running" or lock.is_held(self.path):
             return record.status
         with suppress(InputError):  # it may have ended in good order since the record was read
@@ -129,19 +148,22 @@ class RunDirectory:
         return "crashed" if record.status == "running" else record.status
 
     def delivery(self) -> dict[str, Any]:
+        """The contents of mlflow.json, or an empty dict if the run has not been copied to MLflow."""
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads(self.mlflow_state_file.read_bytes()))
         return {}
 
     @property
     def half_deleted(self) -> bool:
+        """Whether a `--delete` was interrupted before the new run's record was written."""
         return self._deleting.exists() and not self.exists()
 
     def delete(self) -> list[str]:
-        """Empty the directory, under its lock, and return the uuids that MLflow should retire.
+        """Empty the directory, and return the uuids that MLflow should retire. The caller must hold the lock.
 
-        The record is set aside first and stays until `tidy`, so that a deletion that is cut short can be completed.
-        The lock file stays too: without it a second process could lock the run at once. So does what a job needs.
+        The record is renamed first, and stays until a new one is written, so that an interrupted deletion can be
+        completed. The lock file stays too: without it, a second process could lock the run at once. The slurm folder
+        stays because a job may need it.
         """
         if self.exists():
             self.record_file.replace(self._deleting)
@@ -166,7 +188,10 @@ class RunDirectory:
 
 
 def save_images(directory: RunDirectory, step: int, images: "Mapping[str, Image]") -> None:
-    """As with metrics, a step's first picture stands."""
+    """Save `images`, by name, as PNG files of `step` in the run's `directory`.
+
+    As with metrics, the first record stands: an image that exists already is not replaced.
+    """
     for name, image in images.items():
         if not (path := directory.image_file(name, step)).exists():
             with atomic.replacing(path) as file:

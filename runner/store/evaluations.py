@@ -1,4 +1,4 @@
-"""What `runner eval` leaves on a run. It takes no lock, so that it can never make a launch fail."""
+"""Store the results of `runner eval` in a run. No lock is taken, so that an evaluation never makes a launch fail."""
 
 import json
 import re
@@ -11,7 +11,10 @@ from runner.system import atomic
 
 
 def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool) -> None:
-    """`result` holds `split`, `step` and `metrics`."""
+    """Save `result`, which holds `split`, `step` and `metrics`, among the artifacts in `directory`.
+
+    With `in_metrics_log`, its scores are also appended to the metrics log, from which MLflow gets them.
+    """
     split, step = re.sub(r"\W+", "_", result["split"]), result["step"]
     atomic.write_json(directory.artifacts / "evaluations" / f"{split}-{step:08d}.json", result)
     if in_metrics_log:
@@ -21,6 +24,7 @@ def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool
 
 
 def recorded(directory: RunDirectory) -> list[dict[str, Any]]:
+    """The results that were saved in `directory`, ordered by split and step. A damaged file is skipped."""
     results = []
     for path in sorted(directory.artifacts.glob("evaluations/*.json")):
         with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Where a run came from, what came from it, and how to make it again."""
+"""A run's ancestors and children, and the command that reproduces it."""
 
 import shlex
 from collections import Counter
@@ -15,7 +15,10 @@ from runner.store.record import Record
 
 
 def ancestors(directory: RunDirectory) -> list[dict[str, Any]]:
-    """The parent first. The last may be a file, or a run that has been removed."""
+    """The runs that the one in `directory` was finetuned or forked from, its parent first.
+
+    The last may be a file or a removed run, whose `name` and `status` are None.
+    """
     found: list[dict[str, Any]] = []
     child = directory.read()
     while child.parent and all(child.parent != known["id"] for known in found):
@@ -31,11 +34,15 @@ def ancestors(directory: RunDirectory) -> list[dict[str, Any]]:
 
 
 def children(directory: RunDirectory) -> list[str]:
+    """The ids of the runs in the same root that were finetuned or forked from the one in `directory`."""
     return [run.id for run in queries.list_runs(directory.root, Filter(parent=directory.read().id))]
 
 
 def reproduce_command(directory: RunDirectory) -> str:
-    """The shell line that has this run's id and imports its code. It changes none of the project's files."""
+    """A shell command that gives the same id as the run in `directory`, and imports the code that it recorded.
+
+    Running the command changes none of the project's files.
+    """
     record = directory.read()
     command = [
         "runner",
@@ -55,7 +62,7 @@ def _command(directory: RunDirectory, record: Record) -> list[str]:
     config = ["-c", str(directory.config_file)]
     if not (record.parent and record.source):
         return ["train", *config]
-    # The config is laid over the parent's, so what the run left out of that has to be left out again.
+    # The config is layered over the parent's, so the settings that this run removed have to be removed again.
     dropped = flatten(record.source["inherited"]["config"]).keys() - flatten(record.config).keys()
     removals = [f"{key}=" for key in sorted(dropped) if key.startswith(("optim", "loss/", "callbacks/"))]
     config += ["-m", *removals] if removals else []
@@ -71,7 +78,7 @@ def _command(directory: RunDirectory, record: Record) -> list[str]:
 
 
 def _source(directory: RunDirectory, record: Record) -> str:
-    """A file of a run is looked for in this root, which may have moved since."""
+    """The path of the weights that the run began from. If the root has moved, they are looked for in the new one."""
     path = str((record.source or {})["path"])
     within = path.rfind(f"/{record.parent}/")
     return path if within < 0 or Path(path).exists() else str(directory.root / path[within + 1 :])

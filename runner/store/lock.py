@@ -15,7 +15,10 @@ from runner.errors import InputError, LockedError
 
 @contextmanager
 def holding(directory: Path) -> Iterator[None]:
-    """Take the lock, or raise LockedError at once. The kernel frees it when the holder dies."""
+    """Hold the lock of the run `directory` during the block, or raise LockedError at once if it is taken.
+
+    The kernel releases the lock when its holder dies, so a crash leaves no stale lock.
+    """
     from filelock import FileLock, Timeout
 
     lock = FileLock(directory / "lock", fallback_to_soft=False, preserve_lock_file=True)
@@ -25,7 +28,7 @@ def holding(directory: Path) -> Iterator[None]:
             lock.acquire(blocking=False)
         except Timeout:
             refuse_if_held(directory)
-            time.sleep(0.002)  # it was only someone looking
+            time.sleep(0.002)  # it was only another process's `is_held`
         except (OSError, NotImplementedError) as error:
             raise InputError(
                 f"Cannot lock {directory}: {error}. Choose a --root that is writable, on a file system with flock."
@@ -41,7 +44,10 @@ def holding(directory: Path) -> Iterator[None]:
 
 
 def is_held(directory: Path) -> bool:
-    """Looks with a shared lock, which other lookers do not notice and which `holding` can tell from a holder's."""
+    """Whether some process holds the lock of the run `directory`.
+
+    The check briefly takes a shared lock. That does not disturb other checks, and `holding` waits it out.
+    """
     try:
         with (directory / "lock").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -53,6 +59,7 @@ def is_held(directory: Path) -> bool:
 
 
 def refuse_if_held(directory: Path) -> None:
+    """Raise LockedError, naming the holder's pid and host, if the run `directory` is locked."""
     if is_held(directory):
         raise LockedError(f"Run {directory.name} is being trained by {_holder(directory)}. Wait for it, or stop it.")
 

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line of figures for each moment at which some were recorded."""
+"""Read and append to the metrics log, metrics.jsonl. Each line holds a step, a time and some metrics."""
 
 import functools
 import json
@@ -15,15 +15,20 @@ from runner.system.atomic import WriteError
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of the metrics log. `time` is in seconds since the Unix epoch."""
+
     step: int
     time: float
     metrics: dict[str, float]
     end: int
-    """The offset of the next line."""
+    """The byte offset of the next line."""
 
 
 def read_metrics(path: Path, offset: int = 0) -> Iterator[Entry]:
-    """The whole lines from `offset` on. An offset that is no line's start, as after a power cut, reads them all."""
+    """Yield the complete lines of the metrics log at `path`, from byte `offset` on. Malformed lines are skipped.
+
+    If `offset` is not the start of a line, as can happen after a power cut, the whole log is read.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -43,7 +48,7 @@ def read_metrics(path: Path, offset: int = 0) -> Iterator[Entry]:
 
 
 def latest_value(path: Path, key: str) -> tuple[int, float] | None:
-    """The step and value of a metric's last record, if that is near the journal's end."""
+    """The step and value at which the metric `key` was last logged. Only the last 200 kB of `path` are read."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(os.fstat(file.fileno()).st_size - 200_000, 0))
         for line in reversed(file.readlines()):
@@ -54,7 +59,10 @@ def latest_value(path: Path, key: str) -> tuple[int, float] | None:
 
 
 def append_without_lock(path: Path, step: int, metrics: Mapping[str, float]) -> None:
-    """Add what the journal lacks of these, without the run's lock: one write to a file's end needs none."""
+    """Append those `metrics` that the log at `path` does not have yet for `step`.
+
+    This is for processes that do not hold the run's lock. A single write to the end of a file needs none.
+    """
     present = {key for entry in read_metrics(path) if entry.step == step for key in entry.metrics}
     if new := {key: value for key, value in metrics.items() if key not in present}:
         with path.open("a+b", buffering=0) as file:
@@ -70,16 +78,22 @@ def _line(step: int, metrics: Mapping[str, float]) -> bytes:
 
 @functools.lru_cache(64)
 def _line_template(names: tuple[str, ...], times: tuple[str, ...]) -> bytes:
-    """Filling this in takes half as long as `json.dumps`. Printing digits is the cost, so times get only six."""
+    """A `%` template for a step's line. Filling it in takes half as long as `json.dumps`.
+
+    Printing digits is the main cost, so timings get only six.
+    """
     fields = [("step", "%d"), ("time", "%.3f"), *((f"train/{n}", "%r") for n in names), *((t, "%.6g") for t in times)]
     return ("{" + ", ".join(f"{json.dumps(key).replace('%', '%%')}: {spec}" for key, spec in fields) + "}\n").encode()
 
 
 class MetricsLog:
-    """Appends each step of each metric once: for a step that is redone after a crash, the first record stands."""
+    """The writer of a run's metrics log. It records each step of each metric once.
+
+    For a step that is redone after a crash, the first record stands. To know those steps, it reads the log at `path`
+    from `offset`, which is the log's length in bytes when the checkpoint being resumed was saved.
+    """
 
     def __init__(self, path: Path, offset: int) -> None:
-        """`offset` is the journal's length when the checkpoint that training starts from was saved."""
         self._path = path
         self._last: dict[str, int] = {}
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
@@ -89,15 +103,20 @@ class MetricsLog:
         self._last_step_at_open = max(self._last.values(), default=-1)  # steps up to it may be in the log already
 
     def has(self, key: str, step: int) -> bool:
+        """Whether the metric `key` has been logged at `step` or later. Steps from `append_step` may not count."""
         return self._last.get(key, -1) >= step
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Log those `metrics` that have not been logged at `step` or later."""
         if new := {key: value for key, value in metrics.items() if not self.has(key, step)}:
             self._write(_line(step, new))
             self._last.update(dict.fromkeys(new, step))
 
     def append_step(self, step: int, metrics: Mapping[str, float], times: Mapping[str, float]) -> None:
-        """A training step's metrics, as `train/…`. It is quicker than `append`, and is called once for a step."""
+        """Log the `metrics` of the training `step` as `train/<name>`, and its `times` under their own names.
+
+        This is faster than `append`, because it does not remember what it wrote. Call it at most once for a step.
+        """
         if step > self._last_step_at_open and math.isfinite(sum(metrics.values())):
             self._write(
                 _line_template(tuple(metrics), tuple(times)) % (step, time.time(), *metrics.values(), *times.values())
@@ -106,12 +125,15 @@ class MetricsLog:
             self.append(step, {f"train/{name}": value for name, value in metrics.items()} | dict(times))
 
     def sync(self) -> None:
+        """Flush the log to the disk, so that it survives a power cut."""
         os.fsync(self._file)
 
     def length(self) -> int:
+        """The log's size in bytes. A checkpoint stores it as the `offset` to resume with."""
         return os.fstat(self._file).st_size
 
     def close(self) -> None:
+        """Close the file, without flushing it to the disk."""
         os.close(self._file)
 
     def _write(self, line: bytes) -> None:

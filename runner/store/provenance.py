@@ -1,4 +1,4 @@
-"""What a hash of the config cannot see: the command, the code, the packages and the machine."""
+"""Record what a hash of the config cannot see: the command, the code, the packages and the machine."""
 
 import importlib.metadata
 import json
@@ -28,13 +28,15 @@ _MANIFEST = "modules.json"
 
 
 class CodeFile(NamedTuple):
+    """One source file of a user's task: its `module` name, its `path` and its `source` text."""
+
     module: str
     path: Path
     source: str
 
     @property
     def label(self) -> str:
-        """Its path within the project."""
+        """The file's path within the project, which is the same on every machine."""
         if self.path.name == "__init__.py":
             return f"{self.module.replace('.', '/')}/__init__.py"
         return f"{self.module.replace('.', '/')}.py" if "." in self.module else self.path.name
@@ -42,7 +44,10 @@ class CodeFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """The command and the repository when the command was given, which for a cluster job is long before it runs."""
+    """The command line, the git state and the uncommitted `diff` at the time when a command was given.
+
+    For a cluster job, that is long before the job runs. `git` is None outside a repository.
+    """
 
     command: str
     git: dict[str, Any] | None
@@ -50,6 +55,7 @@ class Origin:
 
     @classmethod
     def now(cls, project: Path) -> "Origin":
+        """Capture this process's command line, and the state of the repository that holds the folder `project`."""
         program = Path(sys.argv[0])
         command = shlex.join(redact(["runner" if program.name == "__main__.py" else program.name, *sys.argv[1:]]))
         found = _git(project, "rev-parse", "--show-toplevel", "HEAD", "--abbrev-ref", "HEAD").splitlines()
@@ -62,7 +68,14 @@ class Origin:
 
 
 def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: Sequence[CodeFile]) -> dict[str, Any]:
-    """Describe this launch, and keep its task's code, uncommitted changes and packages among the run's artifacts."""
+    """Save a launch's code, git diff and package list as artifacts, and return its entry for `Record.attempts`.
+
+    Args:
+        directory: The run.
+        number: Which launch of the run this is, counted from 1.
+        origin: The command line and the git state.
+        code: The source files of a user's task.
+    """
     packages = _packages()
     _save_if_changed(
         directory, "packages.txt", number, "".join(f"{name}=={version}\n" for name, version in packages.items())
@@ -92,12 +105,15 @@ def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: S
 
 
 def kept(directory: RunDirectory, name: str, number: int) -> Path | None:
-    """The `packages.txt` or `git.diff` that held at this launch."""
+    """The artifact `name`, `packages.txt` or `git.diff`, that applies to launch `number` of the run in `directory`.
+
+    A launch saves its own only if the contents changed, so this may be the file of an earlier launch.
+    """
     return next((path for n in range(number, 0, -1) if (path := _numbered(directory, name, n)).exists()), None)
 
 
 def sources(directory: RunDirectory) -> dict[str, CodeFile]:
-    """By label, the code of a user's task at the latest launch."""
+    """The source files of a user's task at the latest launch of the run in `directory`, by label."""
     with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
         places = json.loads(archive.read(_MANIFEST)).items()
         return {label: CodeFile(module, Path(path), archive.read(label).decode()) for label, (module, path) in places}
@@ -105,7 +121,7 @@ def sources(directory: RunDirectory) -> dict[str, CodeFile]:
 
 
 def _save_if_changed(directory: RunDirectory, name: str, number: int, text: str) -> None:
-    """A later launch gets a numbered file of its own, if it has something new to say."""
+    """Save `text` in a numbered file for this launch, unless it equals that of the launch before."""
     latest = kept(directory, name, number)
     if latest is None or latest.read_bytes() != text.encode(errors="backslashreplace"):
         atomic.write_text(_numbered(directory, name, number), text)

@@ -1,4 +1,4 @@
-"""run.json: what a run is, and how far it got."""
+"""The contents of run.json: what a run is, and how far it got."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from typing import Any, Literal
 from runner.errors import InputError
 
 FORMAT = 1
-"""Of run.json and of checkpoints."""
+"""The format number of run.json and of checkpoints."""
 
 Status = Literal["running", "finished", "paused", "failed", "crashed"]
 
@@ -26,22 +26,25 @@ class Best:
     step: int
     scores: dict[str, float]
     data: str
-    """Identifies the validation samples. Only scores with the same `data` and `metric` can be compared."""
+    """A digest of the validation samples. Only scores with the same `data` and `metric` can be compared."""
     lower_is_better: list[str]
-    """Those of the scores for which it is."""
+    """The names of the `scores` for which a lower value is better."""
 
     def beats(self, other: "Best | None") -> bool:
+        """Whether this is strictly better than `other`. Any evaluation beats None."""
         return other is None or (self.value > other.value if self.mode == "max" else self.value < other.value)
 
 
 @dataclass
 class Record:
+    """The contents of a run's run.json. The field names are the file's keys, so they cannot be renamed."""
+
     id: str
     config: dict[str, dict[str, Any]]
     identity: dict[str, dict[str, Any]]
     """The part of the config that was hashed."""
     bases: dict[str, str] = field(default_factory=dict)
-    """By setting, the directory that its relative path started at."""
+    """For each setting that holds a path, the directory that a relative path starts at."""
     format: int = FORMAT
     uuid: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Tells this run from an earlier one of the same id that `--delete` removed, and from one in another root."""
@@ -57,26 +60,28 @@ class Record:
     parent: str | None = None
     """The id of the run, or the path of the file, that this run was finetuned or forked from."""
     source: dict[str, Any] | None = None
-    """That file, the config it gave, and which weights were loaded, ignored, missing and unused."""
+    """The parent's file and config, and which of its weights were loaded, ignored, missing and unused."""
     first_step: int = 0
     """The step that a fork began at."""
     precision: str = "fp32"
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each split, its number of `samples` and a `digest` of them."""
     code: dict[str, str] = field(default_factory=dict)
-    """Digests of the task's modules."""
+    """A digest of each source file of a user's task."""
     accepted: list[dict[str, Any]] = field(default_factory=list)
     """Changes of data or code that `--accept-changes` let through."""
     attempts: list[dict[str, Any]] = field(default_factory=list)
-    """Each launch: its command line, code, packages and hardware."""
+    """One entry for each launch, with its command line, git state, packages and hardware."""
     tracking: str | None = None
     """The MLflow URI last used, without its password; None for the root's own store."""
     untracked: bool = False
-    """The last launch had MLflow switched off."""
+    """Whether the last launch had MLflow switched off."""
     created: float = field(default_factory=time.time)
     updated: float = field(default_factory=time.time)
 
     @classmethod
     def read(cls, path: Path) -> "Record":
+        """Read the run.json at `path`. Raises InputError if it is damaged or from a later release."""
         try:
             stored = json.loads(path.read_bytes())
             check_format(stored["format"], path)
@@ -88,27 +93,31 @@ class Record:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Record":
+        """Build a record from its `stored` JSON. Unknown keys are ignored."""
         known = {key: value for key, value in stored.items() if key in cls.__dataclass_fields__}
         known["best"] = stored.get("best") and Best(**stored["best"])
         return cls(**known)
 
     @property
     def is_fork(self) -> bool:
+        """Whether `runner fork` made this run."""
         return "fork" in self.identity
 
     @property
     def is_finetuned(self) -> bool:
-        """Whether its weights go back to a finetune, its own or that of a run that it was forked from."""
+        """Whether this run is a finetune, or was forked from one."""
         return bool((self.source or {}).get("finetuned")) if self.is_fork else self.parent is not None
 
     def to_dict(self) -> dict[str, Any]:
+        """A deep copy of the record as plain values, ready for JSON."""
         return dataclasses.asdict(self)
 
 
 class NewerFormatError(InputError):
-    """A file that a later release wrote."""
+    """A file was written by a later release, in a format that this one cannot read."""
 
 
 def check_format(number: int, path: Path) -> None:
+    """Raise NewerFormatError if the file at `path` has a format `number` that this release cannot read."""
     if number > FORMAT:
         raise NewerFormatError(f"{path} has format {number}, and this release reads up to {FORMAT}. Upgrade runner.")

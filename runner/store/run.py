@@ -1,4 +1,4 @@
-"""A run as commands print it and `runner.train` returns it."""
+"""The summary of a run that commands print and `runner.train` returns."""
 
 import dataclasses
 import json
@@ -12,24 +12,52 @@ from runner.store.record import Record, Status
 
 @dataclass(frozen=True)
 class Run:
+    """A read-only summary of one run, as `runner.train` returns it.
+
+    Its attributes are the fields that `runner train --json` prints. It is a snapshot, and does not change as the run
+    goes on. Pass it to `runner.load` to get the trained model.
+
+        run = runner.train("config.ini", modify={"optim/lr": 0.01})
+        print(run.status, run.best["value"])
+        model = runner.load(run)
+    """
+
     id: str
+    """The 12 hex digits that the config hashes to."""
     name: str | None
+    """The name given by `run/name` or `runner tag`, if any."""
     status: Status
+    """`running`, `finished`, `paused`, `failed` or `crashed`. A crashed run's process died without warning."""
     step: int
+    """The optimizer steps taken, as last saved."""
     total_steps: int
+    """The optimizer steps of the whole run."""
     dir: Path
+    """The run's directory."""
     checkpoint: Path | None
+    """The newest checkpoint, or None before the first is saved."""
     best: dict[str, Any] | None
-    """`metric`, `mode`, `value`, `step` and `path`, all `scores` of that evaluation, and a digest of its `data`."""
+    """The best evaluation, or None before the first.
+
+    It holds the `metric`, its `mode` and its `value`, the `step`, and the `path` of best.pt. `scores` has every score
+    of that evaluation, and `data` is a digest of the validation samples.
+    """
     parent: str | None
+    """The id of the run, or the path of the file, that this run was finetuned or forked from."""
     mlflow_run_id: str | None
+    """The id of the run's copy in MLflow, or None if it has none."""
     error: str | None
+    """Why a failed run failed, in one line."""
     created: float
+    """When the run was created, in seconds since the Unix epoch."""
     updated: float
+    """When the run's record was last written, in seconds since the Unix epoch."""
     config: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
+    """The merged config by section and key, as in `run.config["optim"]["lr"]`. Passwords are masked."""
 
     @classmethod
     def of(cls, directory: RunDirectory, record: Record, mlflow_run_id: str | None) -> "Run":
+        """Summarise the run in `directory` from a `record` and an `mlflow_run_id` that were read already."""
         return cls(
             id=record.id,
             name=record.config["run"]["name"],
@@ -49,7 +77,9 @@ class Run:
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Run":
+        """Read the run in `directory` from the disk, with the edits of `runner tag`."""
         return cls.of(directory, directory.read_with_edits(), directory.delivery().get("run_id"))
 
     def to_json(self) -> dict[str, Any]:
+        """The attributes as a dict that `json.dumps` accepts, with paths as text."""
         return dict(json.loads(json.dumps(vars(self), default=str)))

@@ -1,4 +1,4 @@
-"""What SLURM knows about runs. A job is named after its run's directory, so the queue itself is the only state."""
+"""Ask SLURM which runs are in its queue. A job is named after its run's directory, so no job id has to be stored."""
 
 import hashlib
 import os
@@ -14,32 +14,40 @@ from runner.store.directory import RunDirectory
 
 @dataclass(frozen=True)
 class QueuedJob:
+    """A SLURM job that is waiting, running or just ending."""
+
     id: str
     state: str
-    """In SLURM's words, such as PENDING or RUNNING."""
+    """The state in SLURM's words, such as PENDING or RUNNING."""
 
     def removal_error(self, directory: RunDirectory) -> LockedError:
-        """To remove the run from under this job."""
+        """The error for an attempt to remove the run in `directory` while this job needs it."""
         return LockedError(f"Run {directory.path.name} is SLURM job {self.id}. Cancel that first: scancel {self.id}")
 
 
 def in_job() -> bool:
-    """Also in a job that someone submitted with a script of their own."""
+    """Whether this process runs inside a SLURM job, including one that a user's own script submitted."""
     return "SLURM_JOB_ID" in os.environ
 
 
 def has_run_in_job(directory: RunDirectory) -> bool:
+    """Whether any launch of the run in `directory` was inside a SLURM job."""
     with suppress(RunnerError):
         return any(attempt.get("job") for attempt in directory.read().attempts)
     return False
 
 
 def job_name(directory: RunDirectory) -> str:
+    """The name of the job for the run in `directory`. A digest of the root tells equal ids in two roots apart."""
     return f"runner-{directory.path.name}-{hashlib.sha256(bytes(directory.root)).hexdigest()[:6]}"
 
 
 def queued(directories: Iterable[RunDirectory], required: bool = True) -> dict[RunDirectory, QueuedJob]:
-    """The jobs of these runs that wait, run or are just ending."""
+    """The queued job of each run in `directories` that has one.
+
+    If SLURM does not answer, that is an error when the answer is `required`. Otherwise the wait is short, and no jobs
+    are returned.
+    """
     by_name = {job_name(directory): directory for directory in directories if directory.slurm.is_dir()}
     if not (by_name and shutil.which("squeue")):
         return {}
@@ -54,7 +62,10 @@ def queued(directories: Iterable[RunDirectory], required: bool = True) -> dict[R
 
 
 def run_command(*command: str, seconds: float = 120) -> str:
-    """Run one of SLURM's commands, without the filters that a user's environment may set for it."""
+    """Run one of SLURM's commands and return its output. Raises RunnerError if it fails or exceeds `seconds`.
+
+    `SQUEUE_*` variables are left out of its environment, because a user's filters would hide jobs.
+    """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
         done = subprocess.run(

@@ -1,7 +1,8 @@
-"""labels.json: edits to a run's name, tags and note.
+"""Edits to a run's name, tags and note, which `runner tag` stores in labels.json.
 
-They are kept beside the record, which belongs to whoever trains the run, so a running run can be tagged too. Each edit
-remembers the setting that it replaced: the same command does not undo it, and a launch with a new value does.
+They are kept apart from run.json, which only the training process may write, so a running run can be tagged too. Each
+edit remembers the configured value that it replaced. Repeating the same training command therefore keeps the edit,
+while a launch with a new value overrides it.
 """
 
 import json
@@ -14,13 +15,14 @@ from runner.system import atomic
 
 
 def read_edits(path: Path) -> dict[str, Any]:
+    """The contents of the labels.json at `path`, or an empty dict if it is missing or damaged."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 
 
 def with_edits(path: Path, configured: Mapping[str, Any]) -> dict[str, Any]:
-    """The `run` section with the edits."""
+    """The `configured` `[run]` section, with the edits in the file at `path` applied."""
     found = read_edits(path)
     texts = {key: new for key, (old, new) in found.get("texts", {}).items() if configured.get(key) == old}
     kept = [tag for tag in configured["tags"] if tag not in found.get("removed", ())]
@@ -34,7 +36,15 @@ def save_edit(
     add: Sequence[str] = (),
     remove: Sequence[str] = (),
 ) -> None:
-    """A `key=value` tag replaces the key's other value, and removing `key` removes it whatever its value."""
+    """Add an edit to a run's labels.json.
+
+    Args:
+        path: That file.
+        configured: The `[run]` section as run.json has it.
+        texts: New values by key, such as `name` or `note`. None removes the value.
+        add: Tags to add. A `key=value` tag replaces any other value of that key.
+        remove: Tags to remove. A bare `key` also removes `key=value`.
+    """
     from filelock import FileLock
 
     with FileLock(path.with_name(".labels.lock")):

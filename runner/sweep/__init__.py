@@ -1,1 +1,1 @@
-"""Grids of runs, and sending runs to a SLURM cluster."""
+"""Train a grid of configs on this machine, and submit runs to a SLURM cluster."""

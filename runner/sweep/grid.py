@@ -1,4 +1,4 @@
-"""From `--grid` options to runs."""
+"""Parse `--grid` options, and expand them into the settings of each run."""
 
 import itertools
 import math
@@ -18,17 +18,20 @@ MAX_POINTS = 10_000
 _VALUE = re.compile(r"""((?:"[^"]*"|'[^']*'|\[[^]]*\]|[^,"'\[])*)(?:,|$)""")
 
 Axes = dict[str, list[str]]
+"""For each swept `section/key`, its values as they were written."""
 
 
 @dataclass(frozen=True)
 class GridPoint:
+    """One combination of the grid's values, with the complete `settings` of its run."""
+
     values: dict[str, str]
-    """Its place on each axis, as written."""
+    """The value of each swept key, as it was written."""
     settings: Settings
 
 
 def parse(options: Sequence[str]) -> Axes:
-    """Commas separate the values, except inside quotes or brackets."""
+    """Parse `--grid` `options` such as `optim/lr=1e-3,3e-4`. Commas inside quotes or brackets do not separate."""
     axes: Axes = {}
     for option in options:
         if not (match := re.fullmatch(r"\s*([^/=\s]+/[^=]*[^=\s])\s*=(.*\S)\s*", option, re.DOTALL)):
@@ -49,7 +52,10 @@ def parse(options: Sequence[str]) -> Axes:
 
 
 def points(settings: Settings, axes: Axes) -> list[GridPoint]:
-    """The last axis changes fastest. With a `run/name`, each point is named after it and its values."""
+    """Every combination of the values in `axes`, layered over `settings`. The last axis changes fastest.
+
+    If `run/name` is set, each point's name is that name followed by the point's values.
+    """
     for key in axes.keys() & settings.keys():
         if settings[key].origin.startswith("--"):
             raise InputError(f"Both --grid and {settings[key].origin} set {key}. Leave one out.")
@@ -65,7 +71,11 @@ def points(settings: Settings, axes: Axes) -> list[GridPoint]:
 
 
 def name_for(settings: Settings, axes: Axes, identity: dict[str, Any]) -> str:
-    """The default does not depend on the axes' values, so a grid that grows stays one sweep."""
+    """The sweep's name: `run/sweep` in `settings`, else `run/name`, else a generated one.
+
+    The generated name has the keys of `axes` and a digest of the rest of `identity`, the hashed settings of any one
+    point. It does not depend on the axes' values, so a grid that grows stays one sweep.
+    """
     fixed = {key: value for key, value in flatten(identity).items() if key.lower() not in axes}
     keys = "-".join(sorted(key.partition("/")[2] for key in axes))[:60]
     return written_text(settings, "run/sweep") or written_text(settings, "run/name") or f"{keys}-{digest(fixed)[:6]}"

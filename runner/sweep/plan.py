@@ -1,4 +1,4 @@
-"""A sweep's runs, and how far each has got. All of it is read from their directories: a sweep has no state."""
+"""The runs of a sweep, and how far each has got. A sweep stores nothing: all is read from the run directories."""
 
 import sys
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from runner.sweep import grid
 
 @dataclass(frozen=True)
 class Trial:
-    """A point of the grid, as a run."""
+    """One point of the grid as a run: its swept `values`, all its `settings`, and the `request` that launches it."""
 
     values: dict[str, str]
     settings: Settings
@@ -31,14 +31,17 @@ class Trial:
 
     @property
     def directory(self) -> RunDirectory:
+        """The run's directory, which may not exist yet."""
         return self.request.directory
 
     def record(self) -> Record | None:
+        """Read the run's record. Returns None if the run does not exist or its record is damaged."""
         with suppress(InputError):  # it does not exist, or its launch will say what is wrong with it
             return self.directory.read()
         return None
 
     def needs_training(self, until: Interval | None) -> bool:
+        """Whether the run has steps left before its end, or before `until` if that is in steps or epochs."""
         record = self.record()
         if record is None or record.status != "paused":
             return record is None or record.status != "finished"
@@ -49,19 +52,25 @@ class Trial:
         )
 
     def latest_loss(self) -> tuple[int, float] | None:
+        """The step and value of the last training loss that was logged, if any."""
         return latest_value(self.directory.metrics_file, "train/loss")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A sweep's `name` and its `trials`, in the order of the grid."""
+
     name: str
     trials: list[Trial]
     modules: set[str]
-    """Those that were loaded before the task's."""
+    """The modules that were loaded before the task was imported, and so are not part of its code."""
 
     @classmethod
     def of(cls, root: Path, settings: Settings, axes: grid.Axes) -> "Plan":
-        """Every point's config is checked first. Points that hash alike are one run."""
+        """Plan the sweep of `axes` over `settings` in `root`.
+
+        Every point's config is validated before anything starts. Points with the same id become one trial.
+        """
         modules, name = set(sys.modules), None
         trials: dict[str, Trial] = {}
         for point in grid.points(settings, axes):
@@ -76,9 +85,10 @@ class Plan:
         return cls(str(name), list(trials.values()), modules)
 
     def changed(self, options: Options) -> list[Trial]:
-        """The runs whose data or code has changed since, if that is accepted. Otherwise it is refused, as by `train`.
+        """The trials whose data or code has changed since they were trained.
 
-        Without this, a sweep would rank old results beside new ones. Runs that began alike are checked once.
+        As for `runner train`, a change is an error unless `options` accept it. Without this check, a sweep would rank
+        old results beside new ones. Runs with the same code and data are checked once.
         """
         verdicts: dict[str, bool] = {}
         found = []
@@ -95,11 +105,12 @@ class Plan:
         return found
 
     def add_to_sweep(self, trials: Sequence[Trial]) -> None:
-        """Runs that were trained before the sweep join it, unless they belong to another."""
+        """Mark those `trials` that were trained earlier as part of this sweep, unless they belong to another."""
         for trial in trials:
             if (record := trial.record()) and not trial.directory.read_with_edits().config["run"].get("sweep"):
                 save_edit(trial.directory.tags_file, record.config["run"], {"sweep": self.name})
 
 
 def describe(values: dict[str, str]) -> str:
+    """A point's `values` as text for a message, such as `optim/lr=0.01 train/seed=1`."""
     return " ".join(f"{key}={value}" for key, value in values.items())

@@ -1,4 +1,4 @@
-"""Train a sweep's points on this machine, a few at a time. The runs' locks divide the work between sweeps."""
+"""Train a sweep's trials on this machine, a few at a time. The runs' locks divide the work between sweeps."""
 
 import dataclasses
 import logging
@@ -31,12 +31,19 @@ LAST_LINES = 15  # of the output of a point that failed before it had a train.lo
 
 @dataclass(frozen=True)
 class RunningTrial:
+    """A trial that is being trained, with its process and the slot that it occupies."""
+
     trial: Trial
     slot: Slot
     process: subprocess.Popen[bytes]
 
 
 class Pool:
+    """Trains `trials` with the launch `options`, each in its own process and in one of the `slots`.
+
+    A failed trial does not stop the others. Its error is kept in `errors`.
+    """
+
     def __init__(self, trials: Sequence[Trial], slots: Sequence[Slot], options: Options) -> None:
         self.waiting, self.options = list(trials), options
         self.running: list[RunningTrial] = []
@@ -44,7 +51,10 @@ class Pool:
         self._free, self._began = list(slots), time.time()
 
     def run(self, show: Callable[["Pool"], None]) -> int:
-        """Until no point is left, here or elsewhere. Returns the number of the signal that stopped it, or 0."""
+        """Train until no trial is left, and return the number of the signal that stopped the sweep, or 0.
+
+        A trial that another process is training is waited for. `show` is called with the pool a few times a second.
+        """
         with tempfile.TemporaryDirectory(prefix="runner-") as folder, signals.catching() as stop:
             scratch, signalled = Path(folder), False
             try:
@@ -76,7 +86,7 @@ class Pool:
                 self.running.append(self._start(trial, self._free.pop(0), scratch))
 
     def _done_elsewhere(self, trial: Trial) -> bool:
-        """By another process, since this sweep began."""
+        """Whether another process has dealt with the trial since this sweep began. Its failure is noted."""
         record, until = trial.record(), self.options.until
         if record is None or record.updated < self._began:
             return False

@@ -12,13 +12,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Slot:
+    """The GPUs and cores of one job of a sweep. An empty list sets no limit."""
+
     gpus: list[str]
     cores: list[int]
     jobs: int
-    """On this machine, which share its memory."""
+    """How many jobs run on this machine and share its memory."""
 
     def occupy(self) -> None:
-        """Confine this process and its children. Call it before torch is imported."""
+        """Confine this process and its children to the slot. Call it before torch is imported."""
         os.environ[JOBS] = str(self.jobs)
         if self.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
@@ -29,7 +31,7 @@ class Slot:
 
 
 def divide(jobs: int, gpu_count: int) -> list[Slot]:
-    """A lone job gets the machine as it is."""
+    """Split the cores and the `gpu_count` visible GPUs into one slot for each of `jobs`. A lone job gets them all."""
     if jobs == 1:
         return [Slot([], [], 1)]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -39,6 +41,6 @@ def divide(jobs: int, gpu_count: int) -> list[Slot]:
 
 
 def _share(items: Sequence[T], job: int, jobs: int) -> list[T]:
-    """As many for each, so that the points are trained alike. Where there are too few, jobs double up."""
+    """One job's items. Each job gets as many, so that trials are trained alike. If there are too few, jobs share."""
     each = len(items) // jobs
     return list(items[job * each : (job + 1) * each] if each else items[job % max(len(items), 1) :][:1])

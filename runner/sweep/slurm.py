@@ -37,7 +37,11 @@ GPU_CORES = 4  # for a process with a GPU, unless slurm/cpus says otherwise
 def submit(
     requests: Sequence[Request], options: Options, max_parallel: int | None = None
 ) -> dict[RunDirectory, QueuedJob]:
-    """Each unfinished run's job, new or not. Every run is checked before any is submitted."""
+    """Submit a job for each unfinished run in `requests` that has none, and return the jobs, old and new.
+
+    Every run is checked before any is submitted. The jobs launch with `options`. With `max_parallel`, each new job
+    waits for an earlier one, so that at most that many run at once.
+    """
     submitit = _submitit()
     jobs = slurm_queue.queued(request.directory for request in requests)
     for directory, job in jobs.items():
@@ -54,7 +58,7 @@ def submit(
                 continue
             after = new[-max_parallel] if max_parallel and len(new) >= max_parallel else None
             directory.slurm.mkdir(exist_ok=True)
-            with FileLock(directory.slurm / "lock"):  # the same command in another terminal
+            with FileLock(directory.slurm / "lock"):  # the same command may be running in another terminal
                 if not (found := slurm_queue.queued([directory]).get(directory)):
                     new.append(found := _submit(submitit, request, options, after))
                     log.info("Submitted run %s as job %s.", record.id, found.id)
@@ -140,7 +144,7 @@ def _parameters(request: Request, after: QueuedJob | None) -> dict[str, Any]:
 
 
 def _variables_to_unset(request: Request) -> list[str]:
-    """The variables that would win over the config, or that describe the job from which this one is submitted."""
+    """The variables that would override the config, or that describe the job from which this one is submitted."""
     wanted = request.config.slurm
     names = [f"SBATCH_{key.upper()}" for key in ("partition", "account", "qos", "constraint") if getattr(wanted, key)]
     outer = [name for name in os.environ if re.match(r"SLURM_(?!CONF|CLUSTERS)|SUBMITIT_(?!LOG)", name)]
@@ -149,7 +153,7 @@ def _variables_to_unset(request: Request) -> list[str]:
 
 @contextmanager
 def _environment(variables: dict[str, str], without: Sequence[str]) -> Iterator[None]:
-    """sbatch hands its own environment to the job."""
+    """Change this process's environment during the block, because sbatch hands its own environment to the job."""
     before = dict(os.environ)
     for name in without:
         os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""What runs inside a SLURM job: resume the run, and go back into the queue if the job ends before the run does."""
+"""The code that runs inside a SLURM job. It resumes the run, and requeues the job if that ends before the run."""
 
 import logging
 import os
@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Work:
-    """submitit pickles this, and calls it in each of the job's tasks."""
+    """Resumes the run in `directory` with `options`, and requeues its job at most `requeues` times.
+
+    submitit pickles this and calls it in each of the job's tasks. Queued jobs hold those pickles, so the class's import
+    path and its fields must not change.
+    """
 
     directory: RunDirectory
     options: Options
@@ -56,7 +60,7 @@ class Work:
         return launch(lambda: resumption(self.directory, {}), self.options).signal
 
     def _record(self, error: Exception) -> None:
-        """Nobody watches a job, so an error before the first step has to show in `runner ls` too."""
+        """Mark the run as failed. Nobody watches a job, so an error before the first step must show in `runner ls`."""
         with suppress(RunnerError, OSError), lock.holding(self.directory.path):
             record = self.directory.read()
             if record.status not in ("finished", "failed"):

@@ -1,4 +1,4 @@
-"""The process that trains one point of a sweep. Its parent pickles the orders to its stdin."""
+"""The entry point of the process that trains one trial of a sweep."""
 
 import os
 import pickle
@@ -11,6 +11,10 @@ from runner.system.processes import die_with
 
 
 def main() -> None:
+    """Train the trial that the parent pickled to stdin, and exit with the code that `runner train` would.
+
+    A failure's summary is written to the file that the first argument names.
+    """
     report = Path(sys.argv[1])
     # sys.argv is replaced, so that the run records the sweep's command.
     parent, sys.argv, root, settings, options, slot = pickle.load(sys.stdin.buffer)

@@ -1,4 +1,4 @@
-"""Replace a file so that a kill at any moment leaves the old one or the new one, whole."""
+"""Write files atomically: a kill at any moment leaves either the old file or the new one, complete."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 PARTIAL = ".partial"
+"""The suffix of a temporary file that is still being written."""
 
 
 class WriteError(OSError):
@@ -16,6 +17,11 @@ class WriteError(OSError):
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a binary file that replaces `path` when the block ends without an error.
+
+    Missing folders are created. The data is flushed to the disk before the rename, so it also survives a power cut.
+    Raises WriteError if the file cannot be written.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,9 +43,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file at `path` with `text`, in UTF-8. Characters that cannot be encoded are escaped."""
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace the file at `path` with `value`, as indented JSON."""
     write_text(path, json.dumps(value, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""Carry the error of a failed rank to the process that reports it."""
+"""Word errors for the user, and pass a failed rank's error through a file to the process that reports it."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from runner.system import atomic
 
 
 def explain(error: BaseException) -> BaseException:
-    """A disk that is full or gone is an expected failure, with no use for a traceback."""
+    """Turn a failed write into a RunFailedError, which is shown without a traceback. Any other `error` is returned."""
     if isinstance(error, atomic.WriteError):
         return RunFailedError(
             f"Cannot write {error.filename}: {error.strerror}. What was saved before is whole; "
@@ -23,14 +23,14 @@ def explain(error: BaseException) -> BaseException:
 
 
 def describe(error: BaseException) -> str:
-    """As the user should see it."""
+    """The text to show for `error`: the message of an expected error, or else a traceback. Passwords are masked."""
     if isinstance(error, RunnerError):
         return str(redact(" ".join([str(error), *getattr(error, "__notes__", ())])))
     return str(redact("".join(traceback.format_exception(error)).rstrip()))
 
 
 def summarise(error: BaseException) -> str:
-    """In one line, for run.json."""
+    """One line about `error`, for run.json."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [""]
     if isinstance(error, RunnerError):
         return str(redact(next((line for line in reversed(lines) if "Error" in line.split()[0]), lines[0])))[:500]
@@ -38,6 +38,7 @@ def summarise(error: BaseException) -> str:
 
 
 def report(folder: Path, rank: int, error: BaseException) -> None:
+    """Write the `error` of this `rank` to a file in `folder`, where `first_reported` finds it."""
     error = explain(error)
     text = describe(error) if isinstance(error, RunnerError) else f"Rank {rank} failed:\n{describe(error)}"
     found = {"time": time.time(), "text": text, "bad_input": isinstance(error, InputError)}
@@ -48,6 +49,7 @@ def report(folder: Path, rank: int, error: BaseException) -> None:
 
 
 def first_reported(folder: Path) -> RunnerError | None:
+    """The earliest error that a rank reported in `folder`, or None. Later ones are usually its consequences."""
     reports = []
     for path in folder.glob(".failure-*.json"):
         with suppress(OSError, ValueError):
@@ -59,5 +61,6 @@ def first_reported(folder: Path) -> RunnerError | None:
 
 
 def forget(folder: Path) -> None:
+    """Delete the error reports in `folder`, so that a later launch does not take them for its own."""
     for path in folder.glob(".failure-*.json"):
         path.unlink(missing_ok=True)

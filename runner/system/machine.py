@@ -10,12 +10,13 @@ from pathlib import Path
 import psutil
 
 JOBS = "RUNNER_SWEEP_JOBS"
-"""The variable that tells a sweep's job how many share the machine."""
+"""The environment variable that tells a sweep's job how many jobs share the machine."""
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
+    """The number of cores that this process may use, given its CPU affinity, cgroup quota and SLURM allocation."""
     limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     if (granted := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():  # a cluster need not enforce it
         limits.append(int(granted))
@@ -28,7 +29,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes: what is free, or the limit if that is less."""
+    """The bytes of memory that are available, or the cgroup's limit if that is less."""
     limits = [psutil.virtual_memory().available]
     for folder in _groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):

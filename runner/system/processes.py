@@ -1,4 +1,4 @@
-"""No helper process may outlive the one that holds the run's lock."""
+"""Start child processes, and make sure that none outlives the process that holds the run's lock."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with(parent: int) -> None:
-    """Have this process killed as soon as `parent`, which started it, ends."""
+    """Have this process killed as soon as the process that started it, with the pid `parent`, ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     else:
@@ -29,6 +29,9 @@ def _watch(parent: int) -> None:
 
 
 def python_command(module: str) -> list[str]:
-    """Runs a module's `main`. Unlike `python -m`, it cannot pick up a runner.py from the working directory."""
+    """The command line that calls `main()` of `module` in a new interpreter.
+
+    Unlike `python -m`, it cannot pick up a runner.py from the working directory.
+    """
     code = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); from {module} import main; main()"
     return [sys.executable, "-P", "-c", code]

@@ -1,4 +1,4 @@
-"""A signal asks for a stop, which the loop grants after the step."""
+"""Handle the signals that stop a run. During training a signal only requests a stop, which follows the step."""
 
 import os
 import signal
@@ -12,19 +12,25 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopRequest:
+    """Remembers the first stopping signal, so that the loop can save and stop at a safe point.
+
+    A rank that a launcher started also passes `relay`, the file into which the launcher writes the number of a signal
+    that it got.
+    """
+
     def __init__(self, relay: Path | None = None) -> None:
-        """`relay` is a file into which the launcher writes the number of a signal that it got."""
         self._number = 0
         self._relay = relay
 
     @property
     def number(self) -> int:
-        """Of the signal, or 0."""
+        """The number of the signal that asked for a stop, or 0 if none has."""
         if self._relay and not self._number and self._relay.exists():
             return int(self._relay.read_text())
         return self._number
 
     def handle(self, number: int, frame: FrameType | None) -> None:
+        """Handle the signal `number`; `frame` is not used. A Ctrl-C after any earlier signal interrupts at once."""
         earlier, self._number = self._number, self._number or number
         if earlier and number == signal.SIGINT:
             raise KeyboardInterrupt
@@ -35,6 +41,7 @@ class StopRequest:
 
 @contextmanager
 def catching(relay: Path | None = None) -> Iterator[StopRequest]:
+    """Turn stopping signals into the yielded `StopRequest` during the block. `relay` is passed on to it."""
     request = StopRequest(relay)
     with _handled_by(request.handle, STOPPING):
         yield request
@@ -42,7 +49,7 @@ def catching(relay: Path | None = None) -> Iterator[StopRequest]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """A process that is forked inside the block never sees the stopping signals; this one sees them afterwards."""
+    """Block the stopping signals during the block. This process gets them afterwards, and one forked in it never."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
     try:
         yield
@@ -52,7 +59,10 @@ def blocked() -> Iterator[None]:
 
 @contextmanager
 def exiting() -> Iterator[None]:
-    """Before and after training there is nothing to save, and a stopping signal gives its exit code at once."""
+    """Exit at once on a stopping signal during the block, with the code 128 + its number.
+
+    This is for the time before and after training, when there is nothing to save. Ctrl-C raises KeyboardInterrupt.
+    """
 
     def leave(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -1,4 +1,4 @@
-"""tag, rm and gc."""
+"""The commands `tag`, `rm` and `gc`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Filters, tables, CSV, seeds, diff, plot and completion."""
+"""The commands `ls`, `best`, `diff`, `plot` and `completion`, on one shared set of runs."""
 
 import csv
 import io

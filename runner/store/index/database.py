@@ -1,4 +1,4 @@
-"""The SQLite index: a copy of the run directories that is brought up to date whenever it is opened."""
+"""Open, refresh and rebuild the SQLite index. It is brought up to date with the run directories when it is opened."""
 
 import logging
 import os
@@ -25,7 +25,10 @@ _NOT_INDEXED = ("attempts", "accepted", "code", "source")  # long, and of no use
 
 
 class UnusableIndexError(RunnerError):
-    """The index is locked, read-only, damaged or from a later release."""
+    """The index at `path` is locked, read-only, damaged or from a later release.
+
+    `reason` goes into the message. `damaged` says that rebuilding the index would help.
+    """
 
     def __init__(self, path: Path, reason: str, damaged: bool = False) -> None:
         super().__init__(f"The index {path} cannot be used: {reason}.")
@@ -34,7 +37,10 @@ class UnusableIndexError(RunnerError):
 
 @contextmanager
 def opened(root: Path) -> Iterator[sa.Connection]:
-    """An up-to-date index: the root's own, or one in memory where that cannot be used, as in a cluster job."""
+    """Yield a connection to an up-to-date index of `root`.
+
+    If the root's index.db cannot be used, as in a cluster job, a temporary index is built in memory.
+    """
     engine = None
     if not slurm_queue.in_job() and ((root / "index.db").exists() or _stamps(root)):
         try:
@@ -50,7 +56,7 @@ def opened(root: Path) -> Iterator[sa.Connection]:
 
 
 def update(root: Path) -> None:
-    """Bring the index up to date if that is possible. A run never fails for the index's sake."""
+    """Bring the index of `root` up to date. A failure is only a warning, because the index must never fail a run."""
     if slurm_queue.in_job():
         return
     try:
@@ -60,7 +66,7 @@ def update(root: Path) -> None:
 
 
 def rebuild(root: Path) -> int:
-    """Replace the index with a new one, and return the number of runs in it."""
+    """Replace the index of `root` with a new one, and return the number of runs in it."""
     if not root.is_dir():
         raise InputError(f"There is no root at {root}. Name yours with --root.")
     fresh = root / f".index.{os.getpid()}.db"
@@ -134,10 +140,11 @@ def _migrate(connection: sa.Connection, path: Path) -> None:
 
 
 def _stamps(root: Path) -> dict[str, str]:
+    """For each run directory's name, a text that changes whenever its row in the index has to."""
     stamps: dict[str, str] = {}
     for entry in os.scandir(root) if root.is_dir() else ():
         try:
-            # Labels and mlflow.json are replaced by renaming, which changes the directory's own time.
+            # labels.json and mlflow.json are replaced by renaming, which changes the directory's own time.
             file, folder = os.stat(f"{entry.path}/run.json"), entry.stat()  # noqa: PTH116 (a Path triples the time)
         except OSError:
             continue
@@ -192,7 +199,7 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
         (name, key.lower(), _storable(as_text(value)), float(value) if type(value) in (int, float) else None)
         for key, value in flatten(record.config).items()
     ]
-    connection.exec_driver_sql("INSERT OR IGNORE INTO settings VALUES (?, ?, ?, ?)", settings)  # for its speed
+    connection.exec_driver_sql("INSERT OR IGNORE INTO settings VALUES (?, ?, ?, ?)", settings)  # faster than insert()
     if best and best.scores:
         scores = [
             {
@@ -207,5 +214,5 @@ def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, 
 
 
 def _storable(text: str) -> str:
-    """A file name that is not UTF-8 reaches Python as characters that SQLite refuses."""
+    """Escape the characters that SQLite refuses. They come from file names that are not UTF-8."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

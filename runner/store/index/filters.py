@@ -1,4 +1,4 @@
-"""Which runs a query is about. Whatever people write here reaches SQLite as a bound value, never as SQL."""
+"""Select runs by status, tags, settings and scores. User input reaches SQLite only as bound values, never as SQL."""
 
 import math
 import operator
@@ -27,7 +27,10 @@ _CONDITION = re.compile(r"\s*([^<>=!~]*[^<>=!~\s])\s*(<=|>=|!=|==|=|<|>|~)(?![<>
 
 @dataclass(frozen=True)
 class Condition:
-    """On a setting, on a score of the best weights, or on `step`. A run that lacks it fits no condition on it."""
+    """One `--where` condition, such as `optim/lr<0.01`, split into `key`, `relation` and the value's `text`.
+
+    The key is a setting, a score of the best weights, or `step`. A run that lacks the key never matches.
+    """
 
     key: str
     relation: str
@@ -35,6 +38,7 @@ class Condition:
 
     @classmethod
     def parse(cls, written: str) -> "Condition":
+        """Parse a condition as it is `written` on the command line. Raises InputError if it is malformed."""
         if not (match := _CONDITION.fullmatch(written)):
             raise InputError(
                 f"Cannot read --where {written!r}. Write a setting or a score, one of = != < <= > >= ~, and a value, "
@@ -50,15 +54,18 @@ class Condition:
 
     @property
     def number(self) -> float | None:
+        """The value as a number, or None if it is not one."""
         with suppress(ValueError):
             return None if math.isnan(number := float(self.text)) else number
         return None
 
     @property
     def score(self) -> str:
+        """The key as the name of a score, without a leading `val/` or `best/`."""
         return self.key.removeprefix("val/").removeprefix("best/")
 
     def clause(self) -> Any:
+        """The SQL expression that is true for the matching rows of `runs`."""
         if self.key == "step":
             return self._comparison(runs.c.step, runs.c.step)
         own = scores.alias()
@@ -70,7 +77,7 @@ class Condition:
         return sa.or_(as_setting, as_score) if "/" in self.key else as_score
 
     def require_known(self, connection: sa.Connection) -> None:
-        """A misspelt key should not look like an empty answer."""
+        """Raise InputError if no run in the index at `connection` has the key, so that a typo is noticed."""
         names = list(connection.scalars(sa.select(scores.c.metric).distinct()))
         keys = list(connection.scalars(sa.select(settings.c.key).distinct()))
         if keys and not (self.key == "step" or self.score in names or self.key.lower() in keys):
@@ -94,29 +101,34 @@ class Condition:
 
 @dataclass(frozen=True)
 class Filter:
-    """A run must fit all of it. What is None or empty does not narrow it."""
+    """The criteria that a run must all meet. A field that is None or empty matches every run."""
 
     status: str | tuple[str, ...] | None = None
-    """Any of these."""
+    """A run matches if it has any of these statuses."""
     experiment: str | None = None
     task: str | None = None
     finetuned: bool | None = None
     like: Best | None = None
-    """Only runs whose scores can be compared with this one."""
+    """A run matches if its scores can be compared with this evaluation."""
     sweep: str | None = None
     parent: str | None = None
     tags: tuple[str, ...] = ()
-    """`key` also finds `key=value`."""
+    """A run matches if it has all of these tags. `key` also finds `key=value`."""
     conditions: tuple[Condition, ...] = ()
     newer_than: float | None = None
-    """Seconds since the run began."""
+    """An age in seconds since the run began, as is `older_than`."""
     older_than: float | None = None
 
     @property
     def statuses(self) -> tuple[str, ...]:
+        """`status` as a tuple, which is empty if any status matches."""
         return (self.status,) if isinstance(self.status, str) else self.status or ()
 
     def clauses(self) -> list[Any]:
+        """The SQL expressions that a row of `runs` must all satisfy.
+
+        The index stores a crashed run as running, so the caller has to tell the two apart by the run's lock.
+        """
         if len(self.tags) + len(self.conditions) > MAX_CONDITIONS:
             raise InputError(f"There are more than {MAX_CONDITIONS} tags and conditions. Leave some out.")
         wanted = [

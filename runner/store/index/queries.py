@@ -1,4 +1,4 @@
-"""Questions about the runs of a root, answered from the index."""
+"""List, rank and find the runs of a root, using the index."""
 
 import statistics
 from collections import defaultdict, deque
@@ -28,9 +28,9 @@ class Ranking:
     metric: str
     runs: list[Run]
     count: int
-    """Of the whole set."""
+    """The size of the whole set, of which `runs` are the first."""
     next_best: Run | None
-    """The first that is not listed."""
+    """The best run that is not among `runs`."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +40,36 @@ class SeedGroup:
     metric: str
     mode: str
     runs: list[Run]
-    """Best first."""
+    """The runs, best first. `values` holds their scores in the same order."""
     values: list[float]
 
     @property
     def mean(self) -> float:
+        """The mean score over the seeds."""
         return statistics.fmean(self.values)
 
     @property
     def std(self) -> float | None:
-        """The sample's standard deviation."""
+        """The sample standard deviation of the scores, or None for a single run."""
         return statistics.stdev(self.values) if len(self.values) > 1 else None
 
 
 def list_runs(root: Path, where: Filter = ALL_RUNS, limit: int | None = None) -> list[Run]:
-    """Newest first."""
+    """The runs in `root` that match `where`, newest first, and at most `limit` of them."""
     query = sa.select(runs.c.directory).where(*where.clauses()).order_by(runs.c.created.desc())
     with database.opened(root) as connection:
         return _load(connection, root, _matching_rows(connection, root, query, where)[:limit])
 
 
 def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = ALL_RUNS) -> list[Ranking]:
-    """The best of each set of comparable runs, by each run's own metric unless one is named. Newest set first."""
+    """Rank each set of comparable runs. The set with the newest run comes first.
+
+    Args:
+        root: The folder that holds the runs.
+        metric: The score to rank by. By default, each run's own `eval/metric`.
+        top: How many runs of each set to return.
+        where: Which runs to consider.
+    """
     rankings = []
     with database.opened(root) as connection:
         for rows in _comparable_sets(connection, root, metric, where):
@@ -71,7 +79,10 @@ def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = AL
 
 
 def rank_across_seeds(root: Path, metric: str | None, top: int, where: Filter = ALL_RUNS) -> list[list[SeedGroup]]:
-    """For each set of comparable runs, the configs with the best mean."""
+    """For each set of comparable runs, rank the configs by their mean score over seeds.
+
+    `root`, `metric` and `where` are as for `rank`. `top` is how many configs of each set to return.
+    """
     rankings = []
     with database.opened(root) as connection:
         for rows in _comparable_sets(connection, root, metric, where):
@@ -91,7 +102,10 @@ def rank_across_seeds(root: Path, metric: str | None, top: int, where: Filter = 
 
 
 def find(root: Path, reference: str) -> RunDirectory:
-    """The run with this id, directory, name or start of an id."""
+    """The run in `root` that `reference` names: an id, a directory, a name or a unique prefix of an id.
+
+    Raises InputError if no run matches, or if several do.
+    """
     for path in (root / reference, Path(reference).expanduser()):
         if reference and RunDirectory(path).exists():
             return RunDirectory(path.resolve())
@@ -111,19 +125,20 @@ def find(root: Path, reference: str) -> RunDirectory:
 
 
 def named(root: Path, name: str) -> list[str]:
+    """The ids of the runs in `root` that are called `name`. Names need not be unique."""
     with database.opened(root) as connection:
         return list(connection.scalars(sa.select(runs.c.id).where(runs.c.name == name)))
 
 
 def identities(root: Path, task: str) -> dict[str, dict[str, dict[str, Any]]]:
-    """By run id, the hashed settings of the task's latest 500 runs."""
+    """The hashed settings of the latest 500 runs of `task` in `root`, by run id."""
     query = sa.select(runs.c.id, records.c.record["identity"]).select_from(_WITH_RECORDS).where(runs.c.task == task)
     with database.opened(root) as connection:
         return dict(connection.execute(query.order_by(runs.c.created.desc()).limit(500)).all())
 
 
 def completions(root: Path, start: str) -> list[tuple[str, str]]:
-    """The ids and names that a word can be completed to, each with a few words about its run."""
+    """The ids and names in `root` that begin with `start`, each with a hint for the shell to show beside it."""
     query = sa.select(runs.c.id, runs.c.name, runs.c.task, runs.c.status).order_by(runs.c.created.desc())
     with database.opened(root) as connection:
         rows = connection.execute(query).all()
@@ -132,7 +147,7 @@ def completions(root: Path, start: str) -> list[tuple[str, str]]:
 
 
 def _comparable_sets(connection: sa.Connection, root: Path, metric: str | None, where: Filter) -> list[list[Any]]:
-    """The rows of each set, best first."""
+    """Group the runs by validation data and metric. Each group's rows are sorted best first."""
     metric = metric and metric.removeprefix("val/")
     query = (
         sa.select(runs.c.directory, runs.c.data, runs.c.family, scores.c.metric, scores.c.mode, scores.c.value)
@@ -171,4 +186,4 @@ def _load(connection: sa.Connection, root: Path, rows: Iterable[Any]) -> list[Ru
             query.where(runs.c.directory.in_(names[start : start + 500]))
         ):
             found[name] = Run.of(RunDirectory(root / name), Record.from_dict(record), mlflow_run_id)
-    return [found[name] for name in names if name in found]  # another process may have seen one go
+    return [found[name] for name in names if name in found]  # another process may have dropped a row meanwhile

@@ -29,7 +29,7 @@ runs = sa.Table(
     sa.Column("tags", sa.JSON, nullable=False),
 )
 
-# Apart from `runs`, which every query reads from end to end.
+# The records are large, so they are kept out of `runs`, which every query scans.
 records = sa.Table(
     "records", metadata, sa.Column("directory", sa.Text, primary_key=True), sa.Column("record", sa.JSON, nullable=False)
 )
@@ -39,12 +39,12 @@ settings = sa.Table(
     metadata,
     sa.Column("directory", sa.Text, primary_key=True),
     sa.Column("key", sa.Text, primary_key=True),  # section/key, in lower case
-    sa.Column("text", sa.Text, nullable=False),  # as one writes it
+    sa.Column("text", sa.Text, nullable=False),  # the value as a config would have it
     sa.Column("number", sa.Float),
     sqlite_with_rowid=False,
 )
 
-# One row for each figure of a run's best evaluation.
+# One row for each score of a run's best evaluation.
 scores = sa.Table(
     "scores",
     metadata,

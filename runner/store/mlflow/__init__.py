@@ -1,1 +1,1 @@
-"""The copy of each run in MLflow."""
+"""Copy runs to MLflow. A child process does the copying, so that MLflow cannot stall or fail training."""

@@ -1,4 +1,4 @@
-"""A run's name, params and tags, and any key, as MLflow gets them."""
+"""Convert a run's record to MLflow's run name, params and tags."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from runner.store.record import Record
 
 
 def key_for(name: str) -> str:
-    """A name that MLflow accepts. One that had to change ends in a digest, so that two names never become one."""
+    """Turn `name` into a key that MLflow accepts. A changed name ends in a digest, so that two never collide."""
     parts = [re.sub(r"[^\w.\- :]", "_", part) for part in name.split("/")]
     key = "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")
     if key == name and len(key) <= 250:
@@ -21,16 +21,21 @@ def key_for(name: str) -> str:
 
 
 def name_of(record: Record) -> str:
+    """The MLflow run name for `record`: the run's name, or else its id."""
     return str(record.config["run"]["name"] or record.id)[:250]
 
 
 def params_of(record: Record) -> dict[str, Any]:
-    """A param can never change, so only what makes the id is one."""
+    """The settings of `record` that become MLflow params. Params are immutable, so only those in the id do."""
     patience = record.config["eval"]["patience"] is not None
     return {key: value for key, value in flatten(record.config).items() if not outside_the_id(key, patience)}
 
 
 def tags_of(record: Record, status: str, directory: RunDirectory) -> dict[str, str]:
+    """The MLflow tags of the run in `directory`, given its `record` and its current `status`.
+
+    They hold the settings outside the id, the run's own tags, and whatever else may change later.
+    """
     params, attempt = params_of(record), record.attempts[-1] if record.attempts else {}
     git = (record.attempts[0].get("git") if record.attempts else None) or {}
     tags = {key: value for key, value in flatten(record.config).items() if key not in params}

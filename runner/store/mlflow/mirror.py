@@ -1,4 +1,4 @@
-"""Start the process that copies runs to MLflow, and wait for it only as long as it gets somewhere."""
+"""Start the mirror, the process that copies runs to MLflow, and wait for it only while it makes progress."""
 
 import json
 import logging
@@ -19,13 +19,26 @@ from runner.system.processes import python_command
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 7.0
-"""A run that has ended gives up on a mirror that has neither progressed nor computed for this long."""
+"""A run that has ended gives up on a mirror that has neither reported progress nor used the CPU for this long."""
 SYNC_STALL_SECONDS = 60.0
+"""The same limit for `runner sync` and `runner ui`, whose purpose is the copy."""
 
 _NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
 
 class Mirror:
+    """A child process that copies runs to MLflow. Constructing this starts it.
+
+    After `finish`, `completed` holds the paths of the runs that were copied and the uuids that were retired. `error`
+    holds the latest failure, if there was one.
+
+    Args:
+        target: The MLflow store.
+        directories: The runs to copy.
+        follow: Keep copying the first run as it trains, until `finish` is called.
+        retire: The uuids of removed runs, whose MLflow runs are to be marked as deleted.
+    """
+
     def __init__(
         self, target: Target, directories: Sequence[RunDirectory], follow: bool, retire: Sequence[str] = ()
     ) -> None:
@@ -40,7 +53,7 @@ class Mirror:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=MLFLOW_ENVIRONMENT | _NO_RETRIES | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
-            process_group=0,  # spared Ctrl-C; in a session of its own, Linux would ignore its niceness
+            process_group=0,  # Ctrl-C does not reach it. In a new session, Linux would ignore its niceness.
             text=True,
         )
         # The URI may hold a password, so it is kept out of the command line.
@@ -56,6 +69,7 @@ class Mirror:
         self._listener.start()
 
     def finish(self, stall_seconds: float) -> None:
+        """Ask for a final copy and wait for the process to end. It is killed if it stalls for `stall_seconds`."""
         self._follow = False
         self._send("finish")
         progress, since = (0, 0.0), time.monotonic()
@@ -75,6 +89,7 @@ class Mirror:
             self.stop()
 
     def stop(self) -> None:
+        """Kill the process at once. A later copy sends whatever is missing."""
         self._process.kill()
         self._process.wait()
         self._listener.join(1)
@@ -102,7 +117,10 @@ class Mirror:
 
 @contextmanager
 def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
-    """Copy the run while the block runs. Afterwards, wait for a working MLflow but not for a dead one."""
+    """Copy the run in `directory` to `target` while the block runs. With None as the target, nothing is copied.
+
+    After the block, this waits for a working MLflow to catch up, but only warns about a dead one.
+    """
     if target is None or not target.is_usable_here:
         yield
         return
@@ -123,21 +141,27 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
 
 
 def copy_runs(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
-    """Bring the copies of these runs up to date, creating the store if there is none."""
+    """Bring the copies of the runs in `directories` up to date in `target`, and return the finished mirror.
+
+    The store is created if there is none. The copy is given up if it stalls for `stall_seconds`.
+    """
     mirror = Mirror(target, directories, follow=False)
     mirror.finish(stall_seconds)
     return mirror
 
 
 def retire(target: Target, uuids: Sequence[str]) -> str | None:
-    """Mark the copies of removed runs as deleted. Returns what went wrong, if anything did."""
+    """Mark the runs with these `uuids` as deleted in `target`. Returns what went wrong, or None."""
     mirror = Mirror(target, [], follow=False, retire=uuids)
     mirror.finish(STALL_SECONDS)
     return None if mirror.completed >= set(uuids) else mirror.error or "it was interrupted"
 
 
 def catch_up(directory: RunDirectory, record: Record, target: Target | None) -> None:
-    """Copy what is new of a run that is not training, with as little patience as a run's end has."""
+    """Copy to `target` what it lacks of the run in `directory`, which has this `record` and is not training.
+
+    As at the end of training, a dead MLflow causes only a short wait and a warning.
+    """
     if target and is_behind(directory, record, target):
         with following(directory, target):
             pass

@@ -1,4 +1,4 @@
-"""The process that copies runs to MLflow. It reads its orders from stdin and reports on stdout, a JSON line each."""
+"""The entry point of the mirror process. It reads a request from stdin and writes reports to stdout, as JSON lines."""
 
 import json
 import logging
@@ -24,6 +24,7 @@ _reports = sys.stdout
 
 
 def main() -> None:
+    """Copy the requested runs to MLflow, then exit. Stopping signals are ignored: it dies with its parent instead."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals a job's every process
         signal.signal(number, signal.SIG_IGN)
     request = json.loads(sys.stdin.readline())
@@ -41,7 +42,7 @@ def main() -> None:
 
 
 def _follow(target: Target, directory: RunDirectory) -> None:
-    """Copy the run as it trains, until the launcher sends another line. Returns if the last copy is still owed."""
+    """Copy the run as it trains, until the launcher sends another line. Returns only if the final copy is pending."""
     from runner.store.mlflow.upload import MlflowStore, RunUploader
 
     def await_the_end() -> None:
@@ -86,7 +87,7 @@ def _copy_once(target: Target, directories: list[RunDirectory], removed: list[st
 
 
 def _reason(error: BaseException) -> str:
-    """The innermost cause, which says "Connection refused" where MLflow's own message is a paragraph."""
+    """The innermost cause of an error. It says "Connection refused" where MLflow's own message is a paragraph."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return str(redact((str(error).strip() or type(error).__name__).splitlines()[0]))[:300]

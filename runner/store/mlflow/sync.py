@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 def sync_runs(
     directories: Iterable[RunDirectory], uri: str | None = None, stall_seconds: float = mirror.SYNC_STALL_SECONDS
 ) -> list[dict[str, Any]]:
-    """Copy each run to its own store, or to `uri`. Returns, for each, where it went or why it did not."""
+    """Copy each run in `directories` to its own MLflow store, or to `uri` if that is given.
+
+    A store is given up once the copy stalls for `stall_seconds`. Returns a dict for each run, with its `id`, the store
+    that it went `to`, its `mlflow_run_id` and an `error` or None.
+    """
     by_target = defaultdict(list)
     for directory in directories:
         by_target[choose_sync_target(directory, directory.read(), uri)].append(directory)
@@ -33,7 +37,7 @@ def sync_runs(
 
 
 def runs_behind(directories: Iterable[RunDirectory], only: Target | None = None) -> list[RunDirectory]:
-    """The runs that are tracked, and of which their store lacks something."""
+    """The tracked runs in `directories` whose MLflow copy is out of date. `only` narrows them to one store."""
     found = []
     for directory in directories:
         with suppress(InputError, OSError):  # removed or damaged since it was listed
@@ -48,7 +52,10 @@ def runs_behind(directories: Iterable[RunDirectory], only: Target | None = None)
 
 
 def catch_up_runs(directories: Iterable[RunDirectory]) -> None:
-    """As a side effect of another command, which a dead server must neither hold up nor fail."""
+    """Update the outdated copies of the runs in `directories`, as a side effect of another command.
+
+    A dead server must neither hold up nor fail that command, so the wait is short and a failure is only a warning.
+    """
     if failed := [
         result for result in sync_runs(runs_behind(directories), None, mirror.STALL_SECONDS) if result["error"]
     ]:

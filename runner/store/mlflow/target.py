@@ -1,4 +1,4 @@
-"""Which MLflow a run is copied to, and whether that copy is up to date."""
+"""Choose the MLflow store that a run is copied to, and tell whether its copy is up to date."""
 
 import os
 import re
@@ -18,29 +18,35 @@ SQLITE = "sqlite:///"
 OFF = ("off", "false", "no")
 
 MLFLOW_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_CONFIGURE_LOGGING": "false"}
-"""For every process that imports mlflow. What the user has set wins."""
+"""Default variables for every process that imports mlflow. What the user has set wins."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """An MLflow server or database to which the runs of `root` are copied."""
+
     root: Path
     uri: str | None
-    """None for the store inside the root."""
+    """The tracking URI, which may hold a password, or None for the store inside the root."""
 
     @property
     def public_uri(self) -> str | None:
+        """The URI with its password masked. Only this form may be stored or shown."""
         return None if self.uri is None else str(redact(self.uri))
 
     @property
     def database(self) -> Path | None:
-        """The file, where the store is SQLite."""
+        """The database file if the store is a plain SQLite file, and otherwise None."""
         if self.uri is None:
             return self.root / "mlflow" / "mlflow.db"
         return Path(self.uri.removeprefix(SQLITE)) if self.uri.startswith(SQLITE) and "?" not in self.uri else None
 
     @property
     def is_usable_here(self) -> bool:
-        """SQLite is unsafe from several hosts, so a cluster job copies its run only to a server."""
+        """Whether this process may write to the store.
+
+        SQLite is unsafe from several hosts, so a cluster job copies its run only to a server.
+        """
         return not (slurm_queue.in_job() and (self.uri is None or self.uri.startswith("sqlite")))
 
     def __str__(self) -> str:
@@ -48,7 +54,11 @@ class Target:
 
 
 def choose_target(root: Path, configured: str | None, remembered: str | None = None) -> Target | None:
-    """The config's URI, else the environment's, else the one that the run last used, else the root's store."""
+    """The store for a run in `root`, or None if tracking is `off`.
+
+    It is the first of: the `configured` URI, `MLFLOW_TRACKING_URI`, the URI `remembered` from the run's last launch,
+    and the store inside the root.
+    """
     from_environment = os.environ.get("MLFLOW_TRACKING_URI")
     uri = configured or from_environment or remembered
     if uri is None:
@@ -70,7 +80,10 @@ def choose_target(root: Path, configured: str | None, remembered: str | None = N
 
 
 def choose_sync_target(directory: RunDirectory, record: Record, uri: str | None = None) -> Target:
-    """As for training, except that `off` no longer holds."""
+    """The store for copying the run in `directory` outside training: `uri`, or else the one in its `record`.
+
+    The choice is that of `choose_target`, except that `off` is ignored.
+    """
     configured = record.config["tracking"]["mlflow"]
     if configured and (configured.lower() in OFF or configured.startswith(SQLITE)):
         configured = record.tracking  # an SQLite path is absolute there
@@ -78,12 +91,12 @@ def choose_sync_target(directory: RunDirectory, record: Record, uri: str | None 
 
 
 def is_switched_off(directory: RunDirectory, record: Record) -> bool:
-    """Whether the run is to stay out of MLflow until someone syncs it."""
+    """Whether the run in `directory`, with this `record`, is to stay out of MLflow until someone syncs it."""
     return not directory.delivery() and (record.untracked or str(record.config["tracking"]["mlflow"]).lower() in OFF)
 
 
 def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
-    """Changes whenever there is something new to copy."""
+    """A value that changes whenever the run in `directory`, with this `record`, has something new to copy."""
     files = [directory.metrics_file, directory.log_file, *directory.artifacts.rglob("[!.]*")]
     sizes = [path.stat().st_size for path in files if path.is_file()]
     edits = digest(read_edits(directory.tags_file))[:8]
@@ -91,6 +104,7 @@ def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
 
 
 def is_behind(directory: RunDirectory, record: Record, target: Target) -> bool:
+    """Whether `target` lacks anything of the run in `directory` with this `record`. Only local files are read."""
     state = directory.delivery()
     missing = target.database is not None and not target.database.exists()
     return missing or state.get("target") != target.public_uri or state.get("stamp") != sync_stamp(directory, record)

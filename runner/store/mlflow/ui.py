@@ -1,4 +1,4 @@
-"""Serve a root's MLflow store on loopback."""
+"""Serve MLflow's UI for a root on loopback, for `runner ui`."""
 
 import os
 import signal
@@ -29,7 +29,10 @@ CLOCK_SKEW_SECONDS = 600  # between the hosts of a cluster, or lost to a slow co
 
 
 def runs_table_url(server: str, root: Path, target: Target) -> str:
-    """The address of the table of the newest run's experiment. MLflow's own front page is about something else."""
+    """The URL on `server` of the runs table, for the experiment of the newest run of `root` in `target`.
+
+    MLflow's own front page does not show training runs.
+    """
     states = (RunDirectory(run.dir).delivery() for run in queries.list_runs(root))
     ids = (found["experiment_id"] for found in states if found and found["target"] == target.public_uri)
     return f"{server.rstrip('/')}/#/experiments/{next(ids, 0)}/runs?workflowType=machine_learning"
@@ -37,7 +40,10 @@ def runs_table_url(server: str, root: Path, target: Target) -> str:
 
 @contextmanager
 def serving(root: Path, target: Target, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Yields the server's address and process once it answers."""
+    """Run an MLflow server for `target` during the block, and yield its address and process once it answers.
+
+    The runs of `root` are copied first. With None as the `port`, a free one is chosen.
+    """
     port = _free_port(port)
     _catch_up(root, target)
     folder, uri = Path.cwd(), target.uri
@@ -71,7 +77,10 @@ def serving(root: Path, target: Target, port: int | None) -> Iterator[tuple[str,
 
 
 def sync_job_runs(root: Path, target: Target, server: subprocess.Popen[bytes]) -> int:
-    """Until the server ends, copy the runs that have no copier of their own: those of cluster jobs."""
+    """Keep copying the cluster jobs' runs in `root` to `target` until `server` ends, and return its exit status.
+
+    A job does not write to an SQLite store itself, so its run would otherwise stand still in the UI.
+    """
     while True:
         since = time.time() - CLOCK_SKEW_SECONDS
         with suppress(subprocess.TimeoutExpired):
@@ -85,7 +94,7 @@ def sync_job_runs(root: Path, target: Target, server: subprocess.Popen[bytes]) -
 
 
 def _catch_up(root: Path, target: Target) -> None:
-    """Copy what the store lacks of its runs. Opening it also creates it, or mends it after a move."""
+    """Copy what the store lacks of its runs. Opening the store also creates it, or repairs it after a move."""
     directories = [RunDirectory(run.dir) for run in queries.list_runs(root)]
     mirror.copy_runs(target, runs_behind(directories, target), mirror.SYNC_STALL_SECONDS)
 

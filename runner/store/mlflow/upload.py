@@ -1,6 +1,6 @@
-"""Copy a run directory into MLflow. This is the only module that imports mlflow, and only the mirror process loads it.
+"""Upload a run directory to MLflow. Only this module imports mlflow, and only the mirror process loads it.
 
-Every write can be repeated: a point that is sent again has the same timestamp, which MLflow takes for the same point.
+Every write can be repeated: a point that is sent again has the same timestamp, so MLflow takes it for the same point.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ from runner.store.record import Record
 from runner.system import atomic
 
 Heartbeat = Callable[[], None]
-"""Called after each piece of progress, so that a slow store can be told from a dead one."""
+"""A function that is called after each bit of progress, so that a slow store can be told from a dead one."""
 
 BATCH = 900  # MLflow takes 1,000 items in a call, of which 100 may be params or tags
 REFRESH_SECONDS = 30  # how often a file that keeps changing, such as best.pt, is sent while the run trains
@@ -39,7 +39,11 @@ STATUSES = {"running": "RUNNING", "finished": "FINISHED", "paused": "KILLED", "f
 
 
 class MlflowStore:
-    """One MLflow server or database."""
+    """A client for the MLflow server or database `target`.
+
+    A missing SQLite store is created, and `heartbeat` is called while another process does so. Opening an SQLite store
+    changes the working directory.
+    """
 
     def __init__(self, target: Target, heartbeat: Heartbeat) -> None:
         self.target = target
@@ -57,7 +61,7 @@ class MlflowStore:
         self._sweeps: dict[tuple[str, str], str] = {}
 
     def experiment_id(self, name: str) -> str:
-        """Its id; it is created or restored if need be."""
+        """The id of the experiment `name`, which is created or restored if necessary."""
         if (found := self.client.get_experiment_by_name(name)) is None:
             folder = hashlib.sha256(name.encode()).hexdigest()[:8]
             location = (self.artifacts / folder).as_uri() if self.artifacts else None
@@ -73,17 +77,21 @@ class MlflowStore:
         return str(found.experiment_id)
 
     def find_runs(self, uuid: str, view: int) -> list[Run]:
-        """The MLflow runs of one run, oldest first."""
+        """The MLflow runs tagged with a run's `uuid`, active ones first. `view` is an MLflow `ViewType`."""
         experiments = [found.experiment_id for found in self.client.search_experiments(ViewType.ALL)]
         runs = self.client.search_runs(experiments, f"tags.`runner.uuid` = '{re.sub(r'[^0-9a-f]', '', uuid)}'", view)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage != "active", run.info.run_id))
 
     def retire(self, uuid: str) -> None:
+        """Mark the MLflow runs tagged with `uuid` as deleted."""
         for run in self.find_runs(uuid, ViewType.ACTIVE_ONLY):
             self.client.delete_run(run.info.run_id)
 
     def sweep_parent(self, experiment: str, name: str) -> str:
-        """The id of the run under which a sweep's are nested. Of two that were created at once, the older stays."""
+        """The id of the MLflow run under which the sweep `name` is nested, in the `experiment` with that id.
+
+        The run is created if necessary. If two processes create one at once, the older stays.
+        """
         key = digest(name)[:16]
         query = [experiment], f"tags.`runner.group` = '{key}'"
         if (experiment, name) not in self._sweeps:
@@ -100,12 +108,15 @@ class MlflowStore:
         return self._sweeps[experiment, name]
 
     def _sweep_lock(self) -> AbstractContextManager[Any]:
-        """Copiers on this machine take turns. A cluster job may write nothing outside its run."""
+        """A lock for the mirrors of this root. A cluster job gets none: it may write only inside its run."""
         return nullcontext() if slurm_queue.in_job() else FileLock(self.target.root / ".sweeps.lock", timeout=60)
 
 
 class RunUploader:
-    """One run's copy in one store."""
+    """Uploads the run in `directory` to `store`, and calls `heartbeat` as it makes progress.
+
+    Constructing it finds or creates the MLflow run, and sends the params.
+    """
 
     def __init__(self, store: MlflowStore, directory: RunDirectory, heartbeat: Heartbeat) -> None:
         self.store, self.client, self.directory, self.heartbeat = store, store.client, directory, heartbeat
@@ -135,7 +146,10 @@ class RunUploader:
             store.retire(uuid)
 
     def push(self, final: bool) -> None:
-        """Send what is new. Unless `everything`, files that changed again a moment after they were sent wait."""
+        """Send the metrics, tags, files and status that are new.
+
+        Unless this is the `final` push, a file that was sent in the last `REFRESH_SECONDS` is not sent again yet.
+        """
         record = self.directory.read_with_edits()
         status, stamp = self.directory.status(record), sync_stamp(self.directory, record)
         if self.state.get("stamp") == stamp:
@@ -196,7 +210,7 @@ class RunUploader:
         self.heartbeat()
 
     def _update_tags(self, record: Record, status: str) -> None:
-        """Tags that people added in MLflow stay; those that the runner sent and no longer has are removed."""
+        """Send the run's tags, and delete those that it no longer has. Tags that people added in MLflow stay."""
         tags = tags_of(record, status, self.directory)
         if sweep := record.config["run"].get("sweep"):
             tags["mlflow.parentRunId"] = self.store.sweep_parent(self.state["experiment_id"], sweep)
@@ -213,13 +227,13 @@ class RunUploader:
 
     @cached_property
     def remote_sizes(self) -> dict[str, int]:
-        """The size of each artifact that the store has."""
+        """The size in bytes of each artifact that the store has, by path."""
         return dict(self._listing(None))
 
     def _send_files(self, final: bool) -> None:
         directory = self.directory
         images = directory.images()
-        # MLflow names a picture itself, and writes the thumbnail last.
+        # MLflow names an image itself, and writes the thumbnail last.
         shown = {file.partition("+timestamp+")[0] for file in self.remote_sizes if file.endswith(".webp")}
         for name, step, path in images:
             if (stem := f"images/{name}+step+{step}") not in shown and (image := _open_for_upload(path)):
@@ -232,7 +246,7 @@ class RunUploader:
         files = {path.name: path for path in own}
         others = set(directory.artifacts.rglob("[!.]*")) - {path for _, _, path in images}
         files |= {str(path.relative_to(directory.artifacts)): path for path in sorted(others)}
-        # MLflow's own viewer opens at step 0, so each picture's latest state is also a plain artifact.
+        # MLflow's own viewer opens at step 0, so each image's latest version is also a plain artifact.
         files |= {f"pictures/{name}.png": path for name, _, path in images}
         for name, path in files.items():
             if path.is_file() and (final or time.monotonic() - self.sent_at.get(name, -1e9) > REFRESH_SECONDS):
@@ -263,7 +277,7 @@ class RunUploader:
             yield from self._listing(file.path) if file.is_dir else [(file.path, file.file_size or 0)]
 
     def _run_lock(self) -> FileLock:
-        """`runner sync` and a training run's own mirror take turns at what is not safe to do twice at once."""
+        """The lock that keeps `runner sync` and a training run's own mirror from uploading the same thing twice."""
         return FileLock(self.directory.path / ".mlflow.lock", timeout=60)
 
     def _save(self) -> None:
@@ -272,7 +286,7 @@ class RunUploader:
 
 
 def _open_for_upload(path: Path) -> Image.Image | None:
-    """MLflow's thumbnailer fails on a picture that is a thin strip. A damaged one is left out."""
+    """Open an image, or return None if it is damaged. A thin strip is padded, or MLflow's thumbnailer would fail."""
     try:
         with Image.open(path) as file:
             image = file.convert("RGB")
@@ -287,7 +301,10 @@ def _chunks(items: list[Any], size: int) -> Iterator[list[Any]]:
 
 
 def _create_database(database: Path, artifacts: Path, heartbeat: Heartbeat) -> None:
-    """MLflow's own way to create a store survives neither a second creator nor a kill, so it is done aside."""
+    """Create a missing SQLite store, under a lock and under a temporary name.
+
+    MLflow's own way to create a store survives neither a second creator nor a kill.
+    """
     lock = FileLock(database.with_name(f".{database.name}.lock"))
     while not database.exists():
         try:
@@ -309,7 +326,7 @@ def _create_and_rename(database: Path, artifacts: Path) -> None:
 
 
 def _relocate_artifacts(database: Path, artifacts: Path) -> None:
-    """MLflow stores where artifacts are as absolute paths, and has no call to change them after a root has moved."""
+    """Rewrite the store's artifact paths after the root has moved. They are absolute, and MLflow has no call for it."""
     here = artifacts.as_uri()
     with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
         (default,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
