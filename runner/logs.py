@@ -108,7 +108,7 @@ class Logging:
 
 
 @contextmanager
-def remembered() -> Iterator[list[logging.LogRecord]]:
+def buffered() -> Iterator[list[logging.LogRecord]]:
     """Collect the block's log records in the yielded list, so that a run's train.log can get them once it exists."""
     handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
     logging.getLogger().addHandler(handler)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import assert_identical, journal, load
+from checks import assert_identical, load, metrics_log
 
 import runner
 
@@ -98,7 +98,7 @@ def test_the_optional_parts(project):
     settings = ["task/name=my_package.parts:Parts", "train/batch_size=2", "train/steps=4", "optim/lr=0"]
     project.train(*settings, flags=["--until", "1 step"])
     run = project.train(*settings)
-    last = {key: value for key, step, value in journal(run) if step == 4}
+    last = {key: value for key, step, value in metrics_log(run) if step == 4}
     assert (last["train/epoch"], last["train/fraction"]) == (1, 0.75)
     assert last["train/loss"] == 2 * last["train/fit"] + 0.5 * 3
     assert runner.load(run["id"]).info == {"classes": ["a", "b"], "mean": 4.0}

@@ -40,7 +40,7 @@ class Config:
     tracking: standard.TrackingSection
     system: standard.SystemSection
     slurm: SlurmSection
-    own: Mapping[str, Section]
+    task_sections: Mapping[str, Section]
     """The sections that the task declares, such as `model` and `data`, by name."""
     named: Mapping[str, Section]
     """The sections `optim.GROUP`, `callbacks` and `callbacks.LABEL`, by name."""
@@ -54,7 +54,7 @@ class Config:
         """Every section but `loss` by name, in the order in which they are shown."""
         return {
             "task": self.task,
-            **self.own,
+            **self.task_sections,
             **{name: getattr(self, name) for name in standard.STANDARD},
             **self.named,
         }

@@ -24,13 +24,15 @@ S = TypeVar("S", bound=Section)
 class Schema:
     """What the task, the optimizer and the callbacks add to the standard sections.
 
-    `own` and `named` hold the classes of the sections that `Config` has under those names. `metric`, `score_mode` and
+    `task_sections` and `named` hold the classes of the sections that `Config` has under those names.
+
+    `metric`, `score_mode` and
     `loss_weights` are the task's defaults for `eval/metric`, `eval/mode` and `[loss]`.
     """
 
     task: type[standard.TaskSection]
     optim: type[standard.OptimSection]
-    own: Mapping[str, type[Section]]
+    task_sections: Mapping[str, type[Section]]
     named: Mapping[str, type[Section]]
     metric: str
     score_mode: Callable[[str], str]
@@ -63,12 +65,12 @@ def validate(written: Settings, schema: Schema) -> Config:
             f"schedule/name = {schedule} ({origin}) is no schedule. {suggest(schedule, standard.SCHEDULES)}"
         )
     classes = standard.STANDARD | {"task": schema.task, "optim": schema.optim, "schedule": standard.SCHEDULES[schedule]}
-    settings = effective(_known(written, {**classes, **schema.own, **schema.named}))
+    settings = effective(_known(written, {**classes, **schema.task_sections, **schema.named}))
     sections: dict[str, Any] = {name: typed_section(name, cls, settings) for name, cls in classes.items()}
     sections["eval"] = _with_task_defaults(sections["eval"], schema)
-    own = {name: typed_section(name, cls, settings) for name, cls in schema.own.items()}
+    own = {name: typed_section(name, cls, settings) for name, cls in schema.task_sections.items()}
     named = {name: typed_section(name, cls, settings) for name, cls in schema.named.items()}
-    config = Config(**sections, own=own, named=named, loss=_loss_weights(settings, schema), settings=settings)
+    config = Config(**sections, task_sections=own, named=named, loss=_loss_weights(settings, schema), settings=settings)
     if config.train.epochs is None and config.train.steps is None:
         raise InputError("The run has no length. Set train/epochs or train/steps.")
     if config.train.ema and config.train.swa:

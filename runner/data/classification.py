@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from runner.data.decoding import Decoder, RequiredResolution
 from runner.data.images import read_image
-from runner.data.labels import Photos
+from runner.data.labels import ImageFiles
 from runner.data.section import FolderData
 from runner.data.transforms import Size
 from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
@@ -36,7 +36,7 @@ class Batch(TypedDict):
 class ClassificationSet(Dataset[Sample]):
     """A data set of whole images with their classes. Without `augment`, samples are not random."""
 
-    photos: Photos
+    photos: ImageFiles
     data: FolderData
     augment: ViewAugment | None = None
     decoder: Decoder = field(default_factory=Decoder)
@@ -50,7 +50,7 @@ class ClassificationSet(Dataset[Sample]):
         return Sample(image=image, label=int(self.photos.class_ids[index]), name=str(self.photos.names[index]))
 
 
-def required_resolution(photos: Photos, data: FolderData, augment: ViewAugment) -> RequiredResolution:
+def required_resolution(photos: ImageFiles, data: FolderData, augment: ViewAugment) -> RequiredResolution:
     """Find how much smaller each of `photos` can be decoded, for the input size of `data` and the zoom of `augment`."""
     return RequiredResolution(photos.names, photos.sizes, max_reductions(photos.sizes, data.size, data.fit, augment))
 

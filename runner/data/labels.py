@@ -1,4 +1,4 @@
-"""The labels of one split in memory: `Labels` for boxes, and `Photos` for images with one class each.
+"""The labels of one split in memory: `Labels` for boxes, and `ImageFiles` for images with one class each.
 
 Both hold flat NumPy arrays. Forked loader workers share those, whereas they would copy a Python object for each box as
 soon as they read it.
@@ -150,7 +150,7 @@ class Labels:
 
 
 @dataclass(frozen=True, eq=False)
-class Photos:
+class ImageFiles:
     """The image files of a split, each with its size and one class id. Classification and pairs use it."""
 
     top: Path

@@ -19,9 +19,9 @@ from runner import InputError
 from runner.data.classification import ClassificationSet
 from runner.data.decoding import SharedImages
 from runner.data.formats.class_folders import ClassFolders, find_classes
-from runner.data.formats.pairs_file import Pairing, split_pairs
+from runner.data.formats.pairs_file import PairTable, split_pairs
 from runner.data.formats.validate import report
-from runner.data.labels import UNLABELLED, Photos, digest
+from runner.data.labels import UNLABELLED, ImageFiles, digest
 from runner.data.section import FolderData
 
 Rows = NDArray[np.int64]
@@ -135,7 +135,7 @@ class RandomPairs(Dataset[Sample]):
         return _class_boundaries(self.images.photos)
 
 
-def fixed_pairs(photos: Photos, partners: int) -> Rows:
+def fixed_pairs(photos: ImageFiles, partners: int) -> Rows:
     """Pair each of `photos` with up to `partners` images of its own class, and as many of others.
 
     Partners are chosen by a hash of the image's name, so that no seed changes them. No pair comes twice.
@@ -159,21 +159,21 @@ class PairSplits:
 
     def __init__(self, data: PairData) -> None:
         self.data, self._folders = data, ClassFolders(data, None)
-        self._splits: dict[str, tuple[Photos, Rows] | None] = {}
+        self._splits: dict[str, tuple[ImageFiles, Rows] | None] = {}
 
     @property
     def is_listed(self) -> bool:
         """Whether `data/root` is a pairs file, rather than class folders."""
         return self.data.root.is_file()
 
-    def photos(self, split: str) -> Photos | None:
+    def photos(self, split: str) -> ImageFiles | None:
         """Return the images of `split`, each once, or None if there is no such split."""
         if not self.is_listed:
             return self._folders.photos(split)
         found = self.pairs(split)
         return None if found is None else found[0]
 
-    def pairs(self, split: str) -> tuple[Photos, Rows] | None:
+    def pairs(self, split: str) -> tuple[ImageFiles, Rows] | None:
         """Return the images of `split` and its fixed pairs, or None if there is no such split.
 
         A split that lacks either same or different pairs is refused.
@@ -211,26 +211,26 @@ class PairSplits:
         return digest((files[first], files[second], same) for first, second, same in found[1].tolist())
 
     @functools.cached_property
-    def _file(self) -> Pairing:
+    def _file(self) -> PairTable:
         if self.data.classes:
             raise InputError(f"The pairs file {self.data.root} has no classes. Remove the key: -m data/classes=")
         pairing = split_pairs(self.data.root, self.data.test_share, self.data.val_share)
         report(self.data.root, tuple(pairing.notes))
         return pairing
 
-    def _listed(self, split: str) -> tuple[Photos, Rows] | None:
+    def _listed(self, split: str) -> tuple[ImageFiles, Rows] | None:
         if (pairs := self._file.splits.get(split)) is None:
             return None
         ids = {name: i for i, name in enumerate(sorted({name for pair in pairs for name in (pair.first, pair.second)}))}
         rows = np.array([(ids[pair.first], ids[pair.second], pair.same) for pair in pairs], np.int64)
-        return Photos.of(self.data.root.parent, list(ids), [self._file.sizes[name] for name in ids]), rows
+        return ImageFiles.of(self.data.root.parent, list(ids), [self._file.sizes[name] for name in ids]), rows
 
-    def _paired(self, split: str) -> tuple[Photos, Rows] | None:
+    def _paired(self, split: str) -> tuple[ImageFiles, Rows] | None:
         photos = self._folders.photos(split)
         return None if photos is None else (photos, fixed_pairs(photos, self.data.partners))
 
 
-def _class_boundaries(photos: Photos) -> NDArray[np.int64]:
+def _class_boundaries(photos: ImageFiles) -> NDArray[np.int64]:
     """Return the index at which each class begins, and where the last ends. A class's images are adjacent."""
     return np.concatenate([[0], np.flatnonzero(np.diff(photos.class_ids)) + 1, [len(photos)]])
 

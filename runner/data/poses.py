@@ -17,9 +17,15 @@ from torch.utils.data import Dataset
 
 from runner import InputError, Section
 from runner.data.decoding import Decoder, RequiredResolution
-from runner.data.formats.coco import CocoPart
-from runner.data.formats.coco_keypoints import Kind, Posed, find_parts, flip_order, read_poses
-from runner.data.formats.splits import choose, divide
+from runner.data.formats.coco import CocoSubset
+from runner.data.formats.coco_keypoints import (
+    KeypointObject,
+    KeypointSchema,
+    find_keypoint_layout,
+    flip_order,
+    read_poses,
+)
+from runner.data.formats.splits import assign_splits, split_by_name
 from runner.data.formats.validate import report
 from runner.data.images import Sizes, read_image
 from runner.data.labels import Corners, digest
@@ -193,35 +199,35 @@ class PoseFiles:
     """Reads the splits of the COCO keypoints files that the section `data` names, each when it is first asked for."""
 
     def __init__(self, data: PoseData) -> None:
-        self.data, self.kinds = data, dict[str, Kind]()
-        self._read: dict[str, list[Posed]] = {}
+        self.data, self.kinds = data, dict[str, KeypointSchema]()
+        self._read: dict[str, list[KeypointObject]] = {}
 
     @functools.cached_property
-    def _parts(self) -> tuple[Path, dict[str, list[CocoPart]]]:
-        layout = find_parts(self.data.root)
+    def _parts(self) -> tuple[Path, dict[str, list[CocoSubset]]]:
+        layout = find_keypoint_layout(self.data.root)
         wanted = {split: names.split("+") for split, _, names in (entry.partition("=") for entry in self.data.splits)}
-        choice = choose(layout, wanted)
+        choice = assign_splits(layout, wanted)
         report(self.data.root, tuple(choice.notes))
-        parts = {name: part for name, part in layout.parts.items() if isinstance(part, CocoPart)}
-        return layout.top, {split: [parts[name] for name in names] for split, names in choice.parts.items()}
+        parts = {name: part for name, part in layout.subsets.items() if isinstance(part, CocoSubset)}
+        return layout.top, {split: [parts[name] for name in names] for split, names in choice.subsets.items()}
 
     @property
     def top(self) -> Path:
         """The folder from which the images' paths start."""
         return self._parts[0]
 
-    def objects(self, split: str) -> list[Posed]:
+    def objects(self, split: str) -> list[KeypointObject]:
         """List the objects of `split` as the files give them. A missing `val` is held out of `train`, by image."""
         parts = self._parts[1]
         if split == "test" or "val" in parts or "train" not in parts:
             return self._listed(split) if split in parts else []
         objects = self._listed("train")
-        assigned_splits = divide([found.image for found in objects], 0, VAL_SHARE)
+        assigned_splits = split_by_name([found.image for found in objects], 0, VAL_SHARE)
         return [found for found, assigned in zip(objects, assigned_splits, strict=True) if assigned == split]
 
-    def _listed(self, split: str) -> list[Posed]:
+    def _listed(self, split: str) -> list[KeypointObject]:
         if split not in self._read:
-            objects: list[Posed] = []
+            objects: list[KeypointObject] = []
             for part in self._parts[1][split]:
                 poses = read_poses(part)
                 report(self.data.root, tuple(poses.problems))

@@ -51,5 +51,5 @@ def _copy_to_mlflow(run: RunDirectory) -> None:
     """Only for a run that is there already, and that has no mirror of its own at work."""
     record = run.read()
     target = choose_sync_target(run, record)
-    if run.delivery().get("target", "") == target.public_uri and not lock.is_held(run.path):
+    if run.mlflow_state().get("target", "") == target.public_uri and not lock.is_held(run.path):
         mirror.catch_up(run, record, target)

@@ -122,7 +122,7 @@ def _probes(trained: Trained, graph: Graph) -> Iterator[Sequence[Tensor]]:
 def _metadata(trained: Trained) -> dict[str, str]:
     state = trained.state
     config = trained.config
-    sections = {name: keys for name, keys in config.values.items() if name == "task" or name in config.own}
+    sections = {name: keys for name, keys in config.values.items() if name == "task" or name in config.task_sections}
     described = {"config": sections, "info": state["info"], "scores": state.get("scores") or {}}
     if "classes" in state["info"]:
         described["classes"] = state["info"]["classes"]

@@ -114,7 +114,7 @@ class ResolvedConfig:
 
     def _arguments(self, strict: bool) -> dict[str, Any]:
         plain = {key: value for key, value in self.config.located("task", strict) if key not in ("name", "version")}
-        return plain | {name: self.config.located(name, strict) for name in self.config.own}
+        return plain | {name: self.config.located(name, strict) for name in self.config.task_sections}
 
 
 def resolve_config(settings: Settings) -> ResolvedConfig:
@@ -187,7 +187,7 @@ def missing_paths_explained(config: Config) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        for name in ("task", *config.own):
+        for name in ("task", *config.task_sections):
             for key, value in config.located(name):
                 missing = [path for path in paths_within(value) if not path.exists()]
                 if missing and (isinstance(error, OSError) or missing[0].name in str(error)):

@@ -150,7 +150,7 @@ def _begin(request: Request, options: Options, checked: PreflightResult) -> Job:
     save_checkpoint(directory.info_file, {"info": checked.info})
     write_config(directory, record)
     directory.write(record)
-    directory.tidy()
+    directory.remove_leftovers()
     if checked.inherited is not None:  # from here on the run needs its source no more
         checkpoint, task = directory.checkpoint_file(step), checked.built.task
         task.progress = Timeline.of(config.train, checked.built.train.size).progress(step)

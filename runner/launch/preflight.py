@@ -87,7 +87,7 @@ def check(
     placement = Placement("cpu", 1, 0, "fp32") if elsewhere else _placement(resolved, old, has_weights, processes)
 
     source = None if has_weights else open_source(request, stored)
-    with missing_paths_explained(config), logs.remembered() as lines:
+    with missing_paths_explained(config), logs.buffered() as lines:
         forked = source.own if source and config.fork.source else None
         info = _stored_info(directory) if has_weights else forked["info"] if forked else resolved.describe()
         built = TaskAndData.of(resolved, info)
@@ -124,7 +124,7 @@ def check(
         record.first_step = fork_state.first_step(record.source, config.fork.step, timeline)
     if not (source or has_weights):
         built.load_pretrained()
-    with logs.remembered() as more:
+    with logs.buffered() as more:
         inherited = start_from(source, record, built, timeline, info) if source else None
     return PreflightResult(built, info, placement, record, changed, inherited, not keeps, lines + more, files)
 

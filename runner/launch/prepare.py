@@ -46,5 +46,5 @@ def prepare(request: Request, options: Options, record: Record) -> Record:
             write_config(directory, record)
         if record != stored:
             directory.write(record)
-            directory.tidy()
+            directory.remove_leftovers()
     return record

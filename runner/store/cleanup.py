@@ -91,7 +91,7 @@ def apply_removals(root: Path, removals: Iterable[Removal]) -> list[Removal]:
     done, retired = [], defaultdict(list)
     for removal in removals:
         directory, record = removal.directory, removal.record
-        target = choose_sync_target(directory, record) if directory.delivery() else None
+        target = choose_sync_target(directory, record) if directory.mlflow_state() else None
         try:
             with lock.holding(directory.path):
                 if directory.read() != record:
@@ -125,7 +125,7 @@ def _remove(removal: Removal) -> None:
 
 def _folders(directory: RunDirectory) -> list[Path]:
     """The run's directory, and its artifacts in the root's MLflow store, which hold a second best.pt."""
-    copy = str(directory.delivery().get("run_id"))
+    copy = str(directory.mlflow_state().get("run_id"))
     copies = directory.root.glob(f"mlflow/artifacts/*/{copy}") if re.fullmatch("[0-9a-f]{32}", copy) else ()
     return [directory.path, *copies]
 

@@ -51,7 +51,7 @@ def _scores(directory: RunDirectory, record: Record) -> dict[str, float]:
 
 def _code(directory: RunDirectory, record: Record) -> dict[str, Any]:
     git = (record.attempts[-1]["git"] if record.attempts else None) or {}
-    diff = provenance.kept(directory, "git.diff", len(record.attempts)) if git.get("dirty") else None
+    diff = provenance.artifact_at_launch(directory, "git.diff", len(record.attempts)) if git.get("dirty") else None
     return {"commit": git.get("commit"), "uncommitted changes": diff and _summary(diff), **record.code}
 
 
@@ -78,7 +78,7 @@ def _patch(a: RunDirectory, b: RunDirectory) -> str:
 
 
 def _packages(directory: RunDirectory, record: Record) -> dict[str, str]:
-    listing = provenance.kept(directory, "packages.txt", len(record.attempts))
+    listing = provenance.artifact_at_launch(directory, "packages.txt", len(record.attempts))
     lines = listing.read_text(errors="replace").splitlines() if listing else []
     python = {"python": record.attempts[-1]["python"]} if record.attempts else {}
     return python | dict(line.partition("==")[::2] for line in lines)

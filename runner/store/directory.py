@@ -147,7 +147,7 @@ class RunDirectory:
             record = self.read()
         return "crashed" if record.status == "running" else record.status
 
-    def delivery(self) -> dict[str, Any]:
+    def mlflow_state(self) -> dict[str, Any]:
         """The contents of mlflow.json, or an empty dict if the run has not been copied to MLflow."""
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads(self.mlflow_state_file.read_bytes()))
@@ -181,7 +181,7 @@ class RunDirectory:
             return [*old.retired, old.uuid]
         return []
 
-    def tidy(self) -> None:
+    def remove_leftovers(self) -> None:
         """Remove what a killed process left half written. Call it under the lock, once the record is written."""
         for path in [self._deleting, *self.path.rglob(f".*{atomic.PARTIAL}")]:
             path.unlink(missing_ok=True)

@@ -104,7 +104,7 @@ def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: S
     }
 
 
-def kept(directory: RunDirectory, name: str, number: int) -> Path | None:
+def artifact_at_launch(directory: RunDirectory, name: str, number: int) -> Path | None:
     """The artifact `name`, `packages.txt` or `git.diff`, that applies to launch `number` of the run in `directory`.
 
     A launch saves its own only if the contents changed, so this may be the file of an earlier launch.
@@ -122,7 +122,7 @@ def sources(directory: RunDirectory) -> dict[str, CodeFile]:
 
 def _save_if_changed(directory: RunDirectory, name: str, number: int, text: str) -> None:
     """Save `text` in a numbered file for this launch, unless it equals that of the launch before."""
-    latest = kept(directory, name, number)
+    latest = artifact_at_launch(directory, name, number)
     if latest is None or latest.read_bytes() != text.encode(errors="backslashreplace"):
         atomic.write_text(_numbered(directory, name, number), text)
 

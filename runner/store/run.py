@@ -78,7 +78,7 @@ class Run:
     @classmethod
     def read(cls, directory: RunDirectory) -> "Run":
         """Read the run in `directory` from the disk, with the edits of `runner tag`."""
-        return cls.of(directory, directory.read_with_edits(), directory.delivery().get("run_id"))
+        return cls.of(directory, directory.read_with_edits(), directory.mlflow_state().get("run_id"))
 
     def to_json(self) -> dict[str, Any]:
         """The attributes as a dict that `json.dumps` accepts, with paths as text."""

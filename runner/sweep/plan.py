@@ -96,7 +96,11 @@ class Plan:
             if (record := trial.record()) and record.checkpoint:
                 config = trial.request.config
                 alike = digest(
-                    [record.code, record.fingerprints, [config.identity.get(s) for s in ("task", *config.own)]]
+                    [
+                        record.code,
+                        record.fingerprints,
+                        [config.identity.get(s) for s in ("task", *config.task_sections)],
+                    ]
                 )
                 if alike not in verdicts:
                     checked = preflight.check(trial.request, options, record, None, self.modules, elsewhere=True)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from runner import InputError, Task
 from runner.data.classification import ClassificationSet, as_input, required_resolution
 from runner.data.decoding import Decoder, ImageCache
-from runner.data.labels import UNLABELLED, Photos
+from runner.data.labels import UNLABELLED, ImageFiles
 from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, SingleImages, collate
 from runner.data.views import ViewAugment, open_image
 from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thumbnail, with_caption, with_text
@@ -200,7 +200,7 @@ class Siamese(Task):
         return image, as_input(image, self.data)
 
     def _image_set(
-        self, photos: Photos, split: str, augment: ViewAugment | None = None, budget: int = 0
+        self, photos: ImageFiles, split: str, augment: ViewAugment | None = None, budget: int = 0
     ) -> ClassificationSet:
         decoder = Decoder.of(required_resolution(photos, self.data, self.augment), split, self.image_cache, budget)
         return ClassificationSet(photos, self.data, augment, decoder)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from runner import InputError
 from runner.data.classification import ClassificationSet
 from runner.data.formats.pairs_file import Pair, read_pairs, split_pairs
-from runner.data.labels import Photos
+from runner.data.labels import ImageFiles
 from runner.data.pairs import PairData, PairSplits, RandomPairs, fixed_pairs
 
 NAME = st.text('aé,;" 1', max_size=5).map(lambda middle: f"a{middle}.jpg")
@@ -106,7 +106,7 @@ def test_leaks_and_bad_images_are_left_out_and_reported(tmp_path):
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 7))
 def test_fixed_pairs_are_true_distinct_and_cover_every_image(counts, partners):
     labels = [label for label, count in enumerate(counts) for _ in range(count)]
-    photos = Photos.of(Path(), [f"{i}.png" for i in range(len(labels))], [(1, 1)] * len(labels), labels)
+    photos = ImageFiles.of(Path(), [f"{i}.png" for i in range(len(labels))], [(1, 1)] * len(labels), labels)
     rows = fixed_pairs(photos, partners).tolist()
     assert rows == fixed_pairs(photos, partners).tolist()
     assert all(a < b and same == (labels[a] == labels[b]) for a, b, same in rows)

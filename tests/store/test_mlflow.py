@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from checks import assert_mirrored, journal, mlflow_client, snapshot, wait_until
+from checks import assert_mirrored, metrics_log, mlflow_client, snapshot, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
@@ -172,6 +172,6 @@ def test_a_server_that_hangs(project, server, monkeypatch):
         server.send(signal.SIGCONT)
     assert "no answer" in result.stderr
     assert "runner sync" in result.stderr
-    assert len(journal(json.loads(result.stdout))) > 100
+    assert len(metrics_log(json.loads(result.stdout))) > 100
     project("sync")  # to the server that the run remembers
     assert_mirrored(project.json("ls")[0], mlflow_client(server.uri))

@@ -20,14 +20,14 @@ def record(run):
     return json.loads(Path(run["dir"], "run.json").read_text())
 
 
-def journal(run):
+def metrics_log(run):
     """Every (metric, step, value), in the order written."""
     lines = [json.loads(line) for line in Path(run["dir"], "metrics.jsonl").read_text().splitlines()]
     return [(key, line["step"], float(value)) for line in lines for key, value in line.items() if "/" in key]
 
 
 def curve(run, metric):
-    return {step: value for key, step, value in journal(run) if key == metric}
+    return {step: value for key, step, value in metrics_log(run) if key == metric}
 
 
 def traced(path):
@@ -65,9 +65,9 @@ def assert_same_run(actual, expected):
     assert_identical(best["model"], load(expected["best"]["path"])["model"])
     assert best["scores"] == actual["best"]["scores"] == record(actual)["best"]["scores"] == expected["best"]["scores"]
     assert best["step"] == actual["best"]["step"] == expected["best"]["step"]
-    assert max(Counter(point[:2] for point in journal(actual)).values()) == 1
+    assert max(Counter(point[:2] for point in metrics_log(actual)).values()) == 1
     timeless = [
-        sorted(point for point in journal(run) if not point[0].startswith(("time/", "system/")))
+        sorted(point for point in metrics_log(run) if not point[0].startswith(("time/", "system/")))
         for run in (actual, expected)
     ]
     assert timeless[0] == timeless[1]
@@ -89,7 +89,7 @@ def assert_mirrored(run, client, status="FINISHED"):
     run_id = copy.info.run_id
     assert (run_id, copy.info.status) == (run["mlflow_run_id"], status)
     points = [(key, p.step, p.value) for key in copy.data.metrics for p in client.get_metric_history(run_id, key)]
-    assert sorted(points) == sorted((key_for(key), step, value) for key, step, value in journal(run))
+    assert sorted(points) == sorted((key_for(key), step, value) for key, step, value in metrics_log(run))
     assert float(copy.data.tags["runner.best.value"]) == run["best"]["value"]
     assert Path(client.download_artifacts(run_id, "best.pt")).read_bytes() == Path(run["best"]["path"]).read_bytes()
     thumbnails = [file for file in client.list_artifacts(run_id, "images") if file.path.endswith(".webp")]

@@ -63,7 +63,7 @@ class DatasetReport:
             "format": self.source.format,
             "classes": self.classes,
             "splits": {split: self._counts(split) for split in self.splits},
-            "parts": list(self.source.layout.parts) if isinstance(self.source, FileSource) else [],
+            "parts": list(self.source.layout.subsets) if isinstance(self.source, FileSource) else [],
             "problems": list(dict.fromkeys(problems)),
             "notes": [*self.source.notes, *self._notes(decode)],
             "duplicates": duplicates,
@@ -73,7 +73,7 @@ class DatasetReport:
     def _counts(self, split: str) -> dict[str, Any]:
         labels, subsets = self.splits[split], []
         if isinstance(self.source, FileSource):
-            subsets = self.source.assignment.parts.get(split) or self.source.assignment.parts["train"]
+            subsets = self.source.assignment.subsets.get(split) or self.source.assignment.subsets["train"]
         return {
             "images": len(labels),
             "boxes": len(labels.corners),

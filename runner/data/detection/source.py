@@ -14,7 +14,7 @@ from runner.data import archives
 from runner.data.detection.shapes import Shapes
 from runner.data.formats import cache
 from runner.data.formats.registry import recognise
-from runner.data.formats.splits import Layout, choose, validation_mask
+from runner.data.formats.splits import Layout, assign_splits, validation_mask
 from runner.data.formats.validate import UnlabelledError, report
 from runner.data.images import Pixels, read_image
 from runner.data.labels import Labels
@@ -75,7 +75,7 @@ class FileSource:
 
     def __init__(self, layout: Layout, requested: Mapping[str, Sequence[str]]) -> None:
         self.layout, self.format = layout, layout.format
-        self.assignment = choose(layout, requested)
+        self.assignment = assign_splits(layout, requested)
         self.notes = (*layout.notes, *self.assignment.notes)
         self.unlabelled: dict[str, str] = {}
         """For each split that was found but has no labels, the message that says so."""
@@ -109,7 +109,7 @@ class FileSource:
             return self.unlabelled[split]
         if split == "val" and self.assignment.holds_out:
             return "It has too few labelled images to hold some out. Add more."
-        subsets = list(self.layout.parts)
+        subsets = list(self.layout.subsets)
         return f"Its parts are {abridge(subsets, 10)}; name one, as in -m data/splits={split}={subsets[0]}."
 
     def pixels(self, name: str, reduction: int = 1) -> Pixels:
@@ -124,12 +124,12 @@ class FileSource:
         """Read and join the subsets that are assigned to `split`, once."""
         if split not in self._joined:
             subsets = []
-            for name in self.assignment.parts.get(split, ()):
+            for name in self.assignment.subsets.get(split, ()):
                 try:
-                    subsets.append(cache.read_subset(self.layout.parts[name]))
+                    subsets.append(cache.read_subset(self.layout.subsets[name]))
                 except UnlabelledError as error:
                     # Public sets withhold the labels of their test images.
-                    if split != "test" or split in self._requested or len(self.assignment.parts) == 1:
+                    if split != "test" or split in self._requested or len(self.assignment.subsets) == 1:
                         raise
                     self.unlabelled[split] = str(error)
             self._joined[split] = self._join(subsets) if subsets else None
@@ -156,7 +156,7 @@ class FileSource:
         """Number the classes from 1: those that the data set declares, or else those found in any split."""
         names = [name for name in dict.fromkeys(self.layout.classes) if name]
         if not names:
-            splits = (self._read(split) for split in self.assignment.parts)
+            splits = (self._read(split) for split in self.assignment.subsets)
             names = sorted({name for labels in splits if labels is not None for name in labels.classes})
         return {name: number for number, name in enumerate(names, 1)}
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from runner import InputError
 from runner.data.formats.files import Disk
-from runner.data.formats.splits import SPLIT_PATTERNS, divide
+from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name
 from runner.data.formats.validate import report
 from runner.data.images import SUFFIXES
-from runner.data.labels import Photos, digest, size_or_problem
+from runner.data.labels import ImageFiles, digest, size_or_problem
 from runner.data.section import SPLITS, FolderData
 from runner.errors import abridge, suggest
 
@@ -97,7 +97,7 @@ class ClassFolders:
 
     def __init__(self, data: FolderData, classes: Sequence[str] | None) -> None:
         self.data, self._classes = data, classes
-        self._photos: dict[str, Photos | None] = {}
+        self._photos: dict[str, ImageFiles | None] = {}
 
     @functools.cached_property
     def _splits(self) -> dict[str, ImagesByClass]:
@@ -109,7 +109,7 @@ class ClassFolders:
         """The class names that the class ids of `split` refer to."""
         return self._classes or self.data.classes or sorted(self._splits.get(split, ()))
 
-    def photos(self, split: str) -> Photos | None:
+    def photos(self, split: str) -> ImageFiles | None:
         """The readable images of `split`, sorted by class name, or None if there is no such split."""
         if split not in self._photos:
             self._photos[split] = self._read(split) if split in self._splits else None
@@ -122,7 +122,7 @@ class ClassFolders:
         classes = self.classes(split)
         return digest((classes[label], *photos.identity(i)) for i, label in enumerate(photos.class_ids))
 
-    def _read(self, split: str) -> Photos:
+    def _read(self, split: str) -> ImageFiles:
         root, found = self.data.root, self._splits[split]
         ids = {name: i for i, name in enumerate(self.classes(split))}
         unknown = [name for name in found if name not in ids]
@@ -145,7 +145,7 @@ class ClassFolders:
         if not names:
             raise InputError(f"No {split} image of {root} can be used: {abridge(problems, 2)}. Replace them.")
         report(root, tuple(problems))
-        return Photos.of(root, names, sizes, labels)
+        return ImageFiles.of(root, names, sizes, labels)
 
 
 def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:
@@ -189,7 +189,7 @@ def _split_each_class(classes: ImagesByClass, test_share: float, val_share: floa
     """Hold out the same shares of every class, and return the images of each split."""
     splits: dict[str, ImagesByClass] = {}
     for class_name, names in classes.items():
-        for name, split in zip(names, divide(names, test_share, val_share), strict=True):
+        for name, split in zip(names, split_by_name(names, test_share, val_share), strict=True):
             splits.setdefault(split, {}).setdefault(class_name, []).append(name)
     return splits
 

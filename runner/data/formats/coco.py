@@ -90,7 +90,7 @@ def read_coco_file(path: Path) -> CocoFile:
 
 
 @dataclass(frozen=True)
-class CocoPart:
+class CocoSubset:
     """The subset that one COCO JSON file describes."""
 
     top: Path
@@ -163,7 +163,9 @@ def coco_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:
             parent / relative for parent in parents[1:] for relative in (f"images/{own}", "images", "JPEGImages", "")
         ]
         fallback_folders = tuple(path for path in image_folders if path not in usual_folders)[:MAX_FALLBACK_FOLDERS]
-        subsets.append((file.parent / name, CocoPart(top, file, tuple(dict.fromkeys(usual_folders)), fallback_folders)))
+        subsets.append(
+            (file.parent / name, CocoSubset(top, file, tuple(dict.fromkeys(usual_folders)), fallback_folders))
+        )
     return Layout("coco", top, name_subsets(top, subsets))
 
 

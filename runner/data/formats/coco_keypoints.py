@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from runner import InputError
 from runner.data import images
-from runner.data.formats.coco import CocoPart, coco_layout
+from runner.data.formats.coco import CocoSubset, coco_layout
 from runner.data.formats.files import Disk, File, locate_images, read_text
 from runner.data.formats.splits import Layout
 from runner.data.labels import Corners
@@ -54,14 +54,14 @@ class _Document(_Record):
     categories: list[_Category]
 
 
-class Kind(NamedTuple):
+class KeypointSchema(NamedTuple):
     """The names of a category's keypoints, and its skeleton as pairs of those names."""
 
     points: list[str]
     skeleton: list[tuple[str, str]]
 
 
-class Posed(NamedTuple):
+class KeypointObject(NamedTuple):
     """One annotated object: its image, category, box and keypoints, in pixels of the upright image."""
 
     image: str  # its path from the set's folder
@@ -75,12 +75,12 @@ class Posed(NamedTuple):
 class KeypointLabels(NamedTuple):
     """The usable objects of one file, the keypoints of each category by name, and the problems found."""
 
-    objects: list[Posed]
-    kinds: dict[str, Kind]
+    objects: list[KeypointObject]
+    kinds: dict[str, KeypointSchema]
     problems: list[str]
 
 
-def find_parts(root: Path) -> Layout:
+def find_keypoint_layout(root: Path) -> Layout:
     """Find the subsets of the keypoints data set at `root`: one JSON file, or a folder with such files below it."""
     if not root.exists():
         raise InputError(f"data/root {root} does not exist. Give a COCO keypoints set with -m data/root=PATH.")
@@ -96,7 +96,7 @@ def find_parts(root: Path) -> Layout:
     return coco_layout(top, files, folders)
 
 
-def read_poses(subset: CocoPart) -> KeypointLabels:
+def read_poses(subset: CocoSubset) -> KeypointLabels:
     """Parse the file of `subset`, and check it against its images.
 
     Crowds, objects with no labelled keypoint and objects whose image cannot be used are left out, and noted as
@@ -127,7 +127,7 @@ def read_poses(subset: CocoPart) -> KeypointLabels:
         elif annotation.image_id in found:
             file, size = found[annotation.image_id]
             name = (file.path.relative_to(subset.top) if file.path.is_relative_to(subset.top) else file.path).as_posix()
-            objects.append(Posed(name, file.folder.size(file.name), size, category.name, box, points))
+            objects.append(KeypointObject(name, file.folder.size(file.name), size, category.name, box, points))
     problems += (f"left out {count} object(s) {why}" for why, count in left_out.items())
     if not objects:
         why = abridge(problems, 2) or "it has no annotations"
@@ -180,16 +180,16 @@ def _document(path: Path) -> _Document:
     return document
 
 
-def _schema(category: _Category, path: Path) -> Kind:
+def _schema(category: _Category, path: Path) -> KeypointSchema:
     names, edges = category.keypoints or [], category.skeleton or []
     if len(set(names)) < len(names):
         raise InputError(f"{path}: the category {category.name} names a keypoint twice. Give each its own name.")
     first = 0 if any(0 in edge for edge in edges) else 1  # COCO counts from 1, and some tools from 0
     known = dict(enumerate(names, first))
-    return Kind(names, [(known[a], known[b]) for a, b in edges if a in known and b in known])
+    return KeypointSchema(names, [(known[a], known[b]) for a, b in edges if a in known and b in known])
 
 
-def _images(subset: CocoPart, document: _Document, problems: list[str]) -> dict[str, tuple[File, tuple[int, int]]]:
+def _images(subset: CocoSubset, document: _Document, problems: list[str]) -> dict[str, tuple[File, tuple[int, int]]]:
     """The file and size of each annotated image that can be used, by id. Adds to `problems` for the others."""
     used = {annotation.image_id for annotation in document.annotations}
     entries = [entry for entry in document.images if entry.id in used]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from runner import InputError
 from runner.data.formats.files import Disk, locate_images, read_text
-from runner.data.formats.splits import SPLIT_PATTERNS, divide
+from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name
 from runner.data.images import SUFFIXES
 from runner.data.labels import size_or_problem
 from runner.data.section import SPLITS
@@ -32,7 +32,7 @@ class Pair(NamedTuple):
     split: str | None = None
 
 
-class Pairing(NamedTuple):
+class PairTable(NamedTuple):
     """The usable pairs of each split, their images' sizes, and notes on what was held out or left out."""
 
     splits: dict[str, list[Pair]]  # with each image named by its path from the file's folder
@@ -68,7 +68,7 @@ def read_pairs(path: Path) -> list[Pair]:
     return pairs
 
 
-def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
+def split_pairs(path: Path, test_share: float, val_share: float) -> PairTable:
     """Read the table at `path`, find its images and group its pairs by split.
 
     If it has no `val` pairs, `val_share` of the training images are held out, after `test_share` of them if it has no
@@ -91,7 +91,7 @@ def split_pairs(path: Path, test_share: float, val_share: float) -> Pairing:
         splits[split] = [pair for pair in pairs if trained.isdisjoint(pair[:2])]
         if leaked := len(pairs) - len(splits[split]):
             notes.append(f"left out {leaked} {split} pair(s) with an image that is also in a train pair")
-    return Pairing({split: pairs for split, pairs in splits.items() if pairs}, sizes, notes)
+    return PairTable({split: pairs for split, pairs in splits.items() if pairs}, sizes, notes)
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -155,7 +155,7 @@ def _hold_out(pairs: Sequence[Pair], test_share: float, val_share: float, notes:
     names = sorted({name for pair in pairs for name in pair[:2]})
     # By the whole path, since every identity's folder may have a 1.jpg.
     split_of = dict(
-        zip(names, divide([re.sub(r"[\\/]", " ", name) for name in names], test_share, val_share), strict=True)
+        zip(names, split_by_name([re.sub(r"[\\/]", " ", name) for name in names], test_share, val_share), strict=True)
     )
     splits: dict[str, list[Pair]] = {}
     for pair in pairs:

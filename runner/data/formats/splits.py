@@ -51,7 +51,7 @@ class Layout:
 
     format: str
     top: Path  # the folder that the images' names start from
-    parts: Mapping[str, Subset]
+    subsets: Mapping[str, Subset]
     classes: tuple[str, ...] = ()  # only if the data set declares them, as data.yaml does
     notes: tuple[str, ...] = ()  # messages on what was decided for the user
 
@@ -74,19 +74,19 @@ def name_subsets(top: Path, subsets: Sequence[tuple[Path, Subset]]) -> dict[str,
 class SplitAssignment(NamedTuple):
     """Which subsets make each split, with notes for the user on what was decided."""
 
-    parts: dict[str, list[str]]  # the subsets' names, by split
+    subsets: dict[str, list[str]]  # the subsets' names, by split
     holds_out: bool  # whether `val` is taken from the images of `train`
     notes: list[str]
 
 
-def choose(layout: Layout, requested: Mapping[str, Sequence[str]]) -> SplitAssignment:
+def assign_splits(layout: Layout, requested: Mapping[str, Sequence[str]]) -> SplitAssignment:
     """Assign the subsets of `layout` to splits.
 
     `requested` is `data/splits`: the names of the subsets that the user chose for each split. The other splits are
     found by their usual names among the subsets that are left. For `train`, a `trainval` subset is the second choice,
     and subsets with no usual name the third.
     """
-    roles = {name: _role(name, loosely=len(layout.parts) > 1) for name in layout.parts}
+    roles = {name: _role(name, loosely=len(layout.subsets) > 1) for name in layout.subsets}
     chosen = {split: [_resolve_name(layout, roles, name) for name in names] for split, names in requested.items()}
     taken = _with_overlapping([name for names in chosen.values() for name in names], roles)
     notes = []
@@ -120,7 +120,7 @@ def validation_mask(labels: Labels) -> NDArray[np.bool_]:
     """Choose about `VAL_SHARE` of the images of `labels` for validation, as a mask of shape (images,).
 
     An image's split depends on a hash of its file name, so adding images moves none, except in a very small data set.
-    This is the hold-out rule of detection; the other tasks use `divide`.
+    This is the hold-out rule of detection; the other tasks use `split_by_name`.
     """
     digests = b"".join(
         hashlib.sha256(original_name(name).encode(errors="replace")).digest()[:4] for name in labels.names
@@ -134,7 +134,7 @@ def validation_mask(labels: Labels) -> NDArray[np.bool_]:
     return np.asarray(hashes <= threshold)
 
 
-def divide(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
+def split_by_name(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
     """Assign each of the image `names` to `train`, `val` or `test`, and return the splits in the same order.
 
     `test_share` is a fraction of all images, and `val_share` of those that `test` leaves. Images are ranked by a hash

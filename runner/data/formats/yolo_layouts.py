@@ -91,7 +91,7 @@ def layout_from_config(disk: Disk, file: Path) -> Layout:
     layout = _layout_from_folders(disk, top, disk.walk(top), classes)
     if layout is None:
         raise InputError(f"{file} leads to no images: {abridge(notes, 2) or 'it has no train'}. Correct its paths.")
-    return Layout("yolo", top, layout.parts, classes, (*notes, f"read the folders beside {file.name}", *layout.notes))
+    return Layout("yolo", top, layout.subsets, classes, (*notes, f"read the folders beside {file.name}", *layout.notes))
 
 
 def read_classes(path: Path) -> tuple[str, ...]:

@@ -83,7 +83,7 @@ def code_of(directory: RunDirectory) -> Iterator[None]:
     files, attempts = provenance.sources(directory), directory.read().attempts
     if not files:
         raise InputError(f"Run {directory.path.name} has recorded no code of its own. Leave out --code-of.")
-    diff = provenance.kept(directory, "git.diff", len(attempts))
+    diff = provenance.artifact_at_launch(directory, "git.diff", len(attempts))
     then = replace(Origin.now(Path.cwd()), git=attempts[-1]["git"], diff=diff.read_text() if diff else "")
     with tempfile.TemporaryDirectory(prefix="runner-") as scratch:
         os.environ[VARIABLE] = f"{scratch}/submission.json"

@@ -72,5 +72,5 @@ class Callbacks:
                 self._callbacks[label].load_state_dict(own)
 
     def _event(self, prefix: str, metrics: Mapping[str, float]) -> Event:
-        run = Run.of(self.directory, self.record, self.directory.delivery().get("run_id"))
+        run = Run.of(self.directory, self.record, self.directory.mlflow_state().get("run_id"))
         return Event(run, self.task, self.task.progress, {f"{prefix}/{name}": value for name, value in metrics.items()})

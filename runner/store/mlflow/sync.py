@@ -31,7 +31,12 @@ def sync_runs(
         for run in runs:
             error = None if str(run.path) in done.completed else done.error or "the copy was interrupted"
             results.append(
-                {"id": run.path.name, "to": str(target), "mlflow_run_id": run.delivery().get("run_id"), "error": error}
+                {
+                    "id": run.path.name,
+                    "to": str(target),
+                    "mlflow_run_id": run.mlflow_state().get("run_id"),
+                    "error": error,
+                }
             )
     return results
 

@@ -92,7 +92,9 @@ def choose_sync_target(directory: RunDirectory, record: Record, uri: str | None 
 
 def is_switched_off(directory: RunDirectory, record: Record) -> bool:
     """Whether the run in `directory`, with this `record`, is to stay out of MLflow until someone syncs it."""
-    return not directory.delivery() and (record.untracked or str(record.config["tracking"]["mlflow"]).lower() in OFF)
+    return not directory.mlflow_state() and (
+        record.untracked or str(record.config["tracking"]["mlflow"]).lower() in OFF
+    )
 
 
 def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
@@ -105,6 +107,6 @@ def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
 
 def is_behind(directory: RunDirectory, record: Record, target: Target) -> bool:
     """Whether `target` lacks anything of the run in `directory` with this `record`. Only local files are read."""
-    state = directory.delivery()
+    state = directory.mlflow_state()
     missing = target.database is not None and not target.database.exists()
     return missing or state.get("target") != target.public_uri or state.get("stamp") != sync_stamp(directory, record)

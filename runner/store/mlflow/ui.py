@@ -33,7 +33,7 @@ def runs_table_url(server: str, root: Path, target: Target) -> str:
 
     MLflow's own front page does not show training runs.
     """
-    states = (RunDirectory(run.dir).delivery() for run in queries.list_runs(root))
+    states = (RunDirectory(run.dir).mlflow_state() for run in queries.list_runs(root))
     ids = (found["experiment_id"] for found in states if found and found["target"] == target.public_uri)
     return f"{server.rstrip('/')}/#/experiments/{next(ids, 0)}/runs?workflowType=machine_learning"
 

@@ -122,7 +122,7 @@ class RunUploader:
         self.store, self.client, self.directory, self.heartbeat = store, store.client, directory, heartbeat
         record = directory.read_with_edits()
         with self._run_lock():
-            state = directory.delivery()
+            state = directory.mlflow_state()
             run = self._find_or_create(store, record, state.get("run_id"))
             self.run_id: str = run.info.run_id
             known = state if state.get("run_id") == self.run_id else {}
@@ -281,7 +281,7 @@ class RunUploader:
         return FileLock(self.directory.path / ".mlflow.lock", timeout=60)
 
     def _save(self) -> None:
-        if self.state != self.directory.delivery():
+        if self.state != self.directory.mlflow_state():
             atomic.write_json(self.directory.mlflow_state_file, self.state)
 
 

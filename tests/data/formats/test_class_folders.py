@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from runner import InputError
 from runner.data.formats.class_folders import ClassFolders, find_classes, list_images
-from runner.data.formats.splits import divide
+from runner.data.formats.splits import split_by_name
 from runner.data.section import FolderData
 
 NAMES = st.lists(st.text("abcé 1.", min_size=1, max_size=6), min_size=1, max_size=40, unique=True)
@@ -28,19 +28,21 @@ def sizes(root, **keys):
 
 @given(NAMES, st.randoms())
 def test_splits_depend_on_names_alone_and_a_new_image_moves_at_most_two(names, rng):
-    splits_of = dict(zip(names, divide(names, 0.2, 0.2), strict=True))
+    splits_of = dict(zip(names, split_by_name(names, 0.2, 0.2), strict=True))
     counts = Counter(splits_of.values())
     assert counts["train"] >= 1
     assert counts["test"] == round(len(names) / 5)
     rng.shuffle(names)
-    assert divide([f"elsewhere/{name}" for name in names], 0.2, 0.2) == [splits_of[name] for name in names]
-    grown = divide([*names, "new"], 0.2, 0.2)
+    assert split_by_name([f"elsewhere/{name}" for name in names], 0.2, 0.2) == [splits_of[name] for name in names]
+    grown = split_by_name([*names, "new"], 0.2, 0.2)
     assert sum(splits_of[name] != split for name, split in zip(names, grown, strict=False)) <= 2
-    assert [split == "test" for split in divide(names, 0.2, 0.5)] == [splits_of[name] == "test" for name in names]
+    assert [split == "test" for split in split_by_name(names, 0.2, 0.5)] == [
+        splits_of[name] == "test" for name in names
+    ]
 
 
 def test_copies_of_a_photo_stay_together():
-    splits_of = divide([f"{photo}_jpg.rf.{copy}.jpg" for photo in range(10) for copy in "ab"], 0.2, 0.2)
+    splits_of = split_by_name([f"{photo}_jpg.rf.{copy}.jpg" for photo in range(10) for copy in "ab"], 0.2, 0.2)
     assert splits_of[::2] == splits_of[1::2]
     assert splits_of.count("test") == 4
 

@@ -22,7 +22,7 @@ def with_images(real_data, tmp_path):
         file = shutil.copy(real_data / "labels" / name, tmp_path)
         for image in json.loads((tmp_path / name).read_text())["images"]:
             write_image(tmp_path / image["file_name"], (image["width"], image["height"]))
-        (subset,) = opened(file).layout.parts
+        (subset,) = opened(file).layout.subsets
         return opened(tmp_path, splits=[f"test={subset}"]).labels("test")
 
     return read

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checks import assert_same_run, calls, curve, journal, weights
+from checks import assert_same_run, calls, curve, metrics_log, weights
 from PIL import Image
 
 
@@ -28,7 +28,7 @@ def test_norms_histograms_and_system_metrics(project):
     run = project.train("log/parameters=head", "train/clip=0.001", "log/system=5 steps")
     assert curve(run, "weights/head.weight")[12] == pytest.approx(weights(run)["head.weight"].norm().item())
     assert 0 < curve(run, "gradients/head.weight")[7] <= 0.001
-    assert {key for key, _, _ in journal(run) if key.startswith("weights/")} == {
+    assert {key for key, _, _ in metrics_log(run) if key.startswith("weights/")} == {
         "weights/head.weight",
         "weights/head.bias",
     }
