@@ -1,9 +1,14 @@
-"""Write docs/reference.md from the declarations of the commands and the config keys: `make docs`."""
+"""Write docs/reference.md and docs/api.md from the declarations in the code: `make docs`."""
 
+import ast
+import inspect
+import re
+import textwrap
 from pathlib import Path
 
 import click
 
+import runner
 from runner.cli import main
 from runner.config import signatures, standard
 from runner.config.keys import outside_the_id
@@ -11,8 +16,18 @@ from runner.config.merged import plain
 from runner.config.values import as_text
 from runner.engine.code.importer import import_class
 from runner.engine.resolve import BUILT_IN
+from runner.engine.task import Progress
+from runner.store.run import Run
 
-PAGE = Path(__file__).with_name("reference.md")
+DOCS = Path(__file__).parent
+GENERATED = "Generated from the code by `make docs`.\n"
+API = {
+    "Training and loading": [runner.train, runner.load, Run],
+    "Writing a task": [runner.Task, Progress, runner.Section, runner.added, runner.deterministic, runner.Graph],
+    "Callbacks": [runner.Callback, runner.Event],
+    "Errors": [runner.RunnerError, runner.InputError, runner.LockedError, runner.RunFailedError],
+}
+INTERNAL = {"Run.of", "Run.read", "Section.model_config"}
 
 
 def cell(text):
@@ -28,7 +43,7 @@ def commands():
         yield f"### `runner {f'{name} {usage}'.strip()}`\n\n{cell(command.help)}\n"
         rows = [p.get_help_record(context) for p in command.params if isinstance(p, click.Option) and p.name != "root"]
         if rows:
-            yield "| option | |\n|---|---|"
+            yield "| option | meaning |\n|---|---|"
             yield from (f"| `{cell(option)}` | {cell(text)} |" for option, text in rows)
             yield ""
 
@@ -37,7 +52,7 @@ def keys(title, section, without=()):
     yield f"### {title}\n"
     if section.__doc__:
         yield f"{cell(section.__doc__)}\n"
-    yield "| key | default | |\n|---|---|---|"
+    yield "| key | default | meaning |\n|---|---|---|"
     for key, field in section.model_fields.items():
         if key not in without:
             default = (
@@ -70,10 +85,69 @@ def sections():
         yield from keys(f"`[{name}]` of {', '.join(tasks)}", section)
 
 
-def page():
-    head = "# Reference\n\nGenerated from the code by `make docs`.\n"
-    return "\n".join([head, *commands(), *sections()])
+def markdown(docstring):
+    """An `Args:` block becomes a table, and another indented block Python code."""
+    prose, _, arguments = docstring.partition("\n\nArgs:\n")
+    code = re.compile(r"^ {4}.*(?:\n+ {4}.*)*", re.MULTILINE)
+    yield code.sub(lambda block: f"```python\n{textwrap.dedent(block[0])}\n```", prose) + "\n"
+    if arguments:
+        yield "| argument | meaning |\n|---|---|"
+        for name, text in re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", arguments, re.MULTILINE):
+            yield f"| `{name}` | {cell(text)} |"
+        yield ""
+
+
+def function(node, title):
+    node.args.args = [argument for argument in node.args.args if argument.arg not in ("self", "cls")]
+    signature = f"{node.name}({ast.unparse(node.args).replace('=', ' = ')}) -> {ast.unparse(node.returns)}"
+    yield f"{title}\n\n```python\n{signature}\n```\n"
+    yield from markdown(ast.get_docstring(node))
+
+
+def attributes(node):
+    """The table of a class's public attributes, each with the docstring below it."""
+    rows = []
+    for statement, following in zip(node.body, [*node.body[1:], None], strict=True):
+        if isinstance(statement, ast.AnnAssign | ast.Assign):
+            name = ast.unparse(statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0])
+            is_literal = isinstance(statement.value, ast.Constant | ast.Tuple | ast.Dict)
+            default = f"`{ast.unparse(statement.value)}`" if is_literal else ""
+            text = following.value.value if isinstance(following, ast.Expr) else ""
+            if not name.startswith("_") and f"{node.name}.{name}" not in INTERNAL:
+                rows.append(f"| `{name}` | {default} | {cell(text)} |")
+    return ["| attribute | default | meaning |\n|---|---|---|", *rows, ""] if rows else []
+
+
+def definition(public):
+    (node,) = ast.parse(inspect.getsource(public)).body
+    title = f"### `{'runner.' if node.name in runner.__all__ else ''}{node.name}`"
+    if isinstance(node, ast.FunctionDef):
+        yield from function(node, title)
+        return
+    yield f"{title}\n"
+    yield from markdown(ast.get_docstring(node))
+    yield from attributes(node)
+    for method in node.body:
+        if isinstance(method, ast.FunctionDef) and not method.name.startswith("_"):
+            name = f"{node.name}.{method.name}"
+            yield from () if name in INTERNAL else function(method, f"#### `{name}`")
+
+
+def api():
+    for heading, definitions in API.items():
+        yield f"## {heading}\n"
+        for public in definitions:
+            yield from definition(public)
+
+
+def pages():
+    """The text of each generated page, by its path."""
+    return {
+        DOCS / "reference.md": "\n".join(["# Commands and config keys\n", GENERATED, *commands(), *sections()]),
+        DOCS / "api.md": "\n".join(["# Python API\n", GENERATED, *api()]),
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in pages().items():
+        path.write_text(text)

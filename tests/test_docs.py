@@ -7,25 +7,37 @@ from pathlib import Path
 
 import pytest
 
+import runner
 from runner.cli import main
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+CODE = r"(?s)```.*?```"
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)", re.sub(CODE, "", page.read_text()), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_the_reference_is_current():
     generated = runpy.run_path(str(CHECKOUT / "docs/generate.py"))
-    assert generated["PAGE"].read_text() == generated["page"](), "run `make docs`"
+    for path, text in generated["pages"]().items():
+        assert path.read_text() == text, "run `make docs`"
+    assert [name for name in runner.__all__ if f"`runner.{name}`\n" not in (CHECKOUT / "docs/api.md").read_text()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_commands_parse(page):
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists()
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(CODE, "", page.read_text())):
+        target = page.parent / link if link else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("runner "):
             name, *arguments = shlex.split(line, comments=True)[1:]

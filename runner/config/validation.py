@@ -25,9 +25,7 @@ class Schema:
     """What the task, the optimizer and the callbacks add to the standard sections.
 
     `task_sections` and `named` hold the classes of the sections that `Config` has under those names.
-
-    `metric`, `score_mode` and
-    `loss_weights` are the task's defaults for `eval/metric`, `eval/mode` and `[loss]`.
+    `metric`, `score_mode` and `loss_weights` are the task's defaults for `eval/metric`, `eval/mode` and `[loss]`.
     """
 
     task: type[standard.TaskSection]
