@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 pytestmark = pytest.mark.slow
 
 COUNTS = {"train": 8, "val": 4}
+# At a smaller size a strided convolution would get a 1x1 map, for which torch's bf16 CPU kernel can return rubbish.
 COMMON = "data/size=64 train/steps=2 train/batch_size=4 optim/lr=0.001 eval/every=off"
 COMMON += " log/images=off tracking/mlflow=off system/workers=0"
 DETECTOR = "data/root=boxes model/max_detections=5 model/threshold=0"
@@ -22,8 +23,8 @@ MODELS = {
     "yolo2": f"task/name=yolo2 {DETECTOR} model/backbone=tiny model/width=0.03 model/anchor_count=2",
     **{name: f"{TORCHVISION} model/name={name}" for name in ("fasterrcnn", "retinanet", "fcos", "ssdlite")},
     "classify": "task/name=classify data/root=boxes/photos model/width=4",
-    "siamese": "task/name=siamese data/root=boxes/photos model/width=4 model/dimensions=4",
-    "keypoints": "task/name=keypoints data/root=boxes model/width=4 model/neck_width=8",
+    "siamese": "task/name=siamese data/root=boxes/photos model/width=4 model/dimensions=4 model/mirror=true",
+    "keypoints": "task/name=keypoints data/root=boxes model/width=4 model/neck_width=8 model/mirror=true",
 }
 FIRST_GPU = {(0, "cuda:0")}
 
@@ -59,7 +60,7 @@ def test_every_command(gpus, model, count):
     finetune(machine, run)
     evaluate(machine, run)
     predict(machine, run)
-    export(machine, run)
+    export(machine, run, onnx=(model, count) == ("centernet", 2))
     if DETECTOR not in MODELS[model]:  # a detector has no features
         extract(machine, run)
 
@@ -67,7 +68,7 @@ def test_every_command(gpus, model, count):
 def assert_trained_on_every_gpu(machine, result):
     assert result.devices("backward") == machine.each_gpu
     assert result.devices("_fused_adamw_") == machine.each_gpu
-    assert {device for device in result.devices("conv2d") if device[1] != "cpu"} == machine.each_gpu
+    assert result.devices("conv2d") == machine.each_gpu
     assert "bfloat16" in result.dtypes("conv2d")
     if machine.count > 1:
         assert result.devices("nccl.DistributedDataParallel") == machine.each_gpu
@@ -75,9 +76,10 @@ def assert_trained_on_every_gpu(machine, result):
 
 
 def train_pause_and_resume(machine, settings):
-    unbroken = machine.run("train", *settings, "log/images=2 steps", "--root", "unbroken", "--json")
+    pictures = ["log/images=2 steps"] if machine.count == 1 else []  # rank 0 draws them alone in any case
+    unbroken = machine.run("train", *settings, *pictures, "--root", "unbroken", "--json")
     assert_trained_on_every_gpu(machine, unbroken)
-    assert list(machine.folder.glob("unbroken/*/artifacts/images/**/*.*"))
+    assert any(machine.folder.glob("unbroken/*/artifacts/images/**/*.*")) == bool(pictures)
     paused = machine.run("train", *settings, "--until", "1 step", "--json").json
     assert (paused["status"], paused["step"]) == ("paused", 1)
     resumed = machine.run("resume", paused["id"], "--json")
@@ -110,13 +112,13 @@ def predict(machine, run):
     assert len(result.json) == len(list(machine.folder.glob("predictions/**/*.png"))) == COUNTS["val"] // 2
 
 
-def export(machine, run):
-    """Exporting takes place on the CPU, so that the files do not depend on a GPU."""
-    result = machine.run("export", run["id"], "--json")
+def export(machine, run, onnx):
+    """Exporting takes place on the CPU whatever GPUs there are. So ONNX, which takes seconds, is tried only once."""
+    result = machine.run("export", run["id"], *([] if onnx else ["--format", "safetensors"]), "--json")
     assert not any(operation.device != "cpu" for operation in result.operations)
     weights = safetensors.torch.load_file(machine.folder / "export/model.safetensors")
     torch.testing.assert_close(weights, dict(load(run["best"]["path"])["model"]), rtol=0, atol=0)
-    assert all(file["values_compared"] for file in result.json if file["format"] == "onnx")
+    assert any(file.get("values_compared") for file in result.json) == onnx
 
 
 def extract(machine, run):

@@ -27,7 +27,8 @@ class CudaRules(TorchFunctionMode):
         if name in _METADATA:
             return function(*arguments, **options)
         if name in ("__get__", "__deepcopy__"):  # such as `.grad`, which backward makes out of this mode's sight
-            return _placed(function(*arguments, **options), memory.gpu_of(arguments[0]), arguments[:1])
+            value = function(*arguments, **options)
+            return _placed(value, memory.gpu_of(arguments[0]), arguments[:1]) if isinstance(value, Tensor) else value
         return _run(function, name, arguments, options)
 
 
