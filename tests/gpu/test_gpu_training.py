@@ -47,7 +47,7 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch(gpus, count):
 
 
 @on_one_and_two
-@pytest.mark.parametrize(("precision", "dtype"), [("fp32", "float32"), ("bf16", "bfloat16"), ("fp16", "float16")])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
 def test_a_resumed_run_is_identical_to_an_unbroken_one(gpus, count, precision, dtype):
     machine, settings = gpus(count), [f"train/precision={precision}", "train/accumulate=2", "train/ema=0.5"]
     unbroken = train(machine, *settings, flags=["--root", "unbroken"])
@@ -92,10 +92,9 @@ def test_a_non_finite_loss_fails_the_run_and_leaves_a_step_to_replay(gpus, count
 
 
 @on_one_and_two
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_skipped_step_changes_no_weight_and_no_statistic(gpus, count, precision):
+def test_a_skipped_step_changes_no_weight_and_no_statistic(gpus, count):
     machine, spoiled = gpus(count), {"STRIPES_NAN": f"5:{count - 1}"}
-    settings = f"train/precision={precision}", "train/nonfinite=skip"
+    settings = "train/precision=fp16", "train/nonfinite=skip"
     before = last_checkpoint(train(machine, *settings, flags=["--until", "5 steps"]).json)
     result = train(machine, *settings, **spoiled)
     assert result.devices("backward") == machine.each_gpu

@@ -1,22 +1,21 @@
 """`torch.autocast("cuda")` runs as it is, and the CPU's autocast does the casting for it."""
 
-import contextlib
-
 import torch
 
 
-@contextlib.contextmanager
-def as_on_cuda(name):
-    """For one operation on a GPU, give the CPU's autocast the state of CUDA's. So neither touches the other's work."""
-    enabled = torch.is_autocast_enabled("cuda")
-    if enabled and name == "binary_cross_entropy":
+def as_on_cuda(name, call):
+    """Make one GPU operation's call with CUDA's autocast state in place of the CPU's, so that the two stay apart."""
+    on_cuda, on_cpu = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
+    if not (on_cuda or on_cpu):
+        return call()
+    if on_cuda and name == "binary_cross_entropy":
         raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast")
-    before = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    _set(enabled, torch.get_autocast_dtype("cuda"))
+    cpu_dtype = torch.get_autocast_dtype("cpu")
+    _set(on_cuda, torch.get_autocast_dtype("cuda"))
     try:
-        yield
+        return call()
     finally:
-        _set(*before)
+        _set(on_cpu, cpu_dtype)
 
 
 def _set(enabled, dtype):

@@ -1,7 +1,6 @@
 """Each GPU draws from a generator of its own, which seeding the CPU's does not reach."""
 
 import collections
-import contextlib
 import re
 
 import torch
@@ -19,15 +18,14 @@ def reset():
     _generators.clear()
 
 
-@contextlib.contextmanager
-def drawing_on(gpu, options):
-    """For one operation with these keyword arguments, lend a GPU's state to the CPU's generator."""
-    if options.get("generator") is not None:
+def draw_on(gpu, call, generator):
+    """Make one operation's call with a GPU's state in the CPU's generator. `generator` is the one that it names."""
+    if generator is not None:
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     host = torch.default_generator.get_state()
     torch.default_generator.set_state(_generators[gpu].get_state())
     try:
-        yield
+        return call()
     finally:
         _generators[gpu].set_state(torch.default_generator.get_state())
         torch.default_generator.set_state(host)

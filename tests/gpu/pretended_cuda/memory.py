@@ -21,6 +21,7 @@ class Allocation:
 
     def check_use(self):
         """Raise where a real GPU would race, and now and then compute with the wrong numbers."""
+        driver.start()
         stream = stream_of(self.gpu)
         if stream is not self.writer and not stream.comes_after(self.writer, self.place):
             raise RuntimeError("Another stream may still be writing this tensor: wait_stream is missing")
@@ -30,8 +31,7 @@ class Allocation:
 
 def storage_of(tensor):
     """What carries a tensor's marks. A sparse tensor has no storage, and carries them itself."""
-    with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
+    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
 
 
 def allocation_of(storage):

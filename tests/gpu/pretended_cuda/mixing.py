@@ -1,5 +1,7 @@
 """Which operations may take tensors from several devices, and where their result lives."""
 
+import functools
+
 import torch
 
 from pretended_cuda import memory
@@ -34,6 +36,7 @@ def result_gpu(name, arguments, tensors):
     return _the_only(devices, name)
 
 
+@functools.cache
 def writes_in_place(name):
     """Whether an operation changes its first argument."""
     operators = "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__iand__", "__ior__"

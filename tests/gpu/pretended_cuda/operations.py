@@ -1,6 +1,6 @@
 """Every torch operation passes through here: it is checked, run on the CPU, and its result is marked with its GPU."""
 
-import contextlib
+import functools
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class CudaRules(TorchFunctionMode):
     """While a handler runs the mode is off, so the code below sees plain CPU tensors."""
 
     def __torch_function__(self, function, types, arguments=(), options=None):
+        """Take one call of a torch function, a tensor's method or a tensor's property."""
         options, name = options or {}, getattr(function, "__name__", "")
         if function in _REPLACED:
             return _REPLACED[function](*arguments, **options)
@@ -43,7 +44,6 @@ def _run(function, name, arguments, options):
     if options.get("pin_memory"):
         return memory.pin(function(*arguments, **options | {"pin_memory": False}))
     for allocation in _allocations(tensors):
-        driver.start()
         allocation.check_use()
     result = function(*arguments, **options) if gpu is None else _run_on(gpu, function, name, arguments, options)
     trace.note(name, gpu, result.dtype if isinstance(result, Tensor) else None)
@@ -51,9 +51,10 @@ def _run(function, name, arguments, options):
 
 
 def _run_on(gpu, function, name, arguments, options):
-    drawing = generators.drawing_on(gpu, options) if generators.DRAWS.match(name) else contextlib.nullcontext()
-    with drawing, autocast.as_on_cuda(name):
-        result = function(*arguments, **options)
+    call = functools.partial(function, *arguments, **options)
+    if generators.DRAWS.match(name):
+        call = functools.partial(generators.draw_on, gpu, call, options.get("generator"))
+    result = autocast.as_on_cuda(name, call)
     if mixing.writes_in_place(name):
         for allocation in _allocations(memory.tensors_in(arguments[:1])):
             allocation.write()
@@ -70,7 +71,7 @@ def _placed(result, gpu, inputs):
     """Put the new tensors of a result on a GPU. A view of an input stays where that is."""
     if gpu is not None:
         for storage in map(memory.storage_of, memory.tensors_in([result])):
-            if not memory.allocation_of(storage) and not any(storage is memory.storage_of(one) for one in inputs):
+            if not memory.allocation_of(storage) and id(storage) not in map(id, map(memory.storage_of, inputs)):
                 memory.allocate(storage, gpu)
     return result
 

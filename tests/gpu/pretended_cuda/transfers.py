@@ -58,7 +58,6 @@ def copy_(target, source, non_blocking=False):
 
 def _read(tensor):
     if allocation := memory.allocation_of(memory.storage_of(tensor)):
-        driver.start()
         allocation.check_use()
 
 
