@@ -38,7 +38,7 @@ def commands():
     yield "## Commands\n"
     yield "Every command takes `--root DIR`. `RUN` is an id, a unique start of one, a name or a directory.\n"
     for name, command in main.commands.items():
-        context = click.Context(command, info_name=f"runner {name}")
+        context = click.Context(command, click.Context(main, **main.context_settings), f"runner {name}")
         usage = " ".join(command.collect_usage_pieces(context)[1:])
         yield f"### `runner {f'{name} {usage}'.strip()}`\n\n{cell(command.help)}\n"
         rows = [p.get_help_record(context) for p in command.params if isinstance(p, click.Option) and p.name != "root"]

@@ -127,7 +127,7 @@ def test_eval_on_a_split(project):
     ("old", "new", "says"),
     [
         ("def dataset", "def data_set", "no dataset method"),
-        ("return Points(split, count, self.data.noise)", "return iter([])", "map-style"),
+        ("return mark(Points(split, count, self.data.noise))", "return iter([])", "map-style"),
         ("size * 0.01}", "logits}", "'size' has the shape (8, 2)"),
         ("strict=True)]", "strict=True)][1:]", "7 records for 8 samples"),
         ("nn.Linear(width, classes)", "nn.LazyLinear(classes)", "head.weight is lazy"),
@@ -158,6 +158,7 @@ def test_a_frozen_part_that_was_built_in_eval_mode_stays_so(project):
     assert (trained["teacher.num_batches_tracked"], trained["backbone.1.num_batches_tracked"]) == (0, 12)
 
 
+@pytest.mark.slow
 def test_a_data_sets_own_generators_are_seeded_for_each_sample(project):
     own = (
         "        self.own = [{'a': np.random.default_rng()}, random.Random(), torch.Generator()]\n        self.noise ="

@@ -45,6 +45,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
                 main.commands[name].make_context(name, arguments, parent=context)
 
 
+@pytest.mark.slow
 def test_the_ported_script_learns_as_the_script_does(project):
     page = CHECKOUT / "docs/porting.md"
     script, task = blocks(page, "python")

@@ -85,12 +85,12 @@ class Loop:
         self.guard = NonFiniteGuard(job, self.train_step)
         self.average = WeightAverage(task, self.loader)
         self.display = ProgressDisplay(timeline, self.step, bar=group.is_main and not job.logging.quiet)
-        self.checkpointer = self.statistics = self.callbacks = self.validator = self.profiler = None
+        self.checkpointer = self.metrics_log = self.statistics = self.callbacks = self.validator = self.profiler = None
         if group.is_main:
             directory, record = job.directory, job.record
-            logged = state.get("journal", 0)  # the length of the metrics log at that checkpoint
-            self.checkpointer = Checkpointer(directory, record, config, job.info, task, logged)
-            metrics_log = self.checkpointer.metrics_log
+            offset = state.get("journal", 0)  # the length of the metrics log at that checkpoint
+            self.checkpointer = Checkpointer(directory, record, config, job.info, task, offset)
+            self.metrics_log = metrics_log = self.checkpointer.metrics_log
             self.statistics = Statistics(task, config.log, timeline, job.placement, directory, metrics_log)
             self.callbacks = Callbacks(built.resolved.build_callbacks(), task, timeline, directory, record)
             if job.profile:
@@ -151,8 +151,8 @@ class Loop:
         step_time = StepTime(self.timeline.batch_size(self.step - 1), data_seconds, compute_seconds)
         self.throughput.add(step_time)
         self.display.update(self.step, metrics, step_time)
-        if self.checkpointer and self.log_trigger.is_due(self.step, self.seconds):
-            self.checkpointer.metrics_log.append_step(self.step, metrics, self.throughput.metrics())
+        if self.metrics_log and self.log_trigger.is_due(self.step, self.seconds):
+            self.metrics_log.append_step(self.step, metrics, self.throughput.metrics())
             self.throughput = Throughput()
         if self.profiler:
             self.profiler.after_step(self.step, step_time)

@@ -85,7 +85,7 @@ class NonFiniteGuard:
         job, metrics = self.job, dict(self.train_step.metrics)
         try:
             state = weights_state(job.record, job.info, self.train_step.task, step) | {
-                "pieces": micro_batches,
+                "pieces": micro_batches,  # the key that released dumps have
                 "loss_weights": self.train_step.loss_weights,
                 "lr": metrics.pop("lr"),
                 "terms": metrics,

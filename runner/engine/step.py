@@ -72,10 +72,12 @@ class TrainStep:
         loss, grad_norm = self.metrics["loss"], self.metrics["grad_norm"]
         if not math.isfinite(loss):
             raise NonFiniteError(f"the loss is {loss}")
-        if math.isfinite(grad_norm):
-            self.optimizers.step(closure=lambda: self._compute_gradients(micro_batches, step)["loss"])
-        elif self.scaler.get_scale() <= 1:  # otherwise it is an overflow of fp16, by which the scaler finds its scale
+        # In fp16, gradients overflow whenever the loss scale is too high. The update is then left out.
+        overflowed = not math.isfinite(grad_norm)
+        if overflowed and self.scaler.get_scale() <= 1:  # outside fp16 the scale is always 1
             raise NonFiniteError(f"the gradient's norm is {grad_norm}")
+        if not overflowed:  # only an optimizer such as L-BFGS calls the closure
+            self.optimizers.step(closure=lambda: self._compute_gradients(micro_batches, step)["loss"])
         self.scaler.update()
         return self.metrics
 
@@ -94,14 +96,16 @@ class TrainStep:
         outputs = []
         for micro_batch in micro_batches:
             with self._gradient_sync(enabled=micro_batch is micro_batches[-1]):
-                logged = self.task._logged = {}
+                logged = self.task._logged = {}  # what `Task.log` writes into
                 with self.placement.autocast():
                     terms = as_terms(self.model(micro_batch.on(self.device)))
                     loss = weighted_sum(terms, self.loss_weights)
                 self.task._logged = None
                 weight = micro_batch.weight * self.group.world_size  # DDP divides by the world size
                 self.scaler.scale(loss if weight == 1 else loss * weight).backward()
-            outputs.append((micro_batch.weight, {"loss": loss, **logged, **terms} | {"loss": loss}))
+            values = {"loss": loss, **logged, **terms}
+            values["loss"] = loss  # the total keeps its name, also where a term or a logged value has the same
+            outputs.append((micro_batch.weight, values))
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         return reduce_metrics(outputs, self._clip_gradients(), self.group)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from checks import mlflow_client, snapshot
 
 
@@ -36,6 +37,7 @@ def test_edits_outlast_the_same_command_but_not_a_new_value(project):
     assert not (project.root / "mlflow").exists()
 
 
+@pytest.mark.slow
 def test_mlflow_follows_tag_and_rm(project):
     run = project.train("tracking/mlflow=", "run/tags=old", "run/note=first")
     client, copy = mlflow_client(project.root), run["mlflow_run_id"]
@@ -65,6 +67,7 @@ def test_rm_says_what_it_frees_and_asks(project):
     assert [found["id"] for found in project.json("ls")] == [other["id"]]
 
 
+@pytest.mark.slow
 def test_a_running_run_can_be_tagged_and_is_never_removed(project):
     process = project.spawn_held("train", at="forward:10")
     (run,) = project.json("ls")
@@ -79,6 +82,7 @@ def test_a_running_run_can_be_tagged_and_is_never_removed(project):
     assert project.json("ls", "--tag", "seen", "--status", "finished")[0]["id"] == run["id"]
 
 
+@pytest.mark.slow
 def test_gc_keeps_what_is_still_needed(project):
     def failed(seed):
         project("train", "-m", f"train/seed={seed}", code=1, TOY_FAULT="forward:9:raise")

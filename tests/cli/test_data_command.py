@@ -92,6 +92,7 @@ def test_an_export_of_coco_data_keeps_its_ids(project, real_data):
         np.testing.assert_allclose(*boxes, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_torch_is_not_imported(project, root):
     output, imports = project.spawn("data", root, "--json", launcher=["-X", "importtime"]).communicate()
     assert json.loads(output)["splits"]["val"]["boxes"] == 2

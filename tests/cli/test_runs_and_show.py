@@ -145,6 +145,7 @@ def test_diff(project, runs):
     assert project("diff", before, before).stdout.startswith("The same: config, code, packages, hardware, data.")
 
 
+@pytest.mark.slow
 def test_plot(project, runs):
     ids = [runs[0.1, 0]["id"], runs["sgd"]["id"]]
     points = project.json("plot", *ids)
@@ -190,6 +191,7 @@ def test_an_index_of_the_first_revision_is_migrated(project, runs):
         assert connection.execute("SELECT count(*) FROM runs").fetchone() == (7,)
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_and_runs(project, runs):
     def complete(*words):
         script = f"""eval "$(runner completion bash)"; COMP_WORDS=("$@"); COMP_CWORD={len(words)}

@@ -205,6 +205,7 @@ def test_yaml_anchors_nulls_and_words(project):
 WORDS = st.text(st.sampled_from("ab 1é%#;,=:'\\[]$.-"), max_size=8)
 
 
+@pytest.mark.slow
 @given(
     text=WORDS,
     words=st.lists(WORDS, max_size=3),
@@ -259,6 +260,7 @@ def test_the_printed_config_is_a_config_of_the_same_run(project):
     assert id_of(project, "-c", "again.ini") == id_of(project, "-m", *extras)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("modification", "says"),
     [

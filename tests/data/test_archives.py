@@ -94,6 +94,7 @@ def test_concurrent_commands_share_one_fetch(server):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_fetch_is_begun_again(server, project, user_cache):
     server.go_on.clear()
     process = project.spawn("data", server.url)

@@ -61,6 +61,7 @@ def an_epoch(task, split, workers):
     return [[value for key, value in batch.items() if key not in ("name", "names", "originals")] for batch in batches]
 
 
+@pytest.mark.slow
 @each_task
 def test_workers_decode_an_image_once_between_them_and_samples_stay_the_same(root, decodes, name):
     plain, cached = build(name, root), build(name, root)

@@ -36,6 +36,7 @@ def shape(index, size=None):
     return image.resize(size) if size else image
 
 
+@pytest.mark.slow
 def test_pictures_over_time(run):
     found = {
         path.name: [int(file.stem) for file in sorted(path.iterdir())]
@@ -45,6 +46,7 @@ def test_pictures_over_time(run):
     assert found == {"detections": [0, 100, 130], "confidence": [0, 100, 130], **of_scores}
 
 
+@pytest.mark.slow
 def test_an_evaluation_is_recorded_and_pycocotools_confirms_it(project, run):
     result = project.json("eval", run["dir"], "--split", "test", "--predictions", "out/results.json")
     project("data", "generated:shapes", "--export-coco", "coco")
@@ -67,6 +69,7 @@ def test_an_evaluation_is_recorded_and_pycocotools_confirms_it(project, run):
     assert Path(run["dir"], "artifacts/images/test_confusion/00000130.png").exists()
 
 
+@pytest.mark.slow
 def test_classes_can_be_narrowed_and_padding_holds_no_boxes(project, run):
     scores = project.json("eval", run["dir"], "-m", "data/classes=square")["metrics"]
     assert scores["map"] == scores["ap/square"] == pytest.approx(run["best"]["scores"]["ap/square"])
@@ -78,6 +81,7 @@ def test_classes_can_be_narrowed_and_padding_holds_no_boxes(project, run):
     assert all(right > left and bottom > top for left, top, right, bottom in record["boxes"])
 
 
+@pytest.mark.slow
 def test_predict_on_images_and_folders(project, run):
     shutil.copy(run["best"]["path"], "lone.pt")
     Path("in/deep").mkdir(parents=True)
@@ -114,6 +118,7 @@ def test_predict_on_images_and_folders(project, run):
     assert [path.name for path in Path("other").iterdir()] == ["predictions.json"]
 
 
+@pytest.mark.slow
 def test_predict_loses_nothing_to_bad_input(project, run):
     shape(0).save("good.png")
     Path("bad.jpg").write_text("no image")
@@ -130,6 +135,7 @@ def test_predict_loses_nothing_to_bad_input(project, run):
     assert "holds no file" in project.refuses("predict", run["dir"], "empty")
 
 
+@pytest.mark.slow
 def test_predict_on_a_video(project, run):
     with av.open("clip.mkv", "w") as container:
         stream = container.add_stream("ffv1", rate=10, width=129, height=129, pix_fmt="bgr0")
@@ -146,6 +152,7 @@ def test_predict_on_a_video(project, run):
     assert [frame.seconds for frame in copy] == pytest.approx([n / 10 for n in range(11)])
 
 
+@pytest.mark.slow
 def test_export(project, run):
     _, checked = project.json("export", run["dir"])
     assert checked["values_compared"] > 20
@@ -160,6 +167,7 @@ def test_export(project, run):
     assert boxes[:3] == pytest.approx(expected.boxes[:3].numpy(), abs=1e-2)
 
 
+@pytest.mark.slow
 def test_a_graph_that_disagrees_is_not_written(project, run, monkeypatch):
     trace = _trace
 
@@ -185,6 +193,7 @@ def test_detections_are_compared_in_any_order():
     assert detection_errors(ours, [part[:0] for part in ours]).max() == 1
 
 
+@pytest.mark.slow
 def test_a_users_task_predicts_and_exports(project):
     project.train()
     (mine,) = project.json("ls")

@@ -9,6 +9,7 @@ from toys import points
 import runner
 
 
+@pytest.mark.slow
 def test_extract_gives_each_sample_once_in_order(project):
     run = project.train()
     expected = runner.load(run["id"]).backbone(points("test", 21)[0]).detach().numpy()

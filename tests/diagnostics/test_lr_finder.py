@@ -6,6 +6,7 @@ from checks import curve, snapshot
 from PIL import Image
 
 
+@pytest.mark.slow
 def test_lr_find_suggests_a_rate_that_learns_and_touches_no_run(project):
     settings = ["optim/name=sgd", "train/batch_size=50"]
     paused = project.train(*settings, flags=["--until", "3 steps"])

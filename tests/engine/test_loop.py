@@ -79,6 +79,7 @@ def test_accumulation_equals_the_whole_batch(project):
     assert curve(micro_batches, "train/loss") == pytest.approx(curve(whole, "train/loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_settings_outside_the_id_never_change_the_weights(project):
     noisy = ["data/noise=0.3", "task/dropout=0.3", "task/norm=true"]
     plain = weights(project.train(*noisy))
@@ -86,6 +87,7 @@ def test_settings_outside_the_id_never_change_the_weights(project):
     assert_identical(weights(project.train(*noisy, *others, flags=["-d"])), plain)
 
 
+@pytest.mark.slow
 def test_workers_do_not_change_a_sum_over_a_large_tensor(project, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
@@ -98,6 +100,7 @@ def test_workers_do_not_change_a_sum_over_a_large_tensor(project, request):
     assert_identical(weights(project.train("system/workers=1")), weights(project.train(flags=["--root", "other"])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(TORCH_OPTIMIZERS.keys() - {"sparseadam", "muon"}))
 def test_torch_optimizers(project, name):
     losses = curve(project.train(f"optim/name={name}", "train/batch_size=50", "train/steps=4"), "train/loss")
@@ -121,6 +124,7 @@ def test_optimizers_with_needs_of_their_own(project, name):
     assert run["best"]["value"] < curve(run, "train/loss")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "reference"),
     [
@@ -241,6 +245,7 @@ def test_plain_lines_without_a_terminal(project):
     assert line in next(project.root.glob("*/train.log")).read_text()
 
 
+@pytest.mark.slow
 def test_a_bar_on_a_terminal(project):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "runner", "train"]

@@ -23,6 +23,7 @@ def test_forward_sees_each_step_once_although_some_are_skipped(project):
     assert (curve(run, "train/skipped")[12], load(run["checkpoint"])["averaged_count"]) == (3, 9)
 
 
+@pytest.mark.slow
 def test_every_rank_skips_for_one_ranks_loss(project):
     run = project.train("system/processes=2", "train/nonfinite=skip", TOY_FAULT="forward:5:infloss:1")
     assert curve(run, "train/skipped")[12] == 1
@@ -63,6 +64,7 @@ def test_a_run_moves_between_fused_and_plain_optimizers(project, monkeypatch):
     torch.testing.assert_close(weights(run), weights(expected))
 
 
+@pytest.mark.slow
 def test_compile_keeps_the_names_and_is_not_repeated_at_each_step(project):
     graphs = []
     with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph):

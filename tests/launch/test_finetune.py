@@ -44,6 +44,7 @@ def test_the_default_source_is_the_best_finished_run_that_is_no_finetune(project
     assert all(part in message for part in (best["id"], other["id"], "--from"))
 
 
+@pytest.mark.slow
 def test_a_rerun_resumes_the_child_whatever_is_best_by_now(project):
     parent = project.train("eval/metric=hump", "train/steps=4")
     arguments = ["finetune", "-i", "head.*", *OFF, "train/steps=12", "log/scalars=1 step"]
@@ -79,6 +80,7 @@ def source(project):
     return {name: torch.randn(shape) for name, shape in shapes.items()}
 
 
+@pytest.mark.slow
 def test_every_kind_of_file_gives_the_same_weights(project, source):
     wrapped = {f"module.{name}": value for name, value in source.items()}
     torch.save(source, "bare.pt")
@@ -114,6 +116,7 @@ def test_missing_and_unused_weights_are_reported(project, source):
     }
 
 
+@pytest.mark.slow
 def test_a_shape_mismatch_proposes_an_ignore_that_works(project, source):
     project.train("task/norm=true")
     torch.save(source | {"backbone.1.weight": torch.ones(3)}, "a.pt")

@@ -14,6 +14,7 @@ def fork(project, parent, *modifications, flags=(), **options):
     return project.json("fork", parent["id"], *(["-m", *modifications] if modifications else []), *flags, **options)
 
 
+@pytest.mark.slow
 def test_a_longer_fork_is_the_run_that_was_that_long_from_the_start(project):
     parent = project.train(*LIVELY, "run/name=short", "run/experiment=e")
     child, whole = fork(project, parent, "train/steps=20"), project.train(*LIVELY, "train/steps=20")
@@ -72,6 +73,7 @@ def test_patience_counts_from_the_fork(project):
     assert (child["best"]["step"], child["step"]) == (16, 24)
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_the_fork_whatever_became_of_the_parent(project):
     parent = project.train(*LIVELY, "train/steps=40", flags=["--until", "8 steps"])
     latest = fork(project, parent, "optim/lr=0.01", flags=["--until", "10 steps"])
@@ -107,6 +109,7 @@ def test_a_fork_is_a_source_for_finetune_unless_it_is_a_finetunes(project):
     )
 
 
+@pytest.mark.slow
 def test_show_gives_the_lineage_and_a_command_that_reproduces_each_run(project):
     first = project.train("optim/weight_decay=0.2", "run/name=first")
     second = project.json(

@@ -30,6 +30,7 @@ def test_a_finished_run_is_left_as_it_is(project):
     assert snapshot(project.root) == before
 
 
+@pytest.mark.slow
 def test_pausing_and_resuming_equals_an_unbroken_run(project):
     unbroken = project.train(*NOISY, flags=["--root", "other"])
     run = project.train(*NOISY, flags=["--until", "3 steps", "-r", "mine"])
@@ -57,6 +58,7 @@ def test_resume_refuses_to_become_another_run(project):
     assert "runner.added" in project.refuses("resume", run["id"])
 
 
+@pytest.mark.slow
 def test_a_second_launch_exits_75_and_names_the_holder(project):
     holder = project.spawn_held("train")
     for command in (["train"], ["train", "--delete"], ["resume", project.json("ls")[0]["id"]]):

@@ -43,6 +43,7 @@ def listed(project, *arguments):
     return [run["id"] for run in project.json(*arguments)]
 
 
+@pytest.mark.slow
 def test_best_ranks_only_comparable_runs(project, ids):
     assert listed(project, "best") == [ids["other"], ids["near"]]
     assert listed(project, "best", "--top", 5) == [ids[label] for label in ("other", "near", "middle", "far")]
@@ -88,6 +89,7 @@ def test_queries_notice_runs_that_changed_came_or_went(project, ids):
     assert ids["near"] not in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["deleted", "garbage", "truncated", "locked", "newer"])
 def test_a_broken_index_stops_neither_training_nor_queries(project, ids, harm, monkeypatch):
     monkeypatch.setattr("runner.store.index.database.BUSY_SECONDS", 0.05)
@@ -119,6 +121,7 @@ def test_the_migrations_make_the_tables(project, ids):
     engine.dispose()
 
 
+@pytest.mark.slow
 def test_looking_at_runs_loads_neither_torch_nor_mlflow(project, ids):
     Path("look.py").write_text(
         "import sys\nfrom runner.cli import main\n"

@@ -20,6 +20,8 @@ from mlflow.utils.validation import _validate_metric_name
 from runner.store.mlflow import mirror
 from runner.store.mlflow.fields import key_for
 
+pytestmark = pytest.mark.slow
+
 ON = "tracking/mlflow="
 
 

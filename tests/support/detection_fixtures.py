@@ -44,11 +44,12 @@ class VocWriter:
 
 
 @pytest.fixture(autouse=True)
-def user_cache(tmp_path_factory, monkeypatch):
+def user_cache(tmp_path_factory):
     """Give each test an empty cache: a folder from `tmp_path_factory`, set with `monkeypatch`."""
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("RUNNER_CACHE", str(folder))
-    return folder
+    with pytest.MonkeyPatch.context() as patch:  # not the test's own, which would then be undone last of all
+        patch.setenv("RUNNER_CACHE", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from checks import assert_mirrored, assert_same_run, mlflow_client, record, snapshot, wait_until
 
+pytestmark = pytest.mark.slow
+
 LIVELY = ["task/norm=true", "task/dropout=0.2", "data/noise=0.1"]
 on_slurm = pytest.mark.skipif(
     not os.environ.get("RUNNER_TEST_SLURM"), reason="no test cluster is running; `.ci/slurm make test` starts one"

@@ -20,6 +20,7 @@ def batch_of(task, split, indices):
     return task.collate([dataset[i] for i in indices], None)
 
 
+@pytest.mark.slow
 def test_importing_the_detectors_loads_no_slow_library():
     tasks = ", ".join(f"runner.tasks.{name}" for name in ("centernet", "yolo2", "torchvision_detector"))
     code = f"import sys, {tasks}; print({{'torchvision', 'timm', 'matplotlib'}} & set(sys.modules))"
@@ -97,6 +98,7 @@ def test_giou_equals_torchvisions():
     torch.testing.assert_close(giou(a, b), generalized_box_iou(a, b).diagonal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backbone", "stride"), [("small", 4), ("small", 16), ("resnet10t", 4), ("test_vit", 8)])
 def test_every_parameter_has_a_gradient_with_no_objects(pets, centernet, backbone, stride):
     task = centernet(pets.root, size="96x64", backbone=backbone, stride=stride)
@@ -128,6 +130,7 @@ def test_an_images_targets_do_not_depend_on_the_rest_of_its_batch(monkeypatch, c
     assert not together.heatmap[2:4].any() and not together.weights[2:4].any()
 
 
+@pytest.mark.slow
 def test_it_overfits_a_few_images(centernet):
     torch.manual_seed(0)
     task = centernet()

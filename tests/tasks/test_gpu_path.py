@@ -96,6 +96,7 @@ def test_each_kind_of_host_synchronisation_is_caught(wait):
         wait(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model"), OWN)
 def test_a_step_never_waits_for_the_device_and_more_images_launch_no_more_kernels(root, name, model):
     task = build(name, root, **model)
@@ -105,6 +106,7 @@ def test_a_step_never_waits_for_the_device_and_more_images_launch_no_more_kernel
     assert launches(task, few) == launches(task, many)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model"), OWN + TORCHVISION)
 def test_images_are_bytes_and_channels_last_weights_change_nothing(root, name, model):
     torch.manual_seed(0)

@@ -45,6 +45,7 @@ def assert_keeps_the_contract(task):
     assert sorted(grouped) == sorted(map(id, task.parameters()))
 
 
+@pytest.mark.slow
 def test_classify(project):
     more = ["train/steps=45", "model/class_weights=balanced", "model/label_smoothing=0.1", "model/mirror=true"]
     run = train(
@@ -88,6 +89,7 @@ def test_class_weights(project):
     assert "no pretrained weights" in project.refuses(*start, "model/pretrained=true")
 
 
+@pytest.mark.slow
 def test_siamese(project):
     run = train(project, "siamese", discs(Path("set")), "train/steps=40", "model/mirror=true", "log/images=40 steps")
     scores = run["best"]["scores"]
@@ -120,6 +122,7 @@ def test_siamese_from_a_pairs_file(project):
     assert train(project, "siamese", "pairs.csv", "train/steps=20", "log/images=off")["best"]["value"] > 0.95
 
 
+@pytest.mark.slow
 def test_keypoints(project):
     faces(Path("set"), "train", 32)
     content = faces(Path("set"), "val", 6)

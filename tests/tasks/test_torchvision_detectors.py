@@ -36,6 +36,7 @@ def no_downloads(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 @each_family
 def test_it_overfits_a_few_images(name):
     task = detector(name, **TINY)
@@ -47,6 +48,7 @@ def test_it_overfits_a_few_images(name):
     assert task.score(task.eval().predict(batch))["map50"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model"), [(name, {}) for name in LIGHTEST] + [(name, TINY) for name in FAMILIES])
 def test_every_parameter_has_a_gradient_from_a_lone_image_with_no_objects(pets, name, model):
     task = detector(name, pets.root, **model)
@@ -81,6 +83,7 @@ def test_losses_and_boxes_are_float32_under_autocast(name):
     assert {result.dtype for result in results} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_faster_rcnn_takes_any_number_of_regions():
     onnxruntime = pytest.importorskip("onnxruntime")
@@ -108,6 +111,7 @@ def test_a_published_model_finds_what_torchvisions_own_finds():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "fresh"), [(LIGHTEST[0], "head."), ("ssdlite", "head.classification_head.")])
 def test_published_weights_fill_all_but_the_class_layers(name, fresh, monkeypatch):
     from torchvision.models import get_model

@@ -103,6 +103,7 @@ def test_losses_are_float32_under_autocast():
         torch.testing.assert_close(task(batch), exact, rtol=0.05, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [16, 32])
 @pytest.mark.parametrize("backbone", ["tiny", "darknet19", "resnet10t", "test_vit"])
 def test_every_parameter_has_a_gradient_with_no_objects(pets, backbone, stride):
@@ -111,6 +112,7 @@ def test_every_parameter_has_a_gradient_with_no_objects(pets, backbone, stride):
     assert all(p.grad is not None and p.grad.isfinite().all() for p in task.parameters() if p.requires_grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backbone", "stride"), [("tiny", 16), ("darknet19", 32)])
 def test_it_overfits_a_few_images(backbone, stride):
     torch.manual_seed(0)
@@ -199,6 +201,7 @@ def test_a_batch_takes_the_size_of_its_step_and_its_boxes_follow():
     assert task.dataset("val")[0][0].size == (128, 96)
 
 
+@pytest.mark.slow
 def test_a_multiscale_run_with_every_augmentation_resumes_exactly(tmp_path):
     settings = "task/name=yolo2 data/root=generated:shapes data/size=96 model/backbone=tiny model/width=0.06"
     settings += " multiscale/scale=0.7,1.4 multiscale/every=2 data/fit=letterbox train/steps=6 train/batch_size=4"

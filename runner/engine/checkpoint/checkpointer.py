@@ -1,6 +1,7 @@
 """Save checkpoints and best.pt, in an order that a kill at any point leaves recoverable.
 
-A checkpoint is the commit: it holds the evaluation of its step. best.pt, the metrics log and run.json follow from it.
+The checkpoint is written first, and holds its step's evaluation. best.pt, the metrics log and run.json are written
+after it, and can be completed from it.
 """
 
 import logging
@@ -11,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from runner.config.merged import Config
 from runner.config.values import digest
+from runner.engine.checkpoint.background import BackgroundWriter
 from runner.engine.checkpoint.format import State, live_state, non_finite, save_best, save_checkpoint, weights_state
-from runner.engine.checkpoint.writer import BackgroundWriter
 from runner.engine.task import Scores, Task, score_mode
 from runner.errors import InputError, RunFailedError, abridge, suggest
 from runner.store.directory import RunDirectory
@@ -63,6 +64,7 @@ class Checkpointer:
             candidate = self._candidate(step, scores)
             best = candidate if candidate and candidate.beats(best) else best
         self.best = best
+        # Released checkpoints keep the length of the metrics log under the key `journal`.
         extras = {"journal": self.metrics_log.length(), "scores": scores, "best": best and vars(best)}
         state = live_state(self.record, self.info, self.task, step) | dict(training) | extras
         self.writer.write(state, lambda snapshot: self._commit(snapshot, best))

@@ -18,15 +18,17 @@ _MARK = "_runner_deterministic"
 def deterministic(dataset: AnyDataset) -> AnyDataset:
     """Mark `dataset` as drawing no random numbers, and return it.
 
-    The runner seeds Python, NumPy and torch before it loads each sample. That takes some microseconds, which shows
+    The runner seeds Python, NumPy and torch before it loads each sample. That takes some microseconds, which matters
     only where a sample takes no longer. A marked data set is loaded without it:
 
         def dataset(self, split):
             return runner.deterministic(Table(f"{split}.csv"))
 
-    The mark never changes the samples or the run's id. If a marked data set does draw, the runner warns, loads that
-    batch again, and seeds every sample from then on. Mark the outermost data set: a wrapper such as `Subset` is
-    not marked by what it wraps. A list cannot carry the mark, so it comes back inside a `Subset` of all its items.
+    The mark is no part of the run's id. If a marked data set does draw, the runner warns, loads that batch again, and
+    seeds every sample from then on. One that holds a generator of its own is always seeded.
+
+    Mark the outermost data set: a wrapper such as `Subset` is not marked by what it wraps. A list cannot carry the
+    mark, so it comes back inside a `Subset` of all its items.
     """
     marked: Any = dataset
     if not hasattr(marked, "__dict__"):

@@ -194,7 +194,7 @@ def _unwrap(loaded: list[MicroBatch] | RunnerError) -> list[MicroBatch]:
 
 
 def _fetch_on_one_thread(fetcher: Fetcher, indices: BatchIndices) -> list[MicroBatch]:
-    """As a worker does. A large sum rounds differently on two threads, and `system/workers` must change nothing."""
+    """Load on one thread, like a worker. A large sum rounds differently on two, and would change the weights."""
     threads = torch.get_num_threads()
     if threads == 1:
         return fetcher.fetch(indices)

@@ -159,6 +159,7 @@ def test_boxes_come_back_as_written(tmp_path_factory, rows, spelling):
     assert boxes_of(opened(root).labels("test")) == boxes
 
 
+@pytest.mark.slow
 @settings(quick, max_examples=100)
 @given(st.data(), st.recursive(st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3), st.lists))
 def test_any_value_in_any_field_is_read_or_refused(tmp_path_factory, data, value):

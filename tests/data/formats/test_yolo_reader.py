@@ -151,6 +151,7 @@ def test_a_malformed_data_yaml_is_named(roboflow, text, message):
 fractions = st.integers(0, 1000).map(lambda value: value / 1000)
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.lists(st.tuples(st.integers(0, 1), fractions, fractions, fractions, fractions), max_size=5),

@@ -36,6 +36,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_kill_before_and_after_every_write(project, unbroken):
     for number in itertools.count():
         shutil.rmtree(project.root, ignore_errors=True)
@@ -51,6 +52,7 @@ def test_a_kill_before_and_after_every_write(project, unbroken):
     assert number > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [2, 6, 9, 13, 16])
 def test_a_kill_while_the_index_is_created(project, unbroken, number):
     assert killer.run(project.path, TRAIN, kill_at_sql=number)[0] == -signal.SIGKILL
@@ -59,6 +61,7 @@ def test_a_kill_while_the_index_is_created(project, unbroken, number):
     assert project.json("ls") == [run]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [0, 5])
 def test_a_kill_while_deleting_leaves_nothing_of_the_old_run(project, unbroken, number):
     project.train(*NOISY, TOY_MORE_train="1")
@@ -66,6 +69,7 @@ def test_a_kill_while_deleting_leaves_nothing_of_the_old_run(project, unbroken, 
     assert_same_run(project.train(*NOISY), unbroken)
 
 
+@pytest.mark.slow
 def test_a_finetune_killed_as_it_begins(project):
     project.train()
     shutil.copytree(project.root, "before")
@@ -78,6 +82,7 @@ def test_a_finetune_killed_as_it_begins(project):
         assert_same_run(project.json(*command), expected)
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_launcher(project, unbroken_on_two):
     settings = ["system/processes=2", "system/workers=1"]
     process = project.spawn_held(*TRAIN, *settings, "tracking/mlflow=", at="predict:8", rank="1")
@@ -88,6 +93,7 @@ def test_nothing_outlives_a_killed_launcher(project, unbroken_on_two):
     assert_same_run(project.train(*NOISY, *settings), unbroken_on_two)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGUSR1, os.kill)]
 )
@@ -107,6 +113,7 @@ def test_a_signal_finishes_the_step_and_pauses(project, unbroken, number, send):
     assert_same_run(project.train(*NOISY), unbroken)
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_of_a_job(project, unbroken_on_two):
     settings = ["system/processes=2", "system/workers=1"]
     process = project.spawn_held(*TRAIN, *settings, "--json", rank="1")
@@ -118,6 +125,7 @@ def test_a_signal_to_every_process_of_a_job(project, unbroken_on_two):
     assert_same_run(project.train(*NOISY, *settings), unbroken_on_two)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [8, 12])
 def test_a_signal_cuts_an_evaluation_short_and_it_is_made_up(project, unbroken, step):
     run = project.train(*NOISY, code=138, TOY_FAULT=f"predict:{step}:SIGUSR1")
@@ -131,6 +139,7 @@ def test_an_error_in_evaluation_keeps_the_steps_before_it(project, unbroken):
     assert_same_run(project.train(*NOISY), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_second_ctrl_c_stops_at_once(project, processes):
     process = project.spawn_held(*TRAIN, f"system/processes={processes}", rank="0")
@@ -185,6 +194,7 @@ def test_a_torn_journal_line(project, unbroken):
     assert_same_run(project.train(*NOISY), unbroken)
 
 
+@pytest.mark.slow
 def test_a_failed_write_leaves_the_earlier_checkpoints_whole(project):
     wide = [*NOISY, "task/width=2000"]
     paused = project.train(*wide, flags=["--until", "4 steps"])
@@ -208,6 +218,7 @@ def test_a_newer_format_is_refused_by_name(project):
         assert "run.json has format 99" in project.refuses(*command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same", [True, False])
 def test_eight_launches_at_once(project, same):
     commands = [["train", "-m", f"train/seed={0 if same else n}"] for n in range(8)]

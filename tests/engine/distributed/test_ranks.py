@@ -9,6 +9,8 @@ import pytest
 import torch
 from checks import assert_same_run, curve, record, traced, weights
 
+pytestmark = pytest.mark.slow
+
 # 7 does not divide by 2, an epoch's last batch has one sample, and so has the validation split.
 UNEVEN = ["train/batch_size=7", "data/train=22", "data/val=1", "data/noise=0.2", "optim/name=sgd", "optim/momentum=0.9"]
 

@@ -77,6 +77,7 @@ def test_a_marked_data_set_still_has_its_own_generator_seeded():
     assert fetched(runner.deterministic(noisy())) == fetched(noisy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["data/noise=0"], ["data/noise=0.1", "system/workers=2"]])
 def test_a_mark_changes_no_weight_across_a_pause(project, settings):
     expected = project.train(*settings, flags=["--root", "unmarked"])

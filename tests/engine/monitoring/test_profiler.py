@@ -7,6 +7,7 @@ import pytest
 from checks import assert_same_run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slow", "limit"), [("TOY_SAMPLE_SECONDS", "Data"), ("TOY_STEP_SECONDS", "Compute")])
 def test_profile_names_the_limit_and_changes_nothing(project, slow, limit):
     result = project("train", "--profile", "--json", **{slow: "0.05" if limit == "Compute" else "0.01"})

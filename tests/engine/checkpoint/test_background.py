@@ -7,9 +7,10 @@ import threading
 from pathlib import Path
 
 import killer
+import pytest
 from checks import assert_identical, assert_same_run, load
 
-from runner.engine.checkpoint import checkpointer, writer
+from runner.engine.checkpoint import background, checkpointer
 from runner.engine.step import TrainStep
 
 LIVELY = [
@@ -24,7 +25,7 @@ LIVELY = [
 
 def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
     expected = project.train(*LIVELY, "save/every=5 steps", "save/keep=9", flags=["--root", "at once"])
-    monkeypatch.setattr("runner.engine.checkpoint.writer.LEAST_BYTES", 0)
+    monkeypatch.setattr("runner.engine.checkpoint.background.LEAST_BYTES", 0)
     save, further, take = checkpointer.save_checkpoint, threading.Event(), TrainStep.__call__
 
     def slow(path, state):
@@ -40,10 +41,11 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
     assert_identical(ours["optimizer"]["state"], theirs["optimizer"]["state"])
 
 
+@pytest.mark.slow
 def test_kills_and_a_full_disk_lose_nothing_of_a_large_checkpoint(project):
     settings, large = (
         ["task/norm=true", "data/noise=0.1", "save/keep=1", "eval/metric=hump"],
-        {"TOY_BALLAST": str(writer.LEAST_BYTES)},
+        {"TOY_BALLAST": str(background.LEAST_BYTES)},
     )
     expected = project.train(*settings, flags=["--root", "unbroken"], **large)
     code, errors = killer.run(project.path, ["train", "-m", *settings], environment=large, max_file_bytes=1_000_000)
