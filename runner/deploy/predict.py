@@ -14,7 +14,7 @@ from PIL import Image
 
 from runner.data import images
 from runner.deploy import video
-from runner.engine.devices import to_device
+from runner.engine.devices import to_device, to_host
 from runner.engine.serialization import as_json
 from runner.engine.task import defines
 from runner.engine.trained import Trained
@@ -123,7 +123,8 @@ class Predictor:
 
     def _predict(self, samples: list[Any]) -> list[Record]:
         with torch.no_grad(), self.placement.autocast():
-            return self.task.predict(to_device(self.task.collate(samples, None), self.placement.device(0)))
+            records = self.task.predict(to_device(self.task.collate(samples, None), self.placement.device(0)))
+        return list(to_host(records))
 
     def _skip(self, path: Path, error: InputError) -> None:
         if str(error) not in map(str, self._errors):

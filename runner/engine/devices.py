@@ -126,6 +126,11 @@ def to_device(value: Any, device: torch.device, consumer: "torch.cuda.Stream | N
         return value.to(device)
 
 
+def to_host(records: Any) -> Any:
+    """Move the tensors in the `records` that `predict` returned to the CPU, where `score` and JSON take them."""
+    return to_device(records, torch.device("cpu"))
+
+
 @contextmanager
 def threads_within(most: int) -> Iterator[None]:
     """Keep torch to at `most` this many threads inside the block, unless OMP_NUM_THREADS has settled the number."""

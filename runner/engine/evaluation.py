@@ -9,7 +9,7 @@ import torch
 
 from runner.config.merged import Config
 from runner.engine import seeding
-from runner.engine.devices import Placement, to_device
+from runner.engine.devices import Placement, to_device, to_host
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
@@ -20,8 +20,6 @@ from runner.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ class Evaluator:
                     )
             if self._wants_loss:
                 loss = micro_batch.weight * weighted_sum(as_terms(self.task(batch)), final_weights(self.config)).item()
-        return loss, records if self.placement.kind == "cpu" else to_device(records, CPU)
+        return loss, to_host(records)
 
 
 def _as_scores(returned: Any) -> Scores:

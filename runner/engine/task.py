@@ -218,6 +218,14 @@ class Task(nn.Module):
         """Return groups of parameters by name. A section `[optim.NAME]` gives a group optimizer settings of its own."""
         return {}
 
+    def configure_scoring(self) -> Mapping[str, Any]:
+        """Return the settings that change what the scores mean, such as the distance within which a point is right.
+
+        Runs are ranked together only if these are equal. Give JSON values. Leave out a setting that has its default,
+        so that adding this method keeps earlier runs comparable.
+        """
+        return {}
+
     def graph(self) -> Graph | None:
         """Return the `Graph` that `runner export` writes as ONNX, or None if there is none."""
         return None

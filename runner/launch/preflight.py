@@ -26,6 +26,7 @@ from runner.engine.monitoring.statistics import watched_parameters
 from runner.engine.optim.freezing import freeze
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.resolve import ResolvedConfig, missing_paths_explained
+from runner.engine.serialization import as_json
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.launch import fork_state
@@ -104,6 +105,7 @@ def check(
 
     record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.identity)
     record.fingerprints, record.code = data, (record.code if has_weights else {}) | code
+    record.scoring = as_json(built.task.configure_scoring())
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
     if record.status == "finished":

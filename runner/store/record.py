@@ -66,6 +66,8 @@ class Record:
     precision: str = "fp32"
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each split, its number of `samples` and a `digest` of them."""
+    scoring: dict[str, Any] = field(default_factory=dict)
+    """The settings that define the scores, from the task's `configure_scoring`."""
     code: dict[str, str] = field(default_factory=dict)
     """A digest of each source file of a user's task."""
     accepted: list[dict[str, Any]] = field(default_factory=list)

@@ -125,9 +125,10 @@ class Checkpointer:
 
 
 def validation_key(record: Record) -> str:
-    """A digest of the samples on which the run of `record` is validated. Only runs with equal keys are compared."""
+    """A digest of the samples and the rules by which the run of `record` is scored. Only equal keys are compared."""
     val, limit = record.fingerprints["val"], record.config["eval"]["limit"]
-    return digest([val["digest"], min(limit or val["samples"], val["samples"])])[:12]
+    scoring = [record.scoring] if record.scoring else []
+    return digest([val["digest"], min(limit or val["samples"], val["samples"]), *scoring])[:12]
 
 
 def require_metric(metric: str, scores: Scores) -> None:
