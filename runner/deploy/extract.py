@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from runner import logs
 from runner.config.settings import Settings
-from runner.engine import seeding
 from runner.engine.devices import Placement, choose_placement, to_device
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, load_batches
 from runner.engine.loading.sampler import evaluation_indices
+from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import defines
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError, RunFailedError
@@ -124,7 +124,7 @@ def _rows(
                 raise RunFailedError("The extraction was stopped, and nothing was written.")
             rows = None
             for micro_batch in next(stream, []):
-                seeding.seed_all(config.train.seed, "evaluate", micro_batch.indices[0], device=device)
+                seed_task(task, config.train.seed, "evaluate", micro_batch.indices[0], device=device)
                 with torch.no_grad(), placement.autocast():
                     features = task.embed(to_device(micro_batch.batch, device))
                 if not isinstance(features, torch.Tensor) or features.shape[:1] != (len(micro_batch.indices),):

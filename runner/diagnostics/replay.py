@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from runner.config.settings import Settings
-from runner.engine import seeding
 from runner.engine.devices import to_device
 from runner.engine.loading.datasets import open_split
 from runner.engine.loading.loader import Fetcher
 from runner.engine.loading.sampler import BatchIndices
 from runner.engine.losses import as_terms, weighted_sum
 from runner.engine.optim.freezing import train_mode
+from runner.engine.randomness.tasks import seed_task
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError
 from runner.store.directory import RunDirectory
@@ -60,7 +60,7 @@ def replay(run: RunDirectory, settings: Settings) -> Finding:
         if micro_batch["rank"] != rank:
             rank = micro_batch["rank"]
             task.load_state_dict(state["model"])
-            seeding.seed_all(config.train.seed, "step", state["step"], rank, device=device)
+            seed_task(task, config.train.seed, "step", state["step"], rank, device=device)
         finding.samples, finding.bad_batch = micro_batch["indices"], not _is_finite(micro_batch["batch"])
         tracer.reset()
         with placement.autocast():

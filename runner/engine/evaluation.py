@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from runner.config.merged import Config
-from runner.engine import seeding
 from runner.engine.devices import Placement, to_device, to_host
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
 from runner.engine.loading.sampler import evaluation_indices
 from runner.engine.losses import as_terms, final_weights, weighted_sum
+from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import Scores, Task, defines
 from runner.errors import InputError
 
@@ -103,7 +103,7 @@ class Evaluator:
 
     def _on_device(self, micro_batch: MicroBatch) -> Any:
         device = self.placement.device(self.group.local_rank)
-        seeding.seed_all(self.config.train.seed, "evaluate", micro_batch.indices[0], device=device)
+        seed_task(self.task, self.config.train.seed, "evaluate", micro_batch.indices[0], device=device)
         return to_device(micro_batch.batch, device)
 
     def _evaluate_batch(self, micro_batch: MicroBatch) -> tuple[float, list[dict[str, Any]]]:

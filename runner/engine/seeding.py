@@ -7,6 +7,7 @@ is ever saved. The labels decide the weights of released runs, and must never ch
 import functools
 import hashlib
 import logging
+import pickle
 import random
 import struct
 from collections.abc import Sequence
@@ -48,7 +49,12 @@ def reset_host() -> None:
 
 def was_drawn_from() -> bool:
     """Whether any of the host's global generators has been used since `reset_host`. Asking uses them."""
-    return (random.random(), np.random.random_sample(), _draw(torch.default_generator)) != _first_draws()
+    return next_draws() != _first_draws()
+
+
+def next_draws() -> tuple[float, float, float]:
+    """Draw from each of the host's global generators. The numbers are equal only for equal states."""
+    return random.random(), np.random.random_sample(), _draw(torch.default_generator)
 
 
 @functools.cache
@@ -60,19 +66,24 @@ def _draw(generator: torch.Generator) -> float:
     return torch.rand((), generator=generator, dtype=torch.float64, device="cpu").item()
 
 
-Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
-SEARCH_DEPTH = 6  # a subset of a data set with a list of transforms that each have a generator is 5 deep
-SEARCH_WIDTH = 64  # a longer list holds data, not transforms
+_Numbered = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+Generator = _Numbered | np.random.BitGenerator
+SEARCH_DEPTH = 6
+SEARCH_WIDTH = 64
 
 
 def find_generators(owner: object) -> list[Generator]:
-    """Find the random generators among the attributes of `owner`, such as a data set's `self.rng`."""
+    """List the generators among the nearer attributes of `owner`, such as a data set's `self.rng`.
+
+    Their places in this list are part of released runs' seeds, so what it holds must never change. `randomness` finds
+    all the others, and seeds them by their paths.
+    """
     found: dict[int, Generator] = {}
     level = [owner]
     for _ in range(SEARCH_DEPTH):
         inner: dict[int, object] = {}
         for value in level:
-            if isinstance(value, Generator):
+            if isinstance(value, _Numbered):
                 found.setdefault(id(value), value)
             elif isinstance(value, list | tuple | dict):
                 items = (value.values() if isinstance(value, dict) else value) if len(value) <= SEARCH_WIDTH else ()
@@ -86,10 +97,33 @@ def find_generators(owner: object) -> list[Generator]:
 def seed_generators(generators: Sequence[Generator], *labels: int | str) -> None:
     """Seed each of `generators` from the labels and its place in the list."""
     for number, generator in enumerate(generators):
-        seed = derive(*labels, number)[1]
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(seed).state
-        elif isinstance(generator, torch.Generator):
-            generator.manual_seed(seed)
-        else:
+        seed_generator(generator, *labels, number)
+
+
+def seed_generator(generator: Generator, *labels: int | str) -> None:
+    """Seed one `generator`, of any of the three libraries, from the labels."""
+    seed = derive(*labels)[1]
+    if isinstance(generator, np.random.Generator):
+        generator = generator.bit_generator
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        try:
             generator.seed(seed)
+        except TypeError:  # a RandomState seeds itself only if its bit generator is the default one
+            if not isinstance(generator, np.random.RandomState):
+                raise
+            generator.set_state(getattr(np.random, generator.get_state(legacy=False)["bit_generator"])(seed).state)
+
+
+def state_of(generator: Generator) -> object:
+    """The state of `generator`, in a form that can be compared. It changes with each draw."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return pickle.dumps((generator.bit_generator if isinstance(generator, np.random.Generator) else generator).state)

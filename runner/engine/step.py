@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.ramps import Ramp
 from runner.engine import seeding
-from runner.engine.devices import Placement, apply_memory_format
+from runner.engine.devices import Placement, apply_memory_format, map_tensors
 from runner.engine.distributed.group import Group
 from runner.engine.loading.loader import MicroBatch
 from runner.engine.losses import as_terms, weighted_sum, weights_at
@@ -20,9 +20,12 @@ from runner.engine.metrics import Metrics, reduce_metrics
 from runner.engine.optim.freezing import freeze, train_mode
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.optim.schedules import lr_factor
+from runner.engine.randomness.tasks import generators_of, preserved_state
 from runner.engine.resolve import ResolvedConfig
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
+
+_Outputs = list[tuple[float, dict[str, Any]]]  # each micro-batch's weight, and its losses and logged values
 
 
 class NonFiniteError(Exception):
@@ -60,6 +63,7 @@ class TrainStep:
         self.metrics: Metrics = {}
         """The latest step's metrics, as far as it got. A dump records them if the step fails."""
         self._parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
+        self._generators, self._is_first = generators_of(task), True
         self.train_mode()
 
     def __call__(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
@@ -90,7 +94,35 @@ class TrainStep:
 
     def _compute_gradients(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
         """Leave the global batch's clipped gradient in the parameters. Returns its losses and the gradient's norm."""
-        seeding.seed_all(self.config.train.seed, "step", step, self.group.rank, device=self.device)
+        labels = self.config.train.seed, "step", step, self.group.rank
+        outputs = self._first_pass(micro_batches, labels) if self._is_first else None
+        if outputs is None:
+            self._generators.seed(self.task, *labels)
+            outputs = self._forward_backward(micro_batches, labels)
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        return reduce_metrics(outputs, self._clip_gradients(), self.group)
+
+    def _first_pass(self, micro_batches: list[MicroBatch], labels: tuple[int | str, ...]) -> _Outputs | None:
+        """Run this process's first pass with the task's own generators unseeded. If it uses any, undo it: return None.
+
+        `forward` may make a generator at its first call, or draw a fixed table from one. Either must come before the
+        first seeding, or it would depend on the step at which the run was resumed.
+        """
+        self._is_first = False
+        if not self.group.all_reduce_max(self._generators.may_draw)[0]:
+            return None
+        states, restore = self._generators.states(), preserved_state(self.task)
+        outputs = self._forward_backward([_copied(one) for one in micro_batches], labels)
+        drew = states != self._generators.states()
+        if not self.group.all_reduce_max(bool(self._generators.find_new(self.task)) or drew)[0]:
+            return outputs
+        restore()
+        return None
+
+    def _forward_backward(self, micro_batches: list[MicroBatch], labels: tuple[int | str, ...]) -> _Outputs:
+        """Seed the global generators from the `labels`, and accumulate the gradients of the `micro_batches`."""
+        seeding.seed_all(*labels, device=self.device)
         for parameter in self._parameters:
             parameter.grad = None
         outputs = []
@@ -106,9 +138,7 @@ class TrainStep:
             values = {"loss": loss, **logged, **terms}
             values["loss"] = loss  # the total keeps its name, also where a term or a logged value has the same
             outputs.append((micro_batch.weight, values))
-        for optimizer in self.optimizers:
-            self.scaler.unscale_(optimizer)
-        return reduce_metrics(outputs, self._clip_gradients(), self.group)
+        return outputs
 
     def _gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         """Ranks exchange gradients once in a step, after its last micro-batch."""
@@ -150,3 +180,8 @@ class TrainStep:
             self.optimizers.load_state_dict(state)
             if state["scaler"]:  # a fork's parent need not have used fp16
                 self.scaler.load_state_dict(state["scaler"])
+
+
+def _copied(micro_batch: MicroBatch) -> MicroBatch:
+    """A copy for a pass that may be repeated, since `forward` may change its batch in place."""
+    return micro_batch._replace(batch=map_tensors(micro_batch.batch, Tensor.clone), prefetched=None)

@@ -1,12 +1,13 @@
 """Open a task's data sets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from runner.engine import seeding
+from runner.engine.randomness.splits import SplitSeeder
+from runner.engine.randomness.tasks import search_for
 from runner.engine.task import Task
 from runner.errors import InputError
 
@@ -25,7 +26,8 @@ def deterministic(dataset: AnyDataset) -> AnyDataset:
             return runner.deterministic(Table(f"{split}.csv"))
 
     The mark is no part of the run's id. If a marked data set does draw, the runner warns, loads that batch again, and
-    seeds every sample from then on. One that holds a generator of its own is always seeded.
+    seeds every sample from then on. One that holds a generator of its own is always seeded. A marked data set is also
+    spared the check for which the runner loads some samples twice.
 
     Mark the outermost data set: a wrapper such as `Subset` is not marked by what it wraps. A list cannot carry the
     mark, so it comes back inside a `Subset` of all its items.
@@ -44,14 +46,14 @@ class Split:
     name: str
     dataset: Dataset[Any]
     size: int
-    generators: Sequence[seeding.Generator]
-    """The random generators that the data set holds, which are seeded for each sample like the global ones."""
+    seeder: SplitSeeder
+    """Seeds the global generators, and those that the data set holds, for each sample."""
 
     @property
     def is_deterministic(self) -> bool:
         """Whether its samples need no seeding."""
         marked = _MARK in getattr(self.dataset, "__dict__", ()) or type(self.dataset) is TensorDataset
-        return marked and not self.generators
+        return marked and not self.seeder.holds_generators
 
 
 def open_split(task: Task, name: str, seed: int, method: str = "dataset") -> Split | None:
@@ -71,4 +73,4 @@ def open_split(task: Task, name: str, seed: int, method: str = "dataset") -> Spl
         )
     if not len(dataset):
         raise InputError(f"The {name} split has no samples. Check the data, or return None for a split that is absent.")
-    return Split(name, dataset, len(dataset), seeding.find_generators(dataset))
+    return Split(name, dataset, len(dataset), SplitSeeder(name, dataset, search_for(task)))

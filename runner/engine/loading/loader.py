@@ -97,10 +97,10 @@ class Fetcher(Dataset[Any]):
     def _batch(self, indices: list[int], step: int | None, epoch: int) -> Any:
         if type(self.split.dataset) is TensorDataset and self._default_collate:  # no need to take it apart first
             return [tensor[torch.tensor(indices)] for tensor in self.split.dataset.tensors]
-        samples = self._samples(indices, epoch)
-        if not self._default_collate:
-            seeding.seed_host(self.seed, "collate", -1 if step is None else step)
-        return self.collate(samples, step)
+        if self._default_collate:
+            return self.collate(self._samples(indices, epoch), step)
+        labels = self.seed, "collate", -1 if step is None else step
+        return self.split.seeder.batch(labels, lambda: self._samples(indices, epoch), self.collate, step)
 
     def _samples(self, indices: list[int], epoch: int) -> list[Any]:
         if not self._seeds_samples:
@@ -113,13 +113,8 @@ class Fetcher(Dataset[Any]):
                 self.split.name,
             )
             self._seeds_samples = True
-        samples = []
-        for index in indices:
-            labels = self.seed, self.split.name, epoch, index
-            seeding.seed_host(*labels)
-            seeding.seed_generators(self.split.generators, *labels)
-            samples.append(self._sample(index))
-        return samples
+        labels = self.seed, self.split.name, epoch
+        return [self.split.seeder.sample((*labels, index), index, self._sample) for index in indices]
 
     def _sample(self, index: int) -> Any:
         try:

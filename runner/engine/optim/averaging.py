@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from runner.engine import seeding
 from runner.engine.loading.loader import TrainLoader
 from runner.engine.optim.freezing import train_mode
+from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import Task
 
 
@@ -120,7 +120,7 @@ class WeightAverage:
                 norm.momentum = None  # a plain mean over the batches
             with loader.batches(0, count) as batches:
                 for number, micro_batches in enumerate(batches):
-                    seeding.seed_all(self.train.seed, "swa", number, loader.rank, device=loader.device)
+                    seed_task(self.task, self.train.seed, "swa", number, loader.rank, device=loader.device)
                     with loader.placement.autocast():
                         for micro_batch in micro_batches:
                             self.task(micro_batch.on(loader.device))

@@ -10,7 +10,7 @@ from checks import assert_same_run
 
 import runner
 from runner.engine import seeding
-from runner.engine.loading.datasets import Split, open_split
+from runner.engine.loading.datasets import open_split
 from runner.engine.loading.loader import Fetcher
 from runner.engine.loading.sampler import BatchIndices
 
@@ -35,10 +35,14 @@ class Samples:
         return self.draw() if self.draw and index == self.drawing else index
 
 
-def fetched(dataset):
+def opened(dataset):
     task = runner.Task()
     task.dataset = lambda split: dataset
-    fetcher = Fetcher(open_split(task, "train", 7), lambda samples, step: samples, 7)
+    return open_split(task, "train", 7)
+
+
+def fetched(dataset):
+    fetcher = Fetcher(opened(dataset), lambda samples, step: samples, 7)
     batches = [BatchIndices(step, 0, [(list(range(4 * step, 4 * step + 4)), 1)]) for step in range(4)]
     return [sample for indices in batches for sample in fetcher.fetch(indices)[0].batch]
 
@@ -96,14 +100,12 @@ def test_without_workers_no_batch_is_loaded_before_its_step(project):
         TOY_FAULT="forward:3:raise",
         TOY_LOADS="loads",
     )
-    assert len(Path("loads").read_text().split()) == 4 * 8
+    assert len(set(Path("loads").read_text().split())) == 4 * 8
 
 
 def test_a_tensor_dataset_is_batched_at_once_like_any_other():
     samples = torch.utils.data.TensorDataset(torch.randn(9, 3), torch.arange(9))
-    (micro_batch,) = Fetcher(Split("train", samples, 9, []), runner.Task().collate, 0).fetch(
-        BatchIndices(0, 0, [([7, 2, 4], 1)])
-    )
+    (micro_batch,) = Fetcher(opened(samples), runner.Task().collate, 0).fetch(BatchIndices(0, 0, [([7, 2, 4], 1)]))
     torch.testing.assert_close(
         micro_batch.batch, torch.utils.data.default_collate([samples[i] for i in (7, 2, 4)]), rtol=0, atol=0
     )
