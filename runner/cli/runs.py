@@ -109,7 +109,10 @@ def _print_path(root: Path, leaders: "list[tuple[str, Run]]") -> None:
             f"There are {len(leaders)} sets of runs that cannot be compared, led by {tops}. "
             "Narrow them to one with --like RUN, --experiment or --task."
         )
-    click.echo((leaders[0][1].best or {})["path"])
+    run = leaders[0][1]
+    if not Path(path := (run.best or {})["path"]).is_file():
+        raise InputError(f"Run {run.id} is the best, but {path} is gone. `runner resume {run.id}` may restore it.")
+    click.echo(path)
 
 
 def _print_rankings(rankings: "Sequence[Ranking]", output_format: str) -> None:

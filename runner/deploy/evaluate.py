@@ -5,8 +5,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from runner import logs
 from runner.engine.evaluation import Evaluator
+from runner.engine.loading.datasets import Split, open_split
+from runner.engine.loading.fingerprints import Fingerprint, data_changes, fingerprint
 from runner.engine.serialization import as_json
+from runner.engine.task import defines
 from runner.engine.trained import Trained
 from runner.errors import abridge
 from runner.store import evaluations, lock
@@ -31,13 +35,21 @@ def evaluate_trained(trained: Trained, split_name: str, predictions: Path | None
     result = {"split": split_name, "step": step, "metrics": as_json(evaluation.scores)}
     if predictions:
         atomic.write_text(predictions, json.dumps(as_json(trained.task.results(evaluation.records, split_name))))
-    if trained.run and trained.altered:
+    if trained.run is None:
+        return result
+    if trained.altered:
         log.info("This evaluation is not recorded on the run, because it changes %s.", abridge(sorted(trained.altered)))
-    elif trained.run:
+        return result
+    data = _fingerprint(trained, split)
+    if changed := _data_changes(trained.run, split_name, data):
+        log.warning("%s. These scores are of the data as it is now, and are not recorded on the run.", changed)
+    elif trained.code_changes:
+        log.warning("This evaluation is not recorded on the run, because its code has changed.")
+    else:
         try:
             # An evaluation that is pending in training is for training to put in the metrics log.
             pending = split_name == "val" and trained.state.get("owes_evaluation")
-            evaluations.record(trained.run, result, in_metrics_log=not pending)
+            evaluations.record(trained.run, result | {"data": data}, in_metrics_log=not pending)
             if config.log.images and split_name != "val":
                 images = trained.task.draw_scores(evaluation.records)
                 save_images(trained.run, step, {f"{split_name}_{name}": image for name, image in images.items()})
@@ -45,6 +57,24 @@ def evaluate_trained(trained: Trained, split_name: str, predictions: Path | None
         except OSError as error:
             log.warning("This evaluation is not recorded on the run: %s.", error.strerror)
     return result
+
+
+def _fingerprint(trained: Trained, split: Split) -> Fingerprint:
+    """As training takes it: of the task's `dataset`, which need not have the length of its `evaluation_dataset`."""
+    if split.name in ("train", "val") and defines(type(trained.task), "evaluation_dataset"):
+        with logs.muted(logging.WARNING):  # its problems have just been reported
+            split = open_split(trained.task, split.name, trained.config.train.seed) or split
+    return fingerprint(trained.task, split, trained.config)
+
+
+def _data_changes(run: RunDirectory, name: str, data: Fingerprint) -> str | None:
+    """How the split differs from the one that the run trained with, or else from the one first scored."""
+    record, since = run.read(), "was trained"
+    if (before := record.fingerprints.get(name)) is None:
+        earlier = (found.get("data") for found in evaluations.recorded(run) if found["split"] == name)
+        before, since = next(filter(None, earlier), data), "was first scored on it"
+    changes = data_changes({name: before}, {name: data})
+    return f"Since run {record.id} {since}, {changes[0]}" if changes else None
 
 
 def _copy_to_mlflow(run: RunDirectory) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, nullcontext
 
 from runner import logs
+from runner.config.intervals import Interval
 from runner.engine.checkpoint.checkpointer import Checkpointer
 from runner.engine.checkpoint.format import State, load_checkpoint
 from runner.engine.devices import kernel_choice
@@ -88,8 +89,7 @@ class Loop:
         self.checkpointer = self.metrics_log = self.statistics = self.callbacks = self.validator = self.profiler = None
         if group.is_main:
             directory, record = job.directory, job.record
-            offset = state.get("journal", 0)  # the length of the metrics log at that checkpoint
-            self.checkpointer = Checkpointer(directory, record, config, job.info, task, offset)
+            self.checkpointer = Checkpointer(directory, record, config, job.info, task, state)
             self.metrics_log = metrics_log = self.checkpointer.metrics_log
             self.statistics = Statistics(task, config.log, timeline, job.placement, directory, metrics_log)
             self.callbacks = Callbacks(built.resolved.build_callbacks(), task, timeline, directory, record)
@@ -107,6 +107,7 @@ class Loop:
             part.load_state_dict(state)
         self.log_trigger = Trigger(config.log.scalars, timeline, at_the_end=bool(config.log.scalars))
         self.save_trigger = Trigger(config.save.every, timeline, at_the_end=True)
+        self.place_trigger = Trigger(Interval(1, "second"), timeline, at_the_end=False)
         self.signal, self.seconds, self.started, self.throughput = 0, 0.0, time.monotonic(), Throughput()
 
     def run(self, batches: Iterator[list[MicroBatch]]) -> int:
@@ -151,6 +152,8 @@ class Loop:
         step_time = StepTime(self.timeline.batch_size(self.step - 1), data_seconds, compute_seconds)
         self.throughput.add(step_time)
         self.display.update(self.step, metrics, step_time)
+        if self.checkpointer:
+            self.checkpointer.confirm(self.step, "train", metrics)
         if self.metrics_log and self.log_trigger.is_due(self.step, self.seconds):
             self.metrics_log.append_step(self.step, metrics, self.throughput.metrics())
             self.throughput = Throughput()
@@ -165,6 +168,8 @@ class Loop:
     def _monitor(self, metrics: Metrics) -> None:
         if self.checkpointer:
             self.checkpointer.writer.raise_if_failed()
+            if self.place_trigger.is_due(self.step, self.seconds):
+                self.checkpointer.require_in_place()
             if self.step == self.first_step + 1:  # by now the optimizer has its state
                 self.checkpointer.reserve_memory(self._state())
         if self.statistics:
@@ -176,6 +181,7 @@ class Loop:
         pending = validator.pending
         if self.checkpointer:
             self.checkpointer.writer.wait()  # loader workers are forked next, and must not inherit a file half written
+            self.checkpointer.require_in_place()
         try:
             with self.average.applied():
                 scores = validator.validate(self.step)
@@ -210,8 +216,6 @@ class Loop:
 
     def _record_status(self) -> None:
         if self.checkpointer:
-            self.checkpointer.writer.wait()
+            self.checkpointer.finish(self.step, self._is_finished())
             if self._is_finished() and self.step < self.timeline.total_steps:
                 log.info("No better score in %s evaluations, so the run ends early.", self.config.eval.patience)
-            self.job.record.status = "finished" if self._is_finished() else "paused"
-            self.job.directory.write(self.job.record)

@@ -41,6 +41,8 @@ class Trained:
     """None for a checkpoint outside any run."""
     altered: set[str]
     """The settings of the id to which the command gave other values."""
+    code_changes: list[str]
+    """How the task's code differs from what the run recorded, in words."""
 
     @property
     def config(self) -> Config:
@@ -120,7 +122,8 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
             "If you trust it, add --trust (from Python, trust=True)."
         )
     resolved = resolve_config(overlay(from_stored(config, str(path), bases), settings))
-    if record and (edited := changes.code_changes(record.code, changes.digests(resolved.task_files(set(sys.modules))))):
+    edited = changes.code_changes(record.code, changes.digests(resolved.task_files(set(sys.modules)))) if record else []
+    if record and edited:
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     task = resolved.build(state["info"], needs_data=False)
     try:
@@ -138,21 +141,28 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
         settings,
         run,
         {key for key in changed & settings.keys() if not outside_the_id(key)},
+        edited,
     )
 
 
 def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False) -> Path:
-    """The file of `run` that `at` names: a step, `last`, or `best` or None. `for_fork` words the error for `runner
-    fork`.
+    """The file of `run` that `at` names: a step, `last`, `best`, or None for the run's result.
+
+    The result is the best weights, or the last of a run that has not been scored. `for_fork` words errors for a fork.
     """
     saved = run.checkpoints()
-    if at in (None, "best") and run.best_file.exists():
-        return run.best_file
+    if at in (None, "best") and (best := _best_path(run, required=at == "best")):
+        return best
     if not saved:
         raise InputError(
             f"Run {run.path.name} has saved no weights yet. Train it further: runner resume {run.path.name}"
         )
-    if at in (None, "best", "last"):  # a run that was never scored has no better weights than its last
+    if at in (None, "last"):
+        if (record := run.read()).checkpoint and record.step > max(saved):
+            raise InputError(
+                f"The last checkpoint of run {record.id}, of step {record.step}, is gone. "
+                f"`runner resume {record.id}` makes it again, and --at {max(saved)} takes the one before."
+            )
         return saved[max(saved)]
     if not str(at).isdecimal() or int(str(at)) not in saved:
         others = "last (best.pt has no optimizer state)" if for_fork else "best, last"
@@ -160,6 +170,27 @@ def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False
             f"Run {run.path.name} has no checkpoint at {at}. Choose {others} or {abridge(map(str, saved), 20)}."
         )
     return saved[int(str(at))]
+
+
+def _best_path(run: RunDirectory, required: bool) -> Path | None:
+    """best.pt, or the checkpoint with the same weights. None if there is no best, and the last weights will do."""
+    if run.best_file.exists():
+        return run.best_file
+    record = run.read()
+    if record.best and (same := run.checkpoint_file(record.best.step)).exists():
+        log.warning("%s is gone, so its weights are read from %s.", run.best_file, same.name)
+        return same
+    if record.best:
+        raise InputError(
+            f"The best weights of run {record.id}, of step {record.best.step}, are gone: there is no {run.best_file}. "
+            "Put that file back, or choose other weights with --at last."
+        )
+    is_validated = "val" in record.fingerprints
+    if required or (is_validated and record.status == "finished"):
+        raise InputError(f"Run {record.id} has no scored weights, so none are its best. Take its last with --at last.")
+    if is_validated and run.checkpoints():
+        log.warning("Run %s has not been scored yet, so its last weights are used.", record.id)
+    return None
 
 
 def run_holding(file: Path) -> RunDirectory | None:

@@ -4,14 +4,15 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from runner.engine.checkpoint.checkpointer import Checkpointer, require_metric, validation_key
+from runner.engine.checkpoint.checkpointer import Checkpointer, best_needs_rescoring, require_metric
 from runner.engine.checkpoint.format import load_checkpoint
 from runner.engine.evaluation import Evaluator
 from runner.engine.job import Job
 from runner.engine.serialization import to_serializable
-from runner.engine.task import Scores
+from runner.engine.task import Progress, Scores
 from runner.engine.timeline import Timeline, Trigger
-from runner.store.directory import save_images
+from runner.errors import InputError
+from runner.store.directory import RunDirectory, save_images
 from runner.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,14 @@ class Validator:
         self._eval_trigger = Trigger(config.eval.every, timeline, at_the_end=True)
         self._draw_trigger = Trigger(config.log.images, timeline, at_the_end=bool(config.log.images))
         self._draw_now = self._draw_scores = False
-        self._every = timeline.steps(config.eval.every)
+        self._every, self._total_steps = timeline.steps(config.eval.every), timeline.total_steps
         self._best_step = job.record.best.step if job.record.best else job.record.first_step
 
     def before_training(self, step: int) -> None:
         """Do what comes before a launch that begins after `step` steps: rescore on changed data, and `eval/first`."""
-        best, first = self.job.record.best, self.job.record.first_step
-        if best and best.data != validation_key(self.job.record):
-            self._rescore(best.step)
+        first = self.job.record.first_step
+        if best_needs_rescoring(self.job.record):
+            rescore_best(self.evaluator, self.job.directory, self.checkpointer)
         if step == first and self.config.eval.first:
             evaluation = self.evaluator.evaluate(self.config.eval.limit, lambda: self.stop.number)
             if self.checkpointer and evaluation:
@@ -100,14 +101,28 @@ class Validator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore it from the checkpoint `state`."""
-        self.pending = bool(state.get("owes_evaluation"))
+        # A run whose training set has shrunk may find itself past its end, which must still be scored.
+        unscored_end = state.get("step", 0) >= self._total_steps and state.get("scores") is None
+        self.pending = bool(state.get("owes_evaluation")) or unscored_end
 
-    def _rescore(self, best_step: int) -> None:
-        log.info("The validation data changed, so best.pt is scored again.")
-        task = self.evaluator.task
-        current = to_serializable(task.state_dict(), None)
-        task.load_state_dict(load_checkpoint(self.job.directory.best_file)["model"])
-        scores = self.evaluator.score(self.config.eval.limit)
-        if self.checkpointer:
-            self.checkpointer.rescore(best_step, scores)
-        task.load_state_dict(current)
+
+def rescore_best(evaluator: Evaluator, directory: RunDirectory, checkpointer: Checkpointer | None) -> None:
+    """Score best.pt in `directory` again with `evaluator`, after a change of data or code. Every rank must call it.
+
+    Rank 0's `checkpointer` records the scores. The task gets its own weights back afterwards.
+    """
+    log.info("The validation data or the way to score it changed, so best.pt is scored again.")
+    task, best = evaluator.task, load_checkpoint(directory.best_file)
+    current, progress = to_serializable(task.state_dict(), None), task.progress
+    try:
+        task.load_state_dict(best["model"])
+    except RuntimeError:
+        raise InputError(
+            "The run's weights do not fit the task as it is now. Use -m task/version=NEW to start another run."
+        ) from None
+    task.progress = Progress(**best["progress"])
+    scores = evaluator.score(evaluator.config.eval.limit)
+    if checkpointer:
+        checkpointer.rescore(best["step"], scores)
+    task.load_state_dict(current)
+    task.progress = progress

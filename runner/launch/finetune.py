@@ -42,7 +42,7 @@ def finetuning(root: Path, reference: str | None, settings: Settings, has_files:
         path = weights_path(run, None)
     if run and lock.is_held(run.path):
         raise InputError(f"Run {run.path.name} is still training, so its weights may change. Wait for it, or stop it.")
-    file = WeightsFile.read(path)
+    file = WeightsFile.read(path, averaged=True)
     inherited: dict[str, Any] = {"config": {}, "bases": {}}
     if run:
         record = run.read()

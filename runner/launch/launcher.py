@@ -1,22 +1,26 @@
 """From a request to a trained run: check, lock, recover, train, record how it ended."""
 
+import dataclasses
 import logging
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import torch
 import yaml
 
 from runner import logs
 from runner.engine.checkpoint import recovery
+from runner.engine.checkpoint.checkpointer import Checkpointer, best_needs_rescoring
 from runner.engine.checkpoint.format import save_checkpoint, weights_state
 from runner.engine.code import changes, snapshot
 from runner.engine.devices import threads_within
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
+from runner.engine.evaluation import Evaluator
 from runner.engine.job import Job
 from runner.engine.loop import train_job
 from runner.engine.timeline import Timeline
+from runner.engine.validator import rescore_best
 from runner.errors import InputError
 from runner.launch import messages, preflight
 from runner.launch.options import Options
@@ -56,26 +60,20 @@ def _launch_on_main(make_request: Callable[[], Request], options: Options, torch
     checked = preflight.check(request, options, stored, processes, modules)
     if options.profile and checked.record.status == "finished":
         log.warning("A finished run has no steps left to profile. Add --root with another folder.")
-    if (
-        checked.record.status == "finished"
-        and not checked.accepted
-        and recovery.best_is_intact(directory, checked.record)
-    ):
+    if checked.record.status == "finished" and not _needs_repair(directory, checked):
         return _already_finished(directory, checked.record, tracking)
     create_directory(directory)
-    with ExitStack() as afterwards, lock.holding(directory.path):
-        afterwards.callback(database.update, directory.root)  # letting go of the lock is the directory's last change
+    with ExitStack() as afterwards, lock.holding(directory.path) as is_in_place:
+        # Letting go of the lock is the directory's last change.
+        afterwards.callback(lambda: is_in_place() and database.update(directory.root))
         if (current := read_record(directory, options)) != stored:  # another launch got in between
             checked = preflight.check(request, options, current, processes, modules)
         if checked.record.status == "finished":
-            if not recovery.best_is_intact(directory, checked.record):
-                recovery.recover(directory, checked.record)
-            if checked.record != current:
-                directory.write(checked.record)
+            _repair(directory, checked, current)
             return _already_finished(directory, checked.record, tracking)
         checked.record.tracking, checked.record.untracked = tracking.public_uri if tracking else None, tracking is None
         try:
-            number = _attempt(request, options, checked, tracking, torchrun)
+            number = _attempt(request, options, checked, tracking, torchrun, is_in_place)
         except atomic.WriteError as error:
             raise failures.explain(error) from None
     return Outcome(Run.read(directory), number)
@@ -104,6 +102,26 @@ def read_record(directory: RunDirectory, options: Options) -> Record | None:
         raise
 
 
+def _needs_repair(directory: RunDirectory, checked: PreflightResult) -> bool:
+    record = checked.record
+    return bool(checked.accepted) or best_needs_rescoring(record) or not recovery.best_is_intact(directory, record)
+
+
+def _repair(directory: RunDirectory, checked: PreflightResult, stored: Record | None) -> None:
+    """Bring a finished run up to date without training it: restore best.pt, and score it again after a change."""
+    record, built = checked.record, checked.built
+    if not recovery.best_is_intact(directory, record):
+        recovery.recover_best(directory, record)
+    if built.val and best_needs_rescoring(record):
+        built.task.to(checked.placement.device(0))
+        evaluator = Evaluator(built.task, built.val, built.config, dataclasses.replace(checked.placement, processes=1))
+        checkpointer = Checkpointer(directory, record, built.config, checked.info, built.task, {"step": record.step})
+        with closing(checkpointer):
+            rescore_best(evaluator, directory, checkpointer)
+    if record != stored:
+        directory.write(record)
+
+
 def _already_finished(directory: RunDirectory, record: Record, tracking: Target | None) -> Outcome:
     log.info("Run %s is already finished, so there is nothing to do. --delete starts it over.", record.id)
     mirror.catch_up(directory, record, tracking)  # it may have been killed while MLflow caught up
@@ -112,7 +130,12 @@ def _already_finished(directory: RunDirectory, record: Record, tracking: Target 
 
 
 def _attempt(
-    request: Request, options: Options, checked: PreflightResult, tracking: Target | None, torchrun: Torchrun | None
+    request: Request,
+    options: Options,
+    checked: PreflightResult,
+    tracking: Target | None,
+    torchrun: Torchrun | None,
+    is_in_place: Callable[[], bool],
 ) -> int:
     """Do one launch's work under the lock. Returns the number of the signal that paused it, or 0."""
     directory = request.directory
@@ -126,7 +149,8 @@ def _attempt(
                 messages.start(directory, checked)
                 number = _train(job, checked, torchrun, stop)
             except BaseException as error:
-                _record_failure(directory, error)
+                if is_in_place():  # or else whatever is at that path is another launch's
+                    _record_failure(directory, error)
                 raise
             if (record := directory.read()).status == "running":  # the ranks were signalled as they started
                 record.status = "paused"
@@ -138,7 +162,8 @@ def _attempt(
 def _begin(request: Request, options: Options, checked: PreflightResult) -> Job:
     """Recover the run, record this attempt, and return the job for the ranks."""
     directory, record, config = request.directory, checked.record, request.config
-    checkpoint = recovery.recover(directory, record)
+    checkpoint = recovery.recover(directory, record, changed=bool(checked.accepted))
+    record.total_steps = max(record.total_steps, record.step)  # on less data, the run may be past its new end
     failures.forget(directory.path)
     origin = snapshot.origin(changes.project_folder(request.resolved.task_class))
     attempt = provenance.record_attempt(directory, len(record.attempts) + 1, origin, checked.code)

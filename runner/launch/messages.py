@@ -35,6 +35,8 @@ def start(directory: RunDirectory, checked: PreflightResult) -> None:
         log.warning(
             "schedule/warmup is longer than the run's %d steps, so optim/lr is never reached.", timeline.total_steps
         )
+    if record.step > timeline.total_steps:
+        log.warning("On this data the run has only %d steps, so it is scored and ends here.", timeline.total_steps)
     if checked.accepted:
         log.warning("Going on although %s.", " and ".join(checked.accepted))
     if checked.inherited is not None and record.is_fork:

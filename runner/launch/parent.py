@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from runner.engine.checkpoint.format import State
 from runner.engine.checkpoint.transfer import WeightsFile, transfer
 from runner.engine.job import TaskAndData
@@ -44,10 +46,11 @@ def open_source(request: Request, stored: Record | None) -> WeightsFile | None:
         raise InputError(
             f"This config is a {command.split()[0]}'s, and names its source only by a digest. Use `runner {command}`."
         )
-    file = WeightsFile.read(Path(stored.source["path"]))
-    if file.digest() != digest:
-        raise InputError(f"{file.path} no longer holds the weights that this run began from. Use `runner {command}`.")
-    return file
+    path = Path(stored.source["path"])
+    for averaged in (False, True):  # the digest says which of a checkpoint's two sets of weights is meant
+        if (file := WeightsFile.read(path, averaged)).digest() == digest:
+            return file
+    raise InputError(f"{path} no longer holds the weights that this run began from. Use `runner {command}`.")
 
 
 def start_from(
@@ -72,9 +75,41 @@ def start_from(
             )
         return fork_state.inherit_state(file.own, record.source, built, timeline, record.first_step)
     record.source = record.source | transfer(file, built.task, built.config.finetune)
-    before, now = (file.own["info"].get("classes") if file.own else None), info.get("classes")
-    if isinstance(before, list) and isinstance(now, list) and before != now and not record.source["ignored"]:
-        log.warning(
-            "The source has other classes, yet its head was loaded, row by row. Did you mean --ignore 'head.*'?"
-        )
+    _warn_of_a_kept_head(file, record.source["loaded"], built.task, info)
     return {}
+
+
+def _warn_of_a_kept_head(file: WeightsFile, loaded: list[str], task: nn.Module, info: dict[str, Any]) -> None:
+    """A head's rows belong to the source's classes, in the source's order, whatever they are called here."""
+    head = _head(task)
+    if not (kept := [name for name in loaded if name in head]):
+        return
+    remedy = (
+        "--ignore 'head.*'" if kept[0].startswith("head") else f"--ignore '{kept[0].rpartition('.')[0] or kept[0]}'"
+    )
+    for kind in ("classes", "keypoints"):
+        before, now = file.info.get(kind), info.get(kind)
+        if not isinstance(now, list | tuple):
+            continue
+        if not isinstance(before, list | tuple):
+            log.warning(
+                "The source does not say which %s it was trained for, and its head was loaded, row by row. "
+                "Unless they are %s, in that order, add %s.",
+                kind,
+                abridge(map(str, now)),
+                remedy,
+            )
+        elif list(before) != list(now):
+            log.warning(
+                "The source has other %s (%s), yet its head was loaded, row by row. Did you mean %s?",
+                kind,
+                abridge(map(str, before)),
+                remedy,
+            )
+
+
+def _head(task: nn.Module) -> set[str]:
+    """The parameters whose names start with `head`. A task that has none is taken to end in its last layer."""
+    names = [name for name, _ in task.named_parameters(remove_duplicate=False)]
+    last = names[-1].rpartition(".")[0]
+    return {name for name in names if name.startswith("head")} or {n for n in names if n.rpartition(".")[0] == last}

@@ -1,5 +1,6 @@
 """Everything that can be checked before a run's directory is touched."""
 
+import dataclasses
 import logging
 import time
 from contextlib import suppress
@@ -11,6 +12,7 @@ import torch
 from runner import logs
 from runner.config.merged import Config
 from runner.config.ramps import Ramp
+from runner.engine.checkpoint import recovery
 from runner.engine.checkpoint.checkpointer import require_metric
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint
 from runner.engine.code import changes, snapshot
@@ -84,6 +86,8 @@ def check(
     resolved, directory, config = request.resolved, request.directory, request.config
     keeps = not (options.delete or directory.half_deleted)
     old = stored if keeps else None
+    if old and old.status == "finished" and recovery.must_redo_its_end(directory, old):
+        old = dataclasses.replace(old, status="paused")
     has_weights = keeps and bool(directory.checkpoints() or (old and old.checkpoint))
     placement = Placement("cpu", 1, 0, "fp32") if elsewhere else _placement(resolved, old, has_weights, processes)
 
@@ -108,6 +112,7 @@ def check(
     record.scoring = as_json(built.task.configure_scoring())
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
+        record.best_is_stale |= record.best is not None and bool(old and changes.code_changes(old.code, code))
     if record.status == "finished":
         return PreflightResult(built, info, placement, record, changed, None, False, lines, files)
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import uuid
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from runner.errors import InputError, LockedError, abridge
 from runner.store import lock, slurm_queue
-from runner.store.directory import RunDirectory
+from runner.store.directory import RunDirectory, is_intact
 from runner.store.index import database, queries
 from runner.store.index.filters import Filter
 from runner.store.mlflow import mirror
@@ -66,12 +65,16 @@ def plan_gc(root: Path, where: Filter, keep: int, failed: bool) -> list[Removal]
         root: The root to clean.
         where: Which of its runs to consider.
         keep: How many of each run's newest checkpoints stay.
-        failed: Remove failed runs entirely, unless an unfinished child needs their weights.
+        failed: Remove failed runs entirely, unless they can be resumed or an unfinished child needs their weights.
     """
     runs = {RunDirectory(run.dir): run for run in queries.list_runs(root, where) if run.status != "running"}
     jobs = slurm_queue.queued(runs)
     idle = [directory for directory in runs if directory not in jobs and not lock.is_held(directory.path)]
     leaving = {directory for directory in idle if failed and runs[directory].status == "failed"}
+    if resumable := {directory for directory in leaving if directory.read().was_told_to_resume}:
+        names = abridge(sorted(directory.path.name for directory in resumable))
+        log.warning("These failed runs can be resumed, so they stay: %s. `runner rm` removes them.", names)
+        leaving -= resumable
     needed = _files_in_use({root}, leaving)
     while staying := {directory for directory in leaving if needed[runs[directory].id]}:
         leaving -= staying  # these stay, so the runs that they started from must stay too
@@ -139,10 +142,14 @@ def _old_files(directory: RunDirectory, keep: int, needed: Iterable[str]) -> Rem
     record, saved = directory.read(), list(directory.checkpoints().values())
     kept = {*needed, *(path.name for path in saved[-keep:])}
     if len(saved) > keep:  # an older checkpoint is what a damaged file is recovered from
-        kept.add(next((path.name for path in reversed(saved) if _is_intact(path)), saved[0].name))
-        if record.best and not _is_intact(directory.best_file):
+        kept.add(next((path.name for path in reversed(saved) if is_intact(path)), saved[0].name))
+        if record.best and not is_intact(directory.best_file):
             kept.add(directory.checkpoint_file(record.best.step).name)
-    leftovers = [*directory.path.glob("checkpoints/*.damaged"), *directory.path.rglob(f".*{atomic.PARTIAL}")]
+    leftovers = [
+        *directory.path.glob("checkpoints/*.damaged"),
+        *directory.path.glob("checkpoints/*.withdrawn"),
+        *directory.path.rglob(f".*{atomic.PARTIAL}"),
+    ]
     files = tuple(path for path in [*saved, *leftovers] if path.name not in kept)
     return Removal(directory, record, files, _size(files))
 
@@ -155,12 +162,6 @@ def _files_in_use(roots: Iterable[Path], leaving: Iterable[RunDirectory]) -> dic
         if run.parent and run.status != "finished" and (child := RunDirectory(run.dir)) not in gone:
             needed[run.parent][Path((child.read().source or {}).get("path", "")).name].append(run.id)
     return needed
-
-
-def _is_intact(path: Path) -> bool:
-    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return archive.testzip() is None
-    return False
 
 
 def _size(files: Iterable[Path]) -> int:

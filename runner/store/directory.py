@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -185,6 +186,13 @@ class RunDirectory:
         """Remove what a killed process left half written. Call it under the lock, once the record is written."""
         for path in [self._deleting, *self.path.rglob(f".*{atomic.PARTIAL}")]:
             path.unlink(missing_ok=True)
+
+
+def is_intact(checkpoint: Path) -> bool:
+    """Whether the file `checkpoint` is whole, going by its archive's checksums. It needs no torch."""
+    with suppress(OSError, EOFError, zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(checkpoint) as archive:
+        return archive.testzip() is None
+    return False
 
 
 def save_images(directory: RunDirectory, step: int, images: "Mapping[str, Image]") -> None:

@@ -1,17 +1,18 @@
-"""Store the results of `runner eval` in a run. No lock is taken, so that an evaluation never makes a launch fail."""
+"""Store the results of `runner eval` in a run. The run's lock is not taken, so that no launch is refused."""
 
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from runner.store.directory import RunDirectory
-from runner.store.metrics import append_without_lock
+from runner.store.metrics import append_evaluation
 from runner.system import atomic
 
 
 def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool) -> None:
-    """Save `result`, which holds `split`, `step` and `metrics`, among the artifacts in `directory`.
+    """Save `result` among the artifacts in `directory`. It holds `split`, `step`, `metrics` and `data`, a fingerprint.
 
     With `in_metrics_log`, its scores are also appended to the metrics log, from which MLflow gets them.
     """
@@ -20,7 +21,7 @@ def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool
     if in_metrics_log:
         prefix = "train_set" if split == "train" else split  # train/… belongs to the steps
         scores = {f"{prefix}/{name}": value for name, value in result["metrics"].items() if value is not None}
-        append_without_lock(directory.metrics_file, step, scores)
+        append_evaluation(directory.metrics_file, step, scores)
 
 
 def recorded(directory: RunDirectory) -> list[dict[str, Any]]:
@@ -30,3 +31,9 @@ def recorded(directory: RunDirectory) -> list[dict[str, Any]]:
         with suppress(OSError, ValueError):
             results.append(json.loads(path.read_bytes()))
     return results
+
+
+def files_after(directory: RunDirectory, step: int) -> list[Path]:
+    """The files in `directory` that hold results for the weights of steps after `step`."""
+    files = directory.artifacts.glob("evaluations/*-*.json")
+    return [path for path in files if (at := path.stem.rpartition("-")[2]).isdecimal() and int(at) > step]

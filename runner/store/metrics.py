@@ -1,16 +1,22 @@
 """Read and append to the metrics log, metrics.jsonl. Each line holds a step, a time and some metrics."""
 
+import errno
+import fcntl
 import functools
 import json
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.system.atomic import WriteError
+from runner.system.atomic import WriteError, flush_to_disk
+
+LOCK_SECONDS = 60.0
+"""How long a writer waits for another. Each holds the log's lock for the length of one write."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Entry:
     metrics: dict[str, float]
     end: int
     """The byte offset of the next line."""
+    start: int
+    """The byte offset of this line."""
 
 
 def read_metrics(path: Path, offset: int = 0) -> Iterator[Entry]:
@@ -42,7 +50,9 @@ def read_metrics(path: Path, offset: int = 0) -> Iterator[Entry]:
             try:
                 fields = json.loads(line)
                 step, timestamp = int(fields.pop("step")), float(fields.pop("time"))
-                yield Entry(step, timestamp, {key: float(value) for key, value in fields.items()}, offset)
+                yield Entry(
+                    step, timestamp, {key: float(value) for key, value in fields.items()}, offset, offset - len(line)
+                )
             except (ValueError, TypeError, KeyError, AttributeError):
                 continue
 
@@ -58,22 +68,70 @@ def latest_value(path: Path, key: str) -> tuple[int, float] | None:
     return None
 
 
-def append_without_lock(path: Path, step: int, metrics: Mapping[str, float]) -> None:
-    """Append those `metrics` that the log at `path` does not have yet for `step`.
+def append_evaluation(path: Path, step: int, metrics: Mapping[str, float]) -> None:
+    """Append those `metrics` that the log at `path` does not have yet for `step`, while the run may be training."""
+    present: set[str] = set()
+    end = 0
+    for entry in read_metrics(path):  # this can take seconds, so only what arrives meanwhile is read under the lock
+        present.update(entry.metrics if entry.step == step else ())
+        end = entry.end
+    with path.open("a+b", buffering=0) as file, _locked(file.fileno(), path):
+        present |= {key for entry in read_metrics(path, end) if entry.step == step for key in entry.metrics}
+        if new := {key: value for key, value in metrics.items() if key not in present}:
+            _drop_partial_line(file.fileno())
+            _append(file.fileno(), _line(step, new))
 
-    This is for processes that do not hold the run's lock. A single write to the end of a file needs none.
-    """
-    present = {key for entry in read_metrics(path) if entry.step == step for key in entry.metrics}
-    if new := {key: value for key, value in metrics.items() if key not in present}:
-        with path.open("a+b", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            ends_mid_line = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write((b"\n" if ends_mid_line else b"") + _line(step, new))
+
+@contextmanager
+def _locked(file: int, path: Path) -> Iterator[None]:
+    """Lock the log for one write. On NFS, appends from two processes would otherwise overwrite each other."""
+    deadline = None
+    try:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > (deadline := deadline or time.monotonic() + LOCK_SECONDS):
+                    raise OSError(errno.EAGAIN, f"another process has held its lock for {LOCK_SECONDS:.0f} s") from None
+                time.sleep(0.002)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, str(path)) from error
 
 
-def _line(step: int, metrics: Mapping[str, float]) -> bytes:
+def _append(file: int, lines: bytes) -> None:
+    """A line that a full disk cuts short is taken back, since the next would be joined to it and be lost."""
+    try:
+        while lines:
+            lines = lines[os.write(file, lines) :]
+    except OSError:
+        _drop_partial_line(file)
+        raise
+
+
+def _drop_partial_line(file: int) -> None:
+    end = size = os.fstat(file).st_size
+    while end:
+        start = max(end - 65536, 0)
+        newline = os.pread(file, end - start, start).rfind(b"\n")
+        end = start + newline + 1
+        if newline >= 0:
+            break
+    if end < size:
+        os.ftruncate(file, end)
+
+
+def _same(first: float, second: float) -> bool:
+    return first == second or (math.isnan(first) and math.isnan(second))
+
+
+def _line(step: int, metrics: Mapping[str, float], at: float | None = None) -> bytes:
     values = {key: value if math.isfinite(value) else str(value) for key, value in metrics.items()}  # JSON has no NaN
-    return (json.dumps({"step": step, "time": round(time.time(), 3), **values}) + "\n").encode()
+    return (json.dumps({"step": step, "time": at or round(time.time(), 3), **values}) + "\n").encode()
 
 
 @functools.lru_cache(64)
@@ -87,20 +145,67 @@ def _line_template(names: tuple[str, ...], times: tuple[str, ...]) -> bytes:
 
 
 class MetricsLog:
-    """The writer of a run's metrics log. It records each step of each metric once.
+    """The writer of a run's metrics log at `path`. It records each step of each metric once.
 
-    For a step that is redone after a crash, the first record stands. To know those steps, it reads the log at `path`
-    from `offset`, which is the log's length in bytes when the checkpoint being resumed was saved.
+    After a crash, the log may run ahead of the checkpoint of `step` that training goes on from. Those lines lie behind
+    `offset`, which that checkpoint holds. They stand as long as the redone steps agree with them.
     """
 
-    def __init__(self, path: Path, offset: int) -> None:
-        self._path = path
-        self._last: dict[str, int] = {}
+    def __init__(self, path: Path, offset: int, step: int) -> None:
+        self._path, self._offset = path, offset
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        self._drop_partial_line()
-        for entry in read_metrics(path, offset):
+        self._threads = threading.Lock()  # a large checkpoint's scores are logged by the thread that writes it
+        with _locked(self._file, path):
+            _drop_partial_line(self._file)
+        self.confirmed = step
+        """The last step up to which the log is known to belong to the weights."""
+        self._unconfirmed: list[tuple[int, Mapping[str, float]]] = []  # logged since then, in case of a withdrawal
+        self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        self._last: dict[str, int] = {}
+        self._ahead: dict[int, dict[str, float]] = {}
+        for entry in read_metrics(self._path, self._offset):
             self._last.update({key: max(entry.step, self._last.get(key, 0)) for key in entry.metrics})
+            if entry.step > self.confirmed:
+                self._ahead.setdefault(entry.step, {}).update(entry.metrics)
         self._last_step_at_open = max(self._last.values(), default=-1)  # steps up to it may be in the log already
+
+    def reaches(self, step: int) -> bool:
+        """Whether an earlier launch logged `step` or a later one, past the checkpoint that this launch began at."""
+        return bool(self._ahead) and step <= self._last_step_at_open
+
+    def confirm(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Hold the `metrics` of a redone `step` against those in the log. Returns False if any differs."""
+        logged = self._ahead.get(step, {})
+        shared = logged.keys() & metrics.keys()
+        if not all(_same(logged[key], metrics[key]) for key in shared):
+            return False
+        if shared:
+            self.confirmed, self._unconfirmed = step, []
+        return True
+
+    def withdraw(self, step: int, prefixes: tuple[str, ...] = ()) -> None:
+        """Remove the lines of the steps after `step`, and those of `step` whose metrics have these `prefixes`."""
+
+        def stands(entry: Entry) -> bool:
+            return entry.step < step or (entry.step == step and not any(k.startswith(prefixes) for k in entry.metrics))
+
+        with self._threads, _locked(self._file, self._path):
+            cut, kept = None, []
+            for entry in read_metrics(self._path, self._offset):
+                if cut is None and not stands(entry):
+                    cut = entry.start
+                elif cut is not None and stands(entry):  # such as a `runner eval` of earlier weights
+                    kept.append(_line(entry.step, entry.metrics, entry.time))
+            if cut is not None:
+                os.ftruncate(self._file, cut)
+                _append(self._file, b"".join(kept))
+                self._offset = min(self._offset, cut)
+        unconfirmed, self._unconfirmed, self.confirmed = self._unconfirmed, [], step
+        self._read_ahead()
+        for at, metrics in unconfirmed:
+            self.append(at, metrics)
 
     def has(self, key: str, step: int) -> bool:
         """Whether the metric `key` has been logged at `step` or later. Steps from `append_step` may not count."""
@@ -108,7 +213,10 @@ class MetricsLog:
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         """Log those `metrics` that have not been logged at `step` or later."""
-        if new := {key: value for key, value in metrics.items() if not self.has(key, step)}:
+        new = {key: value for key, value in metrics.items() if not self.has(key, step)}
+        if step > self.confirmed and self.reaches(step):
+            self._unconfirmed.append((step, metrics))
+        if new:
             self._write(_line(step, new))
             self._last.update(dict.fromkeys(new, step))
 
@@ -126,30 +234,26 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Flush the log to the disk, so that it survives a power cut."""
-        os.fsync(self._file)
+        try:
+            flush_to_disk(self._file)
+        except OSError as error:
+            raise WriteError(error.errno, error.strerror, str(self._path)) from error
 
-    def length(self) -> int:
-        """The log's size in bytes. A checkpoint stores it as the `offset` to resume with."""
-        return os.fstat(self._file).st_size
+    def offset_after(self, step: int) -> int:
+        """The `offset` for a checkpoint of `step` to hold. That step's scores and all later steps lie behind it."""
+        return self._offset if self.reaches(step) else os.fstat(self._file).st_size
+
+    def is_in_place(self) -> bool:
+        """Whether the open file is still the one at the log's path. It is not once the run is moved or removed."""
+        try:
+            return os.path.samestat(os.fstat(self._file), self._path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def close(self) -> None:
         """Close the file, without flushing it to the disk."""
         os.close(self._file)
 
     def _write(self, line: bytes) -> None:
-        try:
-            while line:
-                line = line[os.write(self._file, line) :]
-        except OSError as error:
-            raise WriteError(error.errno, error.strerror, str(self._path)) from error
-
-    def _drop_partial_line(self) -> None:
-        end = size = os.fstat(self._file).st_size
-        while end:
-            start = max(end - 65536, 0)
-            newline = os.pread(self._file, end - start, start).rfind(b"\n")
-            end = start + newline + 1
-            if newline >= 0:
-                break
-        if end < size:
-            os.ftruncate(self._file, end)
+        with self._threads, _locked(self._file, self._path):
+            _append(self._file, line)

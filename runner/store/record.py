@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import time
 import uuid
 from dataclasses import dataclass, field
@@ -57,6 +58,8 @@ class Record:
     checkpoint: str | None = None
     """The newest checkpoint's file name."""
     best: Best | None = None
+    best_is_stale: bool = False
+    """Whether the task's code has changed since the best weights were scored."""
     parent: str | None = None
     """The id of the run, or the path of the file, that this run was finetuned or forked from."""
     source: dict[str, Any] | None = None
@@ -109,6 +112,11 @@ class Record:
     def is_finetuned(self) -> bool:
         """Whether this run is a finetune, or was forked from one."""
         return bool((self.source or {}).get("finetuned")) if self.is_fork else self.parent is not None
+
+    @property
+    def was_told_to_resume(self) -> bool:
+        """Whether the run failed through no fault of its own, as on a full disk, so that its error says to resume."""
+        return self.status == "failed" and re.search(r"\bto resume\b", self.error or "") is not None
 
     def to_dict(self) -> dict[str, Any]:
         """A deep copy of the record as plain values, ready for JSON."""

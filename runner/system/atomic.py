@@ -1,5 +1,6 @@
 """Write files atomically: a kill at any moment leaves either the old file or the new one, complete."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -28,18 +29,33 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         partial.replace(path)
+        _flush_folder(path.parent)
     except OSError as error:
         raise WriteError(error.errno, error.strerror, str(path)) from error
     finally:
         with suppress(OSError):
             partial.unlink()
-    folder = os.open(path.parent, os.O_RDONLY)
+
+
+def flush_to_disk(descriptor: int) -> None:
+    """`fsync` the open file `descriptor`. Some file systems, such as FUSE and SMB mounts, cannot, which is no error."""
     try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def _flush_folder(path: Path) -> None:
+    """So that a rename in it survives a power cut."""
+    with suppress(PermissionError):  # a folder may be writable but not readable
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            flush_to_disk(folder)
+        finally:
+            os.close(folder)
 
 
 def write_text(path: Path, text: str) -> None:

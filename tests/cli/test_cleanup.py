@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import killer
 import pytest
 from checks import mlflow_client, snapshot
 
@@ -109,3 +110,13 @@ def test_gc_keeps_what_is_still_needed(project):
     project("resume", child["id"])
     project("gc", "--yes")
     assert saved(parent) == [12]
+
+
+@pytest.mark.slow
+def test_gc_spares_a_run_that_was_told_to_resume(project):
+    wide = ["task/width=2000"]
+    project.train(*wide, flags=["--until", "4 steps"])
+    assert "to resume" in killer.run(project.path, ["train", "-m", *wide], max_file_bytes=100_000)[1]
+    assert [run["status"] for run in project.json("ls")] == ["failed"]
+    assert "can be resumed" in project("gc", "--yes").stderr
+    assert "from step 4" in project("train", "-m", *wide).stderr

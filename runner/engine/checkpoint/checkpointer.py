@@ -8,20 +8,18 @@ import logging
 import math
 from collections.abc import Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.config.merged import Config
 from runner.config.values import digest
 from runner.engine.checkpoint.background import BackgroundWriter
 from runner.engine.checkpoint.format import State, live_state, non_finite, save_best, save_checkpoint, weights_state
+from runner.engine.checkpoint.rollback import withdraw_results
 from runner.engine.task import Scores, Task, score_mode
 from runner.errors import InputError, RunFailedError, abridge, suggest
 from runner.store.directory import RunDirectory
 from runner.store.metrics import MetricsLog
 from runner.store.record import Best, Record
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +33,14 @@ class Checkpointer:
         config: Says which score is best, and how many checkpoints are kept.
         info: What the task's `describe` returned.
         task: Whose weights are saved.
-        offset: The length of the metrics log at the checkpoint that training goes on from.
+        state: The checkpoint that training goes on from, which is empty for a fresh start.
     """
 
     def __init__(
-        self, directory: RunDirectory, record: Record, config: Config, info: dict[str, Any], task: Task, offset: int
+        self, directory: RunDirectory, record: Record, config: Config, info: dict[str, Any], task: Task, state: State
     ) -> None:
         self.directory, self.record, self.config, self.info, self.task = directory, record, config, info, task
-        self.metrics_log = MetricsLog(directory.metrics_file, offset)
+        self.metrics_log = open_metrics_log(directory, state)
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
         self.writer = BackgroundWriter()
         self.best = record.best
@@ -58,16 +56,52 @@ class Checkpointer:
         For a large checkpoint it returns as soon as the state is copied, and the rest happens in the background.
         """
         self.writer.wait()
+        if scores is not None:
+            self.confirm(step, "val", scores)
         best = self.best
-        # A step is evaluated a second time only after falling back from a damaged checkpoint; the first score stands.
+        # A step is evaluated a second time only after falling back from a damaged checkpoint. If it agrees with the
+        # first time, the best has been chosen already.
         if scores is not None and (best is None or not self.metrics_log.has(f"val/{best.metric}", step)):
             candidate = self._candidate(step, scores)
             best = candidate if candidate and candidate.beats(best) else best
         self.best = best
-        # Released checkpoints keep the length of the metrics log under the key `journal`.
-        extras = {"journal": self.metrics_log.length(), "scores": scores, "best": best and vars(best)}
+        extras = {"journal": self.metrics_log.offset_after(step), "scores": scores, "best": best and vars(best)}
         state = live_state(self.record, self.info, self.task, step) | dict(training) | extras
         self.writer.write(state, lambda snapshot: self._commit(snapshot, best))
+
+    def confirm(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
+        """If `step` is being redone, hold its `metrics` against those that the log has under `prefix`.
+
+        Where they differ, all that was recorded since the last step that agreed is withdrawn.
+        """
+        metrics_log = self.metrics_log
+        if metrics_log.reaches(step) and not metrics_log.confirm(step, _prefixed(prefix, metrics)):
+            log.warning("Step %d came out differently this time, so what was recorded before is replaced.", step)
+            self._withdraw(metrics_log.confirmed, scores_too=prefix == "val" and metrics_log.confirmed == step)
+
+    def finish(self, step: int, finished: bool) -> None:
+        """Wait for the last write, and record that the run is paused at `step`, or `finished`."""
+        self.writer.wait()
+        self.require_in_place()
+        if finished and self.metrics_log.reaches(step + 1):  # an earlier launch went further, with other weights
+            self._withdraw(step)
+        self.record.status = "finished" if finished else "paused"
+        self.directory.write(self.record)
+
+    def require_in_place(self) -> None:
+        """Fail if the run's directory was moved or removed. Writing on would make half a run, with no lock."""
+        if not self.metrics_log.is_in_place():
+            raise RunFailedError(
+                f"{self.directory.path} was moved or removed while the run trained. "
+                "If it was moved, repeat the command with its new --root to resume."
+            )
+
+    def _withdraw(self, step: int, scores_too: bool = False) -> None:
+        self.writer.wait()
+        withdraw_results(self.directory, self.record, step - 1 if scores_too else step)
+        self.best = self.record.best
+        self.directory.write(self.record)
+        self.metrics_log.withdraw(step, ("val/", "best/") if scores_too else ())
 
     def close(self) -> None:
         """Wait for the last write, and close the metrics log."""
@@ -82,6 +116,7 @@ class Checkpointer:
                 "Lower optim/lr, or set train/clip."
             )
         path = self.directory.checkpoint_file(step)
+        self.require_in_place()
         self.metrics_log.sync()
         save_checkpoint(path, state)
         if best and best is not self.record.best:
@@ -100,10 +135,11 @@ class Checkpointer:
         log.info("step %d  val: %s%s", step, shown, "  (new best)" if best and best.step == step else "")
 
     def rescore(self, step: int, scores: Scores) -> None:
-        """Give best.pt, of `step`, its `scores` on validation data that has changed. The task must hold its weights."""
+        """Give best.pt, of `step`, its `scores` under data or code that has changed. The task must hold its weights."""
         self.best = self.record.best = self._candidate(step, scores)
         if self.record.best:
             save_best(self.directory.best_file, self._weights(step), self.record.best)
+        self.record.best_is_stale = False
         self.directory.write(self.record)
 
     def _weights(self, step: int) -> State:
@@ -124,6 +160,19 @@ class Checkpointer:
         return Best(metric, modes[metric], finite[metric], step, finite, validation_key(self.record), falling)
 
 
+def open_metrics_log(directory: RunDirectory, state: State) -> MetricsLog:
+    """Open the metrics log in `directory` for a run that goes on from the checkpoint `state`, or from none."""
+    offset = state.get("journal", 0)  # the key under which released checkpoints hold it
+    return MetricsLog(directory.metrics_file, offset, state.get("step", 0))
+
+
+def best_needs_rescoring(record: Record) -> bool:
+    """Whether the best scores in `record` were measured on other data, or by other code, than the run has now."""
+    if not (record.best and "val" in record.fingerprints):
+        return False
+    return record.best_is_stale or record.best.data != validation_key(record)
+
+
 def validation_key(record: Record) -> str:
     """A digest of the samples and the rules by which the run of `record` is scored. Only equal keys are compared."""
     val, limit = record.fingerprints["val"], record.config["eval"]["limit"]
@@ -139,5 +188,8 @@ def require_metric(metric: str, scores: Scores) -> None:
 
 def evaluation_metrics(scores: Scores, best: Best | None) -> dict[str, float]:
     """The `scores` of an evaluation and the `best` so far, under their names in the metrics log."""
-    metrics = {f"val/{name}": value for name, value in scores.items()}
-    return metrics | ({f"best/{best.metric}": best.value} if best else {})
+    return _prefixed("val", scores) | ({f"best/{best.metric}": best.value} if best else {})
+
+
+def _prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

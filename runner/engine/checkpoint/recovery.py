@@ -4,23 +4,33 @@ import logging
 from contextlib import closing
 from pathlib import Path
 
-from runner.engine.checkpoint.checkpointer import evaluation_metrics
+from runner.engine.checkpoint.checkpointer import evaluation_metrics, open_metrics_log
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, save_best
+from runner.engine.checkpoint.rollback import withdraw_results
 from runner.errors import InputError
-from runner.store.directory import RunDirectory
-from runner.store.metrics import MetricsLog
+from runner.store.directory import RunDirectory, is_intact
 from runner.store.record import Best, Record
 
 log = logging.getLogger(__name__)
 
 
-def recover(directory: RunDirectory, record: Record) -> Path | None:
-    """Return the newest whole checkpoint in `directory`, and bring best.pt, the metrics log and `record` in line with
-    it.
+def recover(directory: RunDirectory, record: Record, changed: bool = False) -> Path | None:
+    """Find the newest whole checkpoint in `directory`, and bring best.pt, the metrics log and `record` in line with it.
+
+    If the data or the code has `changed`, the steps after it will come out differently, so their results are withdrawn.
     """
     path, state = _newest_whole(directory, record)
-    if path is None:
-        return None
+    if path is not None:
+        _complete(directory, record, path, state)
+    if changed:
+        step = state.get("step", -1)  # with no checkpoint, not even step 0's images and scores stand
+        withdraw_results(directory, record, step)
+        with closing(open_metrics_log(directory, state)) as metrics_log:
+            metrics_log.withdraw(step)
+    return path
+
+
+def _complete(directory: RunDirectory, record: Record, path: Path, state: State) -> None:
     if (
         record.checkpoint
         and record.step > state["step"]
@@ -30,9 +40,23 @@ def recover(directory: RunDirectory, record: Record) -> Path | None:
     record.step, record.checkpoint = state["step"], path.name
     record.best = _recover_best(directory, state)
     if state.get("scores") is not None:
-        with closing(MetricsLog(directory.metrics_file, state["journal"])) as metrics_log:
+        with closing(open_metrics_log(directory, state)) as metrics_log:
             metrics_log.append(state["step"], evaluation_metrics(state["scores"], _best_of(state)))
-    return path
+
+
+def recover_best(directory: RunDirectory, record: Record) -> None:
+    """Restore best.pt of the finished run in `directory` from its checkpoint, or tell `record` that it is lost."""
+    assert record.best
+    try:
+        save_best(directory.best_file, load_checkpoint(directory.checkpoint_file(record.best.step)), record.best)
+    except DamagedError:
+        log.warning(
+            "best.pt is damaged or gone, and so is its checkpoint. The weights of step %d are lost.", record.best.step
+        )
+        record.best = None
+        directory.best_file.unlink(missing_ok=True)
+    else:
+        log.warning("best.pt was damaged or gone, and is restored from the checkpoint of step %d.", record.best.step)
 
 
 def best_is_intact(directory: RunDirectory, record: Record) -> bool:
@@ -41,6 +65,19 @@ def best_is_intact(directory: RunDirectory, record: Record) -> bool:
         return record.best is None or bool(load_checkpoint(directory.best_file))
     except DamagedError:
         return False
+
+
+def must_redo_its_end(directory: RunDirectory, record: Record) -> bool:
+    """Whether the finished run of `record` has lost its last checkpoint, and `directory` has one to make it again from.
+
+    A run whose checkpoints were all removed, as to save space, is left as it is.
+    """
+    saved = list(directory.checkpoints().values())
+    if not saved or (saved[-1].name == record.checkpoint and is_intact(saved[-1])):
+        return False
+    if not (redo := any(map(is_intact, saved))):
+        log.warning("None of the checkpoints of run %s opens, so its last weights are lost.", record.id)
+    return redo
 
 
 def _newest_whole(directory: RunDirectory, record: Record) -> tuple[Path | None, State]:
@@ -71,8 +108,10 @@ def _recover_best(directory: RunDirectory, newest: State) -> Best | None:
     except DamagedError as error:
         if expected and (expected.step != newest["step"] or directory.best_file.exists()):
             log.warning("%s Looking for its weights among the checkpoints.", error)
-    if expected is None or (stored and (stored.data != expected.data or not expected.beats(stored))):
+    if expected is None:
         return stored
+    if stored and (stored.step == expected.step or stored.data != expected.data or not expected.beats(stored)):
+        return stored  # which may have been scored again since the checkpoint was written
     try:
         same_step = expected.step == newest["step"]
         state = newest if same_step else load_checkpoint(directory.checkpoint_file(expected.step))

@@ -3,11 +3,14 @@
 import argparse
 import difflib
 import hashlib
+import json
+import logging
 import pickle
 import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PosixPath
 from typing import Any
@@ -16,10 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.standard import FinetuneSection
-from runner.engine.checkpoint.format import State, load_checkpoint, non_finite
+from runner.engine.checkpoint.format import State, load_checkpoint, non_finite, scored_weights
 from runner.engine.patterns import matching
 from runner.errors import InputError, abridge
 
+log = logging.getLogger(__name__)
+
+_INNER_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)")
 
 
@@ -31,13 +37,20 @@ class WeightsFile:
     tensors: dict[str, Tensor]
     own: State | None
     """The whole checkpoint, if the runner wrote it."""
+    info: Mapping[str, Any]
+    """What the file says of the data that it was trained on, such as its `classes`."""
 
     @classmethod
-    def read(cls, path: Path) -> "WeightsFile":
-        """Read the file at `path` without running any code that it holds."""
+    def read(cls, path: Path, averaged: bool = False) -> "WeightsFile":
+        """Read the file at `path` without running any code that it holds.
+
+        With `averaged`, a run's checkpoint gives the average of its weights if it keeps one, as `runner eval` uses.
+        """
         content = _unpack(path)
         is_own = isinstance(content, dict) and {"format", "id", "model", "config", "info"} <= content.keys()
         own = load_checkpoint(path) if is_own else None
+        if own and averaged:
+            content = own | {"model": scored_weights(own)}
         inner = (
             [content.get(key) for key in ("model", "state_dict", "model_state_dict")]
             if isinstance(content, Mapping)
@@ -47,7 +60,7 @@ class WeightsFile:
             if isinstance(candidate, Mapping) and (
                 tensors := {str(name): value for name, value in candidate.items() if isinstance(value, Tensor)}
             ):
-                return cls(path, tensors, own)
+                return cls(path, tensors, own, own["info"] if own else _described(path, content))
         held = (
             f"the keys {abridge(map(str, content))}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         )
@@ -71,6 +84,7 @@ def transfer(source: WeightsFile, task: nn.Module, settings: FinetuneSection) ->
     """
     wanted = {name: value for name, value in task.state_dict().items() if isinstance(value, Tensor)}
     offered = _renamed({_unwrapped(name, wanted): tensor for name, tensor in source.tensors.items()}, settings.rename)
+    offered = _matched_inside(offered, wanted)
     ignore = settings.ignore
     ignored = matching(ignore, wanted | offered, "--ignore")
     weights = dict(task.named_parameters(remove_duplicate=False))
@@ -100,11 +114,56 @@ def transfer(source: WeightsFile, task: nn.Module, settings: FinetuneSection) ->
     if diverged := sorted(non_finite({name: offered[name] for name in loaded}) - non_finite(wanted)):
         raise InputError(f"In {source.path}, {abridge(diverged)} is not finite. Choose another source, or --ignore it.")
     task.load_state_dict({name: offered[name] for name in loaded}, strict=False)
-    return {
+    names = {
         "loaded": loaded,
         "ignored": [name for name in wanted | offered if name in ignored],
         "missing": [name for name in wanted if name not in offered and name not in ignored],
         "unused": [name for name in offered if name not in wanted and name not in ignored],
+    }
+    _warn_if_most_are_missing(source, names, offered, wanted)
+    return names
+
+
+def _warn_if_most_are_missing(
+    source: WeightsFile, names: dict[str, list[str]], offered: Mapping[str, Tensor], wanted: Mapping[str, Tensor]
+) -> None:
+    """Most by the number of tensors or by their size. Those that the user chose to ignore count for neither side."""
+    missing, loaded = ({name: wanted[name] for name in names[kind]} for kind in ("missing", "loaded"))
+    lacking, taken = (sum(tensor.numel() for tensor in tensors.values()) for tensors in (missing, loaded))
+    if len(missing) > len(loaded) or lacking > taken:
+        log.warning(
+            "Most weights did not load from %s: %d of %d tensors (%.0f%% of the values) start afresh, such as %s. %s",
+            source.path,
+            len(missing),
+            len(missing) + len(loaded),
+            100 * lacking / max(lacking + taken, 1),
+            abridge(missing, 3),
+            _renaming_for({name: offered[name] for name in names["unused"]}, missing),
+        )
+
+
+def _described(path: Path, content: Any) -> dict[str, Any]:
+    """The metadata of the runner's own export, or the class names that another tool saved beside its weights."""
+    if path.suffix.lower() == ".safetensors":
+        from safetensors import safe_open
+
+        with safe_open(path, "pt") as file, suppress(ValueError, TypeError):
+            return dict(json.loads((file.metadata() or {}).get("info", "{}")))
+        return {}
+    for key in ("classes", "class_names", "names"):
+        found = content.get(key)
+        found = list(found.values()) if isinstance(found, Mapping) else found
+        if isinstance(found, list | tuple) and all(isinstance(name, str) for name in found):
+            return {"classes": list(found)}
+    return {}
+
+
+def _matched_inside(offered: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Match the names that differ only because a submodule was compiled or wrapped, on either side."""
+    free = {_INNER_WRAPPERS.sub("", name): name for name in wanted if name not in offered}
+    return {
+        name if name in wanted else free.pop(_INNER_WRAPPERS.sub("", name), name): tensor
+        for name, tensor in offered.items()
     }
 
 
