@@ -131,7 +131,8 @@ def rm(root: Path, references: tuple[str, ...]) -> MakePlan:
 def gc(root: Path, keep: int, keep_failed: bool, where: "Filter") -> MakePlan:
     """Remove failed runs, and the old checkpoints of the others.
 
-    It lists what would be removed, and asks first. Runs that are training are left alone.
+    It lists what would be removed, and asks first. Runs that are training are left alone, and a failed run
+    whose error says to resume it is kept.
     """
     from runner.store.cleanup import plan_gc
 

@@ -17,6 +17,7 @@ from runner.system.atomic import WriteError, flush_to_disk
 
 LOCK_SECONDS = 60.0
 """How long a writer waits for another. Each holds the log's lock for the length of one write."""
+_NO_SCORES = ("train/", "time/", "system/", "weights/", "gradients/")
 
 
 @dataclass(frozen=True)
@@ -185,11 +186,12 @@ class MetricsLog:
             self.confirmed, self._unconfirmed = step, []
         return True
 
-    def withdraw(self, step: int, prefixes: tuple[str, ...] = ()) -> None:
-        """Remove the lines of the steps after `step`, and those of `step` whose metrics have these `prefixes`."""
+    def withdraw(self, step: int, scores_too: bool = False) -> None:
+        """Remove the lines of the steps after `step`, and with `scores_too` the evaluations of `step` itself."""
 
         def stands(entry: Entry) -> bool:
-            return entry.step < step or (entry.step == step and not any(k.startswith(prefixes) for k in entry.metrics))
+            is_evaluation = not any(key.startswith(_NO_SCORES) for key in entry.metrics)
+            return entry.step < step or (entry.step == step and not (scores_too and is_evaluation))
 
         with self._threads, _locked(self._file, self._path):
             cut, kept = None, []

@@ -101,7 +101,7 @@ class Checkpointer:
         withdraw_results(self.directory, self.record, step - 1 if scores_too else step)
         self.best = self.record.best
         self.directory.write(self.record)
-        self.metrics_log.withdraw(step, ("val/", "best/") if scores_too else ())
+        self.metrics_log.withdraw(step, scores_too)
 
     def close(self) -> None:
         """Wait for the last write, and close the metrics log."""
