@@ -10,8 +10,9 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import PIL
 
-from runner.data.formats.files import Disk
+from runner.data.formats.files import Disk, file_signature
 from runner.data.formats.splits import Subset
 from runner.data.labels import PER_BOX, PER_IMAGE, Labels
 from runner.resources import cache_folder
@@ -37,7 +38,7 @@ def read_subset(subset: Subset) -> Labels:
     """Read the labels of `subset`, from the cache if that is up to date.
 
     An entry's key is the subset's repr. It is used only if neither `CODE_FILES` nor any folder that the reader listed
-    has changed since it was written.
+    or file that it watched has changed since it was written.
     """
     path = cache_folder() / "labels" / f"{hashlib.sha256(repr(subset).encode()).hexdigest()[:32]}.npz"
     began, disk = time.time(), Disk(record_signatures=True)
@@ -45,7 +46,8 @@ def read_subset(subset: Subset) -> Labels:
         return labels
     disk = Disk(record_signatures=True)
     labels = subset.read(disk)
-    if len(labels) >= MIN_IMAGES and all(folder.last_changed < began - MIN_AGE for folder in disk.listed.values()):
+    changed = [folder.last_changed for folder in disk.listed.values()] + [s.st_ctime for s in disk.watched.values()]
+    if len(labels) >= MIN_IMAGES and max(changed, default=0) < began - MIN_AGE:
         try:
             _save(path, labels, disk)
         except OSError as error:
@@ -58,8 +60,10 @@ def _load(path: Path, disk: Disk) -> Labels | None:
     damaged = (OSError, ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
     with contextlib.suppress(*damaged), path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
         metadata = json.loads(stored["metadata"].tobytes())
-        if metadata["code"] == _code_hash() and all(
-            disk.folder(Path(folder)).signature == signature for folder, signature in metadata["folders"].items()
+        if (
+            metadata["code"] == _code_hash()
+            and all(file_signature(Path(name).stat()) == was for name, was in metadata["files"].items())
+            and all(disk.folder(Path(name)).signature == was for name, was in metadata["folders"].items())
         ):
             return Labels(
                 classes=tuple(metadata["classes"]),
@@ -74,6 +78,7 @@ def _save(path: Path, labels: Labels, disk: Disk) -> None:
     metadata = {
         "code": _code_hash(),
         "folders": disk.signatures,
+        "files": {name: file_signature(stat) for name, stat in disk.watched.items()},
         "classes": labels.classes,
         "category_ids": dict(labels.category_ids),
         "problems": labels.problems,
@@ -85,5 +90,5 @@ def _save(path: Path, labels: Labels, disk: Disk) -> None:
 
 @functools.cache
 def _code_hash() -> str:
-    """A hash of `CODE_FILES`, so that one release never uses labels that another one parsed."""
-    return hashlib.sha256(b"".join(file.read_bytes() for file in CODE_FILES)).hexdigest()
+    """A hash of `CODE_FILES` and the version of Pillow, which reads the images' sizes."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in CODE_FILES) + PIL.__version__.encode()).hexdigest()

@@ -100,8 +100,7 @@ class CocoSubset:
 
     def read(self, disk: Disk) -> Labels:
         """Parse the file and check it against its images, found through `disk`. COCO's own ids are kept."""
-        disk.folder(self.file.parent)  # so that the cache notices a change to the file
-        document, checker = read_coco_file(self.file), LabelChecker(self.top, self.file)
+        document, checker = read_coco_file(disk.watch(self.file)), LabelChecker(self.top, self.file)
         for problem in document.problems:
             checker.report(self.file, problem)
         ids = []

@@ -3,6 +3,7 @@
 Readers list folders through a `Disk`, which tells the label cache what their result depends on.
 """
 
+import errno
 import functools
 import hashlib
 import itertools
@@ -32,6 +33,7 @@ UNSUPPORTED_SUFFIXES = (
     ".gz",
     ".tgz",
 )
+PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ETIMEDOUT, errno.ENOTCONN)
 MAX_FOLDERS = 20_000  # in case the root is something as large as a home directory
 SAMPLE_SIZE = 200  # about this many paths of a label file decide where its images are
 MAX_KEPT_FOLDERS = 4  # at the end of a path from another machine
@@ -52,7 +54,8 @@ class Folder:
             if path.name != "lost+found":
                 raise InputError(f"Cannot list {path}: {error.strerror}. Allow it, or move it away.") from None
             entries = []
-        except (OSError, ValueError):  # ValueError: a label file gave a name that no path can have
+        except (OSError, ValueError) as error:  # ValueError: a label file gave a name that no path can have
+            raise_if_passing(error, path)
             entries = []
         self.folders = [entry.name for entry in entries if entry.is_dir()]
         known = SUFFIXES + LABEL_SUFFIXES + UNSUPPORTED_SUFFIXES
@@ -92,10 +95,9 @@ class Folder:
     def signature(self) -> str:
         """A hash of the listing and of each file's size and timestamps, which changes whenever a file does.
 
-        It includes the ctime, which catches a copy that kept its size and modification time.
+        A link stands for the file that it leads to.
         """
-        stats = ((name, entry.stat()) for name, entry in self._files.items())
-        lines = [f"{name}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}" for name, stat in stats]
+        lines = [f"{name}/{file_signature(entry.stat())}" for name, entry in self._files.items()]
         return hashlib.sha256("\0".join(lines + self.folders).encode(errors="surrogateescape")).hexdigest()
 
     @property
@@ -130,6 +132,7 @@ class Disk:
     def __init__(self, record_signatures: bool = False) -> None:
         self.listed: dict[Path, Folder] = {}
         self.signatures: dict[str, str] = {}
+        self.watched: dict[str, os.stat_result] = {}
         self._record_signatures = record_signatures
 
     def folder(self, path: Path) -> Folder:
@@ -139,6 +142,14 @@ class Disk:
             if self._record_signatures:
                 self.signatures[str(path)] = folder.signature
         return folder
+
+    def watch(self, file: Path) -> Path:
+        """Note that `file` is about to be read, and return it. Call this for a file that no listing gave."""
+        try:
+            self.watched.setdefault(str(file), file.stat())
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+        return file
 
     def walk(self, top: Path) -> list[Folder]:
         """List `top` and every folder below it, shallowest first. Links are followed, unless they form a loop."""
@@ -154,6 +165,24 @@ class Disk:
             if len(found) + len(queue) > MAX_FOLDERS:
                 raise InputError(f"{top} is over the limit of {MAX_FOLDERS:,} folders. Give the data set's own folder.")
         return found
+
+
+def file_signature(stat: os.stat_result) -> str:
+    """What changes in a file's `stat` whenever its content does.
+
+    The ctime catches an edit that kept the size and modification time. The inode catches a link or a folder that was
+    swapped for another, whose files were written at the same moment.
+    """
+    return f"{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}/{stat.st_ino}"
+
+
+def raise_if_passing(error: BaseException, path: Path) -> None:
+    """Raise `InputError` if reading `path` gave an `error` of the machine, which says nothing about the file.
+
+    Leaving the file out would change the data set, and the cache would keep it so.
+    """
+    if isinstance(error, OSError) and error.errno in PASSING_ERRORS:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Repeat the command when it can be read.") from None
 
 
 def read_text(path: Path) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner import InputError
 from runner.data import images
-from runner.data.formats.files import File, Folder
+from runner.data.formats.files import File, Folder, raise_if_passing
 from runner.data.labels import Box, Corners, LabelledImage, Labels
 from runner.errors import abridge
 
@@ -75,6 +75,7 @@ class LabelChecker:
         try:
             header = images.read_header(image.path)
         except images.UNREADABLE as error:
+            raise_if_passing(error, image.path)
             self.report(image.path, f"left out, as it cannot be read ({error})")
             return False
         width, height = header.size

@@ -93,9 +93,8 @@ class VocSubset:
 
     def _listed(self, disk: Disk, checker: LabelChecker, split_list: Path) -> Iterator[tuple[str, File]]:
         """Like `_all`, for the files that `split_list` names. Missing and repeated ones are reported."""
-        disk.folder(split_list.parent)  # so that the cache notices a change to the list
         files, seen = _index(disk, self.annotations, XML, recursive=True), set()
-        for line in filter(None, read_lines(split_list)):
+        for line in filter(None, read_lines(disk.watch(split_list))):
             entry = line.replace("\\", "/")
             last = entry.rpartition("/")[2]
             stems = [stem(entry), stem(last)] if entry.lower().endswith(SUFFIXES) else []

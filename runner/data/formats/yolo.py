@@ -103,8 +103,7 @@ class YoloSubset:
         if source.is_dir():
             folders = disk.walk(source) if self.recursive else [disk.folder(source)]
             return [File(folder, name) for folder in folders for name in folder.files_ending(SUFFIXES)]
-        disk.folder(source.parent)  # so that the cache notices a change to the list
-        lines = [line for line in read_lines(source) if line]
+        lines = [line for line in read_lines(disk.watch(source)) if line]
         files = locate_images(disk, lines, list(dict.fromkeys([source.parent, self.top])), source)
         for line, file in zip(lines, files, strict=True):
             if file is None:

@@ -1,5 +1,6 @@
 """The label cache is used when it can be, and is never stale."""
 
+import errno
 import importlib
 import inspect
 import os
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from label_files import TRAIN, boxes_by_image, coco, devkit, edit, opened, write, write_image, write_images, yolo
 
+from runner import InputError
 from runner.data import formats, images
 from runner.data.formats import cache
 
@@ -108,3 +110,37 @@ def test_a_cache_that_cannot_be_written_only_warns(pets, headers, tmp_path, monk
     monkeypatch.setenv("RUNNER_CACHE", str(write(tmp_path / "file", "")))
     assert len(opened(pets.root).labels("train")) == 2
     assert "Cannot cache the labels" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["test.list", ".test.txt", "../elsewhere/test"])
+def test_an_image_list_of_any_name_is_watched(tmp_path, headers, name):
+    root = tmp_path / "set"
+    write_images(root / "images", TRAIN)
+    yolo(root / "labels", TRAIN)
+    write(root / "data.yaml", f"test: {name}\nnames: [dog, cat]")
+    for stems in ("a", "ac"):
+        write(root / name, "\n".join(f"{root}/images/{stem}.jpg" for stem in stems))
+        assert list(boxes_by_image(opened(root).labels("test"))) == list(stems)
+
+
+def test_a_link_that_is_pointed_elsewhere_is_seen(tmp_path, headers):
+    write_images(tmp_path / "set" / "test", TRAIN)
+    targets = [coco(tmp_path / name, TRAIN) for name in ("one", "two")]
+    edit(targets[1], "dog", "cow")
+    link = tmp_path / "set" / ".test.json"
+    for target, classes in zip(targets, [("cat", "dog"), ("cat", "cow")], strict=True):
+        os.utime(target, (1, 1))
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+        (subset,) = opened(link).layout.subsets.values()
+        assert cache.read_subset(subset).classes == classes
+
+
+def test_a_passing_read_error_leaves_no_image_out(pets, headers, monkeypatch):
+    def fail(path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Repeat the command"):
+        patch.setattr(images, "read_header", fail)
+        opened(pets.root).labels("train")
+    assert len(opened(pets.root).labels("train")) == 2
