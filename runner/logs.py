@@ -36,7 +36,7 @@ class ConsoleHandler(logging.Handler):
     """A handler that looks up `sys.stderr` for each line, because the progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Print `record`, with passwords masked. A closed terminal or pipe is ignored."""
+        """Print `record`, with the secrets of URLs masked. A closed terminal or pipe is ignored."""
         try:
             print(redact(self.format(record)), file=sys.stderr, flush=True)
         except (OSError, ValueError):  # the terminal or the pipe is gone, which is no reason to stop training
@@ -56,6 +56,17 @@ class _FileHandler(logging.FileHandler):
             super().close()
         except OSError:
             return
+
+
+class _MaskingFormatter(logging.Formatter):
+    """Masks the secrets of URLs in what another formatter gives."""
+
+    def __init__(self, inner: logging.Formatter | None) -> None:
+        super().__init__()
+        self._inner = inner or logging.Formatter()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return str(redact(self._inner.format(record)))
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,8 @@ class Logging:
                 f"{path} is not a logging config ({cause}). Start from {SHIPPED / 'logging.yml'}."
             ) from None
         for handler in _handlers():
+            if not isinstance(handler, ConsoleHandler):
+                handler.setFormatter(_MaskingFormatter(handler.formatter))
             if not isinstance(handler, logging.FileHandler):
                 self._for_console(handler)
 

@@ -24,6 +24,10 @@ class Runner(click.Group):
         """Run the command in `ctx`. An expected error prints its message, and any other its traceback."""
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if (message := redact(error.format_message())) != error.format_message():  # it quotes an argument
+                raise click.UsageError(message, error.ctx) from None
+            raise
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except RunnerError as error:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @options.as_json
 def id_(root: Path, layers: Layers, as_json: bool) -> None:
     """Print the run id that a config hashes to."""
-    merged = _merge(layers)
+    merged = _merge(root, layers)
     if as_json:
         print_json({"id": merged.id, "dir": root / merged.id})
     else:
@@ -37,7 +37,7 @@ def config(root: Path, layers: Layers, as_json: bool) -> None:
     from runner.config.settings import flatten
     from runner.config.values import as_text
 
-    merged = _merge(layers)
+    merged = _merge(root, layers)
     if as_json:
         origins = {key: merged.origin(key) for key in flatten(merged.values)}
         print_json({"id": merged.id, "config": merged.values, "origins": origins})
@@ -75,9 +75,9 @@ def init(root: Path, recipe: str, output: Path) -> None:
     note(f"Train it with: runner train{'' if output == Path('config.ini') else f' -c {output}'}")
 
 
-def _merge(layers: Layers) -> "Config":
+def _merge(root: Path, layers: Layers) -> "Config":
     settings = layers.read()  # a file that cannot be read is reported without waiting for torch
-    from runner.engine.resolve import resolve_config
+    from runner.launch.request import training
 
     with redirect_stdout(sys.stderr):
-        return resolve_config(settings).config
+        return training(root, settings).config

@@ -104,7 +104,7 @@ class SweepTable:
         job, error = self.jobs.get(trial.directory), self.errors.get(trial.directory)
         return {
             "id": trial.directory.path.name,
-            **trial.values,
+            **trial.shown_values,
             "status": status,
             "job": job and f"{job.id} {job.state}",
             "would": self._actions.get(trial.directory),
@@ -125,4 +125,4 @@ class SweepTable:
         }
         run = Run.read(directory).to_json() if trial.record() else not_started
         run |= {"status": self._status(trial), "error": self.errors.get(directory, run["error"])}
-        return run | {"point": trial.values, "job": job and vars(job), "would": self._actions.get(directory)}
+        return run | {"point": trial.shown_values, "job": job and vars(job), "would": self._actions.get(directory)}

@@ -11,16 +11,16 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from runner.config import standard
+from runner.config import secrets, standard
 from runner.config.intervals import Interval
 from runner.config.keys import names_code, outside_the_id
 from runner.config.paths import locate_within, paths_within
 from runner.config.ramps import Ramp, RunPoint
-from runner.config.secrets import redact
 from runner.config.section import Section, is_added
 from runner.config.settings import Settings, flatten
 from runner.config.slurm import SlurmSection
-from runner.config.values import Values, digest
+from runner.config.values import Values, as_text, digest, public_identity, stored
+from runner.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Config:
     """The weight of each loss term, by its name in lower case."""
     settings: Settings
     """The settings that were written, before typing. Keys that were left to their defaults are absent."""
+    known_id: str | None = None
+    """The id of the stored run that has this config. It is needed where a masked link hides part of what was hashed."""
 
     @property
     def sections(self) -> dict[str, Section]:
@@ -66,18 +68,33 @@ class Config:
 
     @cached_property
     def values(self) -> Values:
-        """Every value, defaults included, as it is stored and shown: plain JSON with passwords masked."""
-        return self._values(for_id=False)
+        """Every value, defaults included, as it is stored and shown: plain JSON with the secrets of URLs masked."""
+        return stored(self._values(for_id=False))
 
     @cached_property
     def identity(self) -> Values:
-        """The part of `values` that is hashed to give the id."""
-        return self._values(for_id=True)
+        """The values that are hashed to give the id. A link's key may be among them, so never store or show this."""
+        identity: Values = secrets.hashable(self._values(for_id=True))
+        return identity
+
+    @cached_property
+    def public_identity(self) -> Values:
+        """`identity` as it is stored and shown. It is the same whether a link was given whole or masked."""
+        return public_identity(self.identity)
+
+    @property
+    def secret_values(self) -> Values:
+        """The values that `values` has only in masked form, as they were given."""
+        found = {
+            name: {key: value for key, value in keys.items() if value != self.values[name][key]}
+            for name, keys in self._values(for_id=False).items()
+        }
+        return {name: keys for name, keys in found.items() if keys}
 
     @cached_property
     def id(self) -> str:
         """The run id: the first 12 hex digits of the SHA-256 of `identity`."""
-        return digest(self.identity)[:12]
+        return self.known_id or digest(self.identity)[:12]
 
     @property
     def bases(self) -> dict[str, str]:
@@ -99,13 +116,35 @@ class Config:
     def located(self, name: str, strict: bool = True) -> Section:
         """The section `name` as the task gets it, with its paths expanded and absolute.
 
-        If `strict`, a variable that is not set is an error.
+        If `strict`, a variable that is not set is an error, and so is a masked URL. Otherwise such a URL is disabled:
+        the task can be built if it does not fetch it.
         """
         section = self.sections[name]
+        if strict:
+            self.require_secrets(name)
         found = {
             key: locate_within(value, self.base(f"{name}/{key}"), f"{name}/{key}", strict) for key, value in section
         }
+        for key, value in self._masked(name).items():
+            found[key] = secrets.disabled(value)
         return section.model_copy(update=found)
+
+    def require_secrets(self, *names: str) -> None:
+        """Raise InputError if a section in `names` has a masked URL, as one from a stored config may."""
+        if lost := {f"{name}/{key}": value for name in names for key, value in self._masked(name).items()}:
+            shown = " and ".join(f"{key} = {as_text(value)}" for key, value in lost.items())
+            again = " ".join(f"'{key}=...'" for key in lost)
+            raise InputError(f"A URL's secret is never stored, so {shown} cannot be used. Give it again: -m {again}")
+
+    def _masked(self, name: str) -> dict[str, Any]:
+        """The plain values of the section `name` that hold a masked URL, and are of no use without its secret."""
+        fields = type(self.sections[name]).model_fields
+        cached = [key for key, field in fields.items() if secrets.FoundInCache in field.metadata]
+        return {
+            key: plain(value)
+            for key, value in self.sections[name]
+            if key not in cached and secrets.is_masked(plain(value))
+        }
 
     def _values(self, for_id: bool) -> Values:
         values: Values = {name: plain(section, for_id) for name, section in self.sections.items()}
@@ -126,7 +165,7 @@ class Config:
                 name: {key: value for key, value in keys.items() if not outside_the_id(f"{name}/{key}", patience)}
                 for name, keys in values.items()
             }
-        return {name: redact(keys) for name, keys in values.items() if keys}
+        return {name: keys for name, keys in values.items() if keys}
 
 
 def plain(value: Any, for_id: bool = False) -> Any:

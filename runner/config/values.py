@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from runner.config import secrets
 from runner.config.keys import outside_the_id
 from runner.config.settings import flatten
 from runner.errors import abridge
@@ -21,9 +22,29 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+def stored(config: Values) -> Values:
+    """`config` as it may be written down: the secrets of its URLs are masked, and links in the id are sealed."""
+    return {
+        name: {
+            key: secrets.masked(value) if outside_the_id(f"{name}/{key}") else secrets.sealed(value)
+            for key, value in keys.items()
+        }
+        for name, keys in config.items()
+    }
+
+
+def public_identity(identity: Values) -> Values:
+    """`identity` as it may be written down. Two identities are one run's if they are equal in this form."""
+    public: Values = secrets.hashable(secrets.sealed(identity))
+    return public
+
+
 def differences(before: Values, after: Values) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each setting that differs between `before` and `after`. A missing one is None."""
-    old, new = flatten(before), flatten(after)
+    """The old and new value of each setting that differs between `before` and `after`. A missing one is None.
+
+    Values are compared and returned in their stored form, which an earlier release's run may not have yet.
+    """
+    old, new = flatten(stored(before)), flatten(stored(after))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
@@ -45,7 +66,7 @@ def varying(configs: Sequence[Values]) -> list[str]:
 
 def short(value: Any, most: int = 40) -> str:
     """`value` as text of at `most` this many characters. A longer text loses its middle."""
-    text = as_text(value)
+    text = as_text(secrets.masked(value))  # what is left of a URL could no longer be told for one
     return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
 
 

@@ -20,6 +20,8 @@ MAX_ENTRIES = 2_000_000
 MAX_GROWTH = 100  # unpacked size over archive size; images hardly compress, so more suggests a zip bomb
 MIN_LIMIT = 10**8  # bytes that any archive may unpack to, however small it is
 UNPACK_YOURSELF = "Unpack it yourself, and give the folder as data/root."
+_UTF8_FLAG = 0x800
+_MAX_PADDING = 1 << 24  # bytes after a tar's last entry
 _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
 
 
@@ -77,6 +79,15 @@ class _Limits:
             raise InputError(f"{self.name} needs over the {naturalsize(self.free)} that are free. Set RUNNER_CACHE.")
 
 
+def is_plain_tar(path: Path) -> bool:
+    """Whether the file at `path` is a tar archive that is not compressed."""
+    try:
+        with tarfile.open(path, "r:"):
+            return True
+    except tarfile.TarError:
+        return False
+
+
 def _is_zip(archive: Path, display_name: str) -> bool:
     if tarfile.is_tarfile(archive):  # asked first, as a tar that ends with a zip file passes for a zip
         return False
@@ -90,11 +101,24 @@ def _zip(archive: Path, limits: _Limits) -> Iterator[tuple[_Entry, IO[bytes]]]:
         files = []
         for info in opened.infolist():
             is_link, is_folder = stat.S_ISLNK(info.external_attr >> 16), info.filename.endswith(("/", "\\"))
-            entry = _Entry(info.filename, info.file_size, "other" if is_link else "folder" if is_folder else "file")
+            entry = _Entry(_zip_name(info), info.file_size, "other" if is_link else "folder" if is_folder else "file")
             limits.check(entry)
             files += [(entry, info)] if entry.kind == "file" else []
         for entry, info in files:
             yield entry, opened.open(info)
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """An entry's name. macOS and Linux tools write UTF-8 without saying so, and zipfile then reads it as CP437."""
+    return info.filename if info.flag_bits & _UTF8_FLAG else mended_name(info.filename)
+
+
+def mended_name(name: str) -> str:
+    """`name` as UTF-8, if it is UTF-8 that was read as CP437. A real CP437 name is hardly ever valid UTF-8."""
+    try:
+        return name.encode("cp437").decode()
+    except UnicodeError:
+        return name
 
 
 def _tar(archive: Path, limits: _Limits) -> Iterator[tuple[_Entry, IO[bytes]]]:
@@ -104,3 +128,11 @@ def _tar(archive: Path, limits: _Limits) -> Iterator[tuple[_Entry, IO[bytes]]]:
             limits.check(entry)
             if entry.kind == "file" and (content := opened.extractfile(info)):
                 yield entry, content
+        # tarfile takes a damaged or missing header for the end, and stops before a compressed archive's checksum.
+        stream = opened.fileobj
+        assert stream
+        stream.seek(opened.offset)
+        end = stream.read(tarfile.BLOCKSIZE)
+        if any(end) or (not end and opened.offset == archive.stat().st_size):
+            raise tarfile.ReadError("it is cut short or damaged")
+        stream.read(_MAX_PADDING)

@@ -1,163 +1,248 @@
 """Download an archive if it is a URL, and unpack it into the user's cache, once.
 
-Its contents go to `sets/<the archive's SHA-256>` by a single rename, so a folder that exists there is complete.
+Its contents go to `sets/<the archive's SHA-256>` by a single rename, so a folder that exists there is complete. For
+each link or local file, a pointer in `fetched/` lists the SHA-256 of every archive that it has given, the latest last.
 """
 
 import contextlib
+import gzip
 import hashlib
 import logging
 import os
 import shutil
+import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import filelock
-import requests
 from humanize import naturalsize
 from rich import progress
 from rich.console import Console
 
 from runner import InputError
-from runner.config.secrets import redact
-from runner.data import archives
+from runner.config import secrets
+from runner.data import archives, transfer
+from runner.data.formats.cache import MIN_AGE
+from runner.data.formats.files import file_signature
 from runner.resources import cache_folder
 from runner.system.atomic import write_text
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = (15, 60)  # seconds to connect, and seconds to wait for the next bytes
-CHUNK_BYTES = 1 << 16
+STALL_SECONDS = 600  # for which another process may hold a download's lock without getting on
+POLL_SECONDS = 1.0
+CHUNK_BYTES = 1 << 20
 
 
 def unpack_to_cache(archive: str | Path, sha256: str | None) -> Path:
     """Return the cached folder of `archive`, a URL (str) or a local file (Path), unpacking it if need be.
 
-    With `sha256`, the archive must have that hash. A lock makes concurrent processes share one download.
+    With `sha256`, the archive must have that hash. A lock makes concurrent processes share one download. The sealed
+    link of a stored config finds what the whole link fetched, and is never fetched itself.
     """
-    display_name: str = redact(str(archive))  # a run's stored config has the masked URL, and must find the same folder
-    if isinstance(archive, Path):
-        stat = archive.stat()
-        origin = f"{archive.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    elif archive.lower().startswith(("http://", "https://")):
-        origin = display_name
-    else:
-        raise InputError(f"data/root {display_name}: only http and https are fetched. Download it, and give its path.")
-    key = hashlib.sha256(os.fsencode(origin)).hexdigest()[:32]
-    cache = cache_folder()
-    pointer, work = cache / "fetched" / key, cache / "fetched" / f"{key}.partial"
-
-    def cached() -> Path | None:
-        known = pointer.read_text().strip() if pointer.is_file() else None
-        if isinstance(archive, Path) and known:
-            _check_sha256(display_name, known, sha256)
-        digest = known if isinstance(archive, Path) else sha256 or known
-        return cache / "sets" / digest if digest and (cache / "sets" / digest).is_dir() else None
-
+    entry = _Entry(archive, sha256)
+    if isinstance(archive, str) and not archive.lower().startswith(("http://", "https://")):
+        raise InputError(f"data/root {entry.name}: only http and https are fetched. Download it, and give its path.")
     try:
-        if folder := cached():
+        if folder := entry.cached():
             return folder
-        pointer.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(pointer.with_suffix(".lock"), display_name):
-            if folder := cached():
-                return folder
-            shutil.rmtree(work, ignore_errors=True)  # what a killed process left
-            work.mkdir()
-            try:
-                folder = _install(archive, display_name, sha256, work, cache / "sets")
-            finally:
-                shutil.rmtree(work, ignore_errors=True)
-            write_text(pointer, folder.name)
-            return folder
+        if secrets.is_masked(archive):
+            raise InputError(
+                f"data/root {entry.name} is not in the cache, {entry.cache}, and a link's secret is never stored. "
+                "Give the whole link again: -m 'data/root=...'"
+            )
+        entry.pointer.parent.mkdir(parents=True, exist_ok=True)
+        with entry.locked():
+            return entry.cached() or entry.install()
     except OSError as error:
         raise InputError(
-            f"Cannot keep {display_name} in {cache}: {error}. Set RUNNER_CACHE to another folder."
+            f"Cannot keep {entry.name} in {entry.cache}: {error}. Set RUNNER_CACHE to another folder."
         ) from None
 
 
-def _install(archive: str | Path, display_name: str, sha256: str | None, work: Path, sets: Path) -> Path:
-    """Download, check and unpack an archive inside `work`, then move it into `sets`. Returns its folder there."""
-    if isinstance(archive, str):
-        _download(archive, display_name, work / "archive")
-        archive = work / "archive"
-    _check_size(display_name, archive.stat().st_size)
-    with archive.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    _check_sha256(display_name, digest, sha256)
-    folder = sets / digest
-    if not folder.is_dir():
-        with _progress_bar("Unpacking", None) as advance:
-            archives.unpack(archive, work / "set", display_name, advance)
-        sets.mkdir(exist_ok=True)
+class _Entry:
+    """The cache's files for one link or local archive."""
+
+    def __init__(self, archive: str | Path, sha256: str | None) -> None:
+        self.archive, self.sha256 = archive, sha256
+        self.name: str = secrets.masked(str(archive))
+        self.cache = cache_folder()
+        self.sets = self.cache / "sets"
+        self._began, self._origin = time.time(), self._current_origin()
+        self.pointer = self._pointer(self._origin)
+        self.work, self.lock_file = self.pointer.with_suffix(".partial"), self.pointer.with_suffix(".lock")
+        self._next_heartbeat = 0.0
+
+    def cached(self) -> Path | None:
+        """The unpacked folder, if the cache has it from this very link or file."""
+        known = _digests(self.pointer)
+        if not known and isinstance(self.archive, str) and (known := _digests(self._pointer(self.archive))):
+            # An earlier release named the pointer after the link alone, and kept no link that had a password or token.
+            if self.sha256 and (self.sets / self.sha256).is_dir():  # that release listed only the latest
+                known.insert(0, self.sha256)
+            if _has_garbled_names(self.sets / (self.sha256 or known[-1])) and not secrets.is_masked(self.archive):
+                return None
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                write_text(self.pointer, "\n".join(known))
+        if isinstance(self.archive, Path) and known:
+            self._check_sha256(known[-1])
+        if self.sha256 and self.sha256 not in known and not secrets.is_masked(self.archive):
+            return None  # the hash may be left over from another link
+        digest = self.sha256 or (known[-1] if known else None)
+        return self.sets / digest if digest and (self.sets / digest).is_dir() else None
+
+    def install(self) -> Path:
+        """Download, check and unpack the archive, and return its folder. The caller holds the lock."""
+        shutil.rmtree(self.work, ignore_errors=True)  # what a killed process left
+        self.work.mkdir()
         try:
-            (work / "set").rename(folder)
-        except OSError:
-            if not folder.is_dir():  # else the same archive has just come from another address
+            folder = self._unpack(self.archive if isinstance(self.archive, Path) else self._download(self.archive))
+        except transfer.FetchError as error:
+            if not (self.sha256 and (self.sets / self.sha256).is_dir()):
                 raise
-    log.info("%s is unpacked in %s; its data/sha256 is %s", display_name, folder, digest)
-    return folder
+            log.warning("%s For now, the cached archive that has its data/sha256 is used.", error)
+            return self.sets / self.sha256
+        finally:
+            shutil.rmtree(self.work, ignore_errors=True)
+        if isinstance(self.archive, str) or self.archive.stat().st_ctime < self._began - MIN_AGE:
+            write_text(self.pointer, "\n".join([*_digests(self.pointer), folder.name]))
+        return folder
 
-
-def _download(url: str, display_name: str, target: Path) -> None:
-    log.info("Fetching %s", display_name)
-    try:
-        with requests.get(url, stream=True, timeout=TIMEOUT, headers={"Accept-Encoding": "identity"}) as response:
-            if not response.ok:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the entry's lock during the block. Another holder is waited for as long as it gets on."""
+        lock, beat, since = filelock.FileLock(self.lock_file), 0, None
+        while not _acquire(lock, 0 if since is None else POLL_SECONDS):
+            if since is None:
+                log.info("Waiting for another process that is fetching %s", self.name)
+            before = beat
+            with contextlib.suppress(OSError):
+                beat = self.work.stat().st_mtime_ns
+            if since is None or beat != before:
+                since = time.monotonic()
+            elif time.monotonic() - since > STALL_SECONDS:
                 raise InputError(
-                    f"Cannot fetch {display_name}: {response.status_code} {response.reason}. Check the address."
+                    f"The process that is fetching {self.name} has done nothing for {STALL_SECONDS:.0f} s. "
+                    f"End it, and try again. It holds {self.lock_file}."
                 )
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _current_origin(self) -> str:
+        if isinstance(self.archive, Path):
+            return f"file {self.archive.resolve()} {file_signature(self.archive.stat())}"
+        return f"link {secrets.sealed(self.archive)}"
+
+    def _pointer(self, origin: str) -> Path:
+        return self.cache / "fetched" / hashlib.sha256(os.fsencode(origin)).hexdigest()[:32]
+
+    def _download(self, url: str) -> Path:
+        log.info("Fetching %s", self.name)
+        body = self.work / "archive"
+        with transfer.opened(url) as response:
             length = response.headers.get("Content-Length", "")
             total = int(length) if length.isdecimal() else None
-            _check_size(display_name, total or 0)
-            with target.open("wb") as file, _progress_bar("Fetching", total) as advance:
-                for chunk in response.iter_content(CHUNK_BYTES):
+            self._check_size(total or 0)
+            with self._progress("Fetching", total) as advance:
+                transfer.save(url, response, body, advance)
+        return self._without_encoding(body, urlsplit(response.url).path) if transfer.is_gzipped(response) else body
+
+    def _without_encoding(self, body: Path, path: str) -> Path:
+        """The file behind a `body` that came with `Content-Encoding: gzip` from the URL with this `path`.
+
+        The server has either compressed its file, or described a .tar.gz as it is. The hash tells, or else the name.
+        """
+        if self.sha256 and self._digest(body) == self.sha256:
+            return body
+        decoded = self.work / "decoded"
+        try:
+            with gzip.open(body) as source, decoded.open("wb") as file, self._progress("Decoding", None) as advance:
+                while chunk := source.read(CHUNK_BYTES):
                     advance(file.write(chunk))
-                    _check_size(display_name, file.tell())
-    except requests.RequestException as error:
-        causes = {
-            requests.exceptions.SSLError: "its certificate is not trusted",
-            requests.exceptions.ChunkedEncodingError: "the download was cut short",
-            requests.Timeout: "the server does not answer",
-            requests.ConnectionError: "the connection failed",
-        }
-        cause = next((text for kind, text in causes.items() if isinstance(error, kind)), redact(str(error)))
-        raise InputError(
-            f"Cannot fetch {display_name}: {cause}. Try again, or download it and give its path."
-        ) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error):  # unpacking it will say what is wrong, if anything is
+            return body
+        if self.sha256 and self._digest(decoded) == self.sha256:
+            return decoded
+        return body if archives.is_plain_tar(decoded) and not path.lower().endswith(".tar") else decoded
 
+    def _unpack(self, archive: Path) -> Path:
+        self._check_size(archive.stat().st_size)
+        self._check_sha256(digest := self._digest(archive))
+        folder, unpacked = self.sets / digest, self.work / "set"
+        if not folder.is_dir() or _has_garbled_names(folder):
+            with self._progress("Unpacking", None) as advance:
+                archives.unpack(archive, unpacked, self.name, advance)
+            if self._current_origin() != self._origin:
+                raise InputError(f"{self.name} changed while it was being read. Try again when it is complete.")
+            self.sets.mkdir(exist_ok=True)
+            if _has_garbled_names(folder) and not _has_garbled_names(unpacked):
+                folder.rename(self.work / "garbled")
+            try:
+                unpacked.rename(folder)
+            except OSError:
+                if not folder.is_dir():  # else the same archive has just come from another address
+                    raise
+        log.info("%s is unpacked in %s; its data/sha256 is %s", self.name, folder, digest)
+        return folder
 
-def _check_size(display_name: str, size: int) -> None:
-    if size > archives.MAX_BYTES:
-        raise InputError(
-            f"{display_name} is over the limit of {naturalsize(archives.MAX_BYTES)}. {archives.UNPACK_YOURSELF}"
+    def _digest(self, path: Path) -> str:
+        digest = hashlib.sha256()
+        with path.open("rb") as file, self._progress("Checking", path.stat().st_size) as advance:
+            while chunk := file.read(CHUNK_BYTES):
+                digest.update(chunk)
+                advance(len(chunk))
+        return digest.hexdigest()
+
+    def _check_size(self, size: int) -> None:
+        if size > archives.MAX_BYTES:
+            raise InputError(
+                f"{self.name} is over the limit of {naturalsize(archives.MAX_BYTES)}. {archives.UNPACK_YOURSELF}"
+            )
+
+    def _check_sha256(self, digest: str) -> None:
+        if self.sha256 not in (None, digest):
+            raise InputError(
+                f"{self.name} has the SHA-256 {digest}, not {self.sha256}. Check the archive and data/sha256."
+            )
+
+    @contextlib.contextmanager
+    def _progress(self, title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+        """Yield a function that counts bytes: for a progress bar, for the size limit and for waiting processes."""
+        console = Console(stderr=True)
+        columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+        bar = progress.Progress(
+            title, progress.BarColumn(), *columns, console=console, transient=True, disable=not console.is_terminal
         )
+        task, done = bar.add_task(title, total=total), 0
+
+        def advance(size: int) -> None:
+            nonlocal done
+            self._check_size(done := done + size)
+            bar.advance(task, size)
+            if time.monotonic() >= self._next_heartbeat:
+                self._next_heartbeat = time.monotonic() + POLL_SECONDS
+                self.work.touch()
+
+        with bar:
+            yield advance
 
 
-def _check_sha256(display_name: str, digest: str, expected: str | None) -> None:
-    if expected not in (None, digest):
-        raise InputError(f"{display_name} has the SHA-256 {digest}, not {expected}. Check the archive and data/sha256.")
+def _digests(pointer: Path) -> list[str]:
+    return pointer.read_text().split() if pointer.is_file() else []
 
 
-@contextlib.contextmanager
-def _locked(path: Path, display_name: str) -> Iterator[None]:
-    lock = filelock.FileLock(path)
+def _acquire(lock: filelock.BaseFileLock, seconds: float) -> bool:
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=seconds)
     except filelock.Timeout:
-        log.info("Waiting for another process that is fetching %s", display_name)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return False
+    return True
 
 
-@contextlib.contextmanager
-def _progress_bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-    bar = progress.Progress(
-        title, progress.BarColumn(), *columns, console=console, transient=True, disable=not console.is_terminal
-    )
-    with bar:
-        task = bar.add_task(title, total=total)
-        yield lambda size: bar.advance(task, size)
+def _has_garbled_names(folder: Path) -> bool:
+    """Whether an earlier release unpacked `folder` from a zip, and read its UTF-8 names as CP437."""
+    return any(archives.mended_name(name) != name for _, folders, files in os.walk(folder) for name in folders + files)

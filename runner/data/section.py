@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from runner import Section, added
+from runner.config.secrets import FoundInCache
 
 Side = Annotated[int, Field(ge=64, le=4096)]
 Url = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9+.-]+://")]  # as a Path it would lose a slash
@@ -58,7 +59,7 @@ Framing = Literal["crop", "stretch", "letterbox"]
 class DetectionData(Section):
     """Where the images and labels are, and how the network sees them."""
 
-    root: Annotated[Literal["generated:shapes"] | Url | Path, Field(union_mode="left_to_right")]
+    root: Annotated[Literal["generated:shapes"] | Url | Path, Field(union_mode="left_to_right"), FoundInCache]
     """A Pascal VOC, COCO or YOLO folder; its data.yaml, obj.data or JSON file; a zip or tar archive of it, or that
     archive's URL; or `generated:shapes` for a built-in set that needs no download."""
     size: Annotated[tuple[Side, Side], BeforeValidator(width_and_height)] = (512, 512)

@@ -66,6 +66,7 @@ class Trained:
 
     def open(self, name: str, method: str) -> Split:
         """Open the split called `name` through this `method` of the task, or explain that there is none."""
+        self.config.require_secrets("task", *self.config.task_sections)
         try:
             with missing_paths_explained(self.resolved.config):
                 split = open_split(self.task, name, self.resolved.config.train.seed, method)
@@ -125,7 +126,11 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
     edited = changes.code_changes(record.code, changes.digests(resolved.task_files(set(sys.modules)))) if record else []
     if record and edited:
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
-    task = resolved.build(state["info"], needs_data=False)
+    try:
+        task = resolved.build(state["info"], needs_data=False)
+    except Exception:
+        resolved.config.require_secrets("task", *resolved.config.task_sections)  # the likely cause, if it raises
+        raise
     try:
         task.load_state_dict(scored_weights(state))
     except RuntimeError as error:

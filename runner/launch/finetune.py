@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.config.keys import outside_the_id
 from runner.config.layers import default_files, read_layers
+from runner.config.secrets import sealed
 from runner.config.settings import Setting, Settings, from_stored, overlay
 from runner.config.validation import written_text
 from runner.engine.checkpoint.transfer import WeightsFile
@@ -13,7 +14,7 @@ from runner.engine.code.importer import normalise
 from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.engine.trained import names_foreign_code, run_holding, weights_path
 from runner.errors import InputError
-from runner.launch.request import Request, Source
+from runner.launch.request import Request, Source, request_for, request_in
 from runner.store import lock
 from runner.store.directory import RunDirectory
 from runner.store.index import queries
@@ -57,9 +58,7 @@ def finetuning(root: Path, reference: str | None, settings: Settings, has_files:
     elif not has_files:
         settings = overlay(read_layers(default_files()), settings)
     resolved = _layered(inherited, settings, file.digest())
-    return Request(
-        resolved, RunDirectory(root / resolved.config.id), Source(file, str(parent), inherited, not reference)
-    )
+    return request_in(root, resolved, Source(file, str(parent), inherited, not reference))
 
 
 def _locate(root: Path, reference: str) -> tuple[Path | None, RunDirectory | None]:
@@ -72,7 +71,7 @@ def _locate(root: Path, reference: str) -> tuple[Path | None, RunDirectory | Non
 def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> ResolvedConfig:
     stored = from_stored(inherited["config"], "the source", inherited["bases"], inherited=True)
     root = written_text(settings, "data/root")
-    new_data = root is not None and str(Path(root)) != str(Path(written_text(stored, "data/root") or ""))
+    new_data = root is not None and Path(sealed(root)) != Path(sealed(written_text(stored, "data/root") or ""))
     dropped = ["train/freeze", *(_OF_ONE_DATA_SET if new_data else ()), *superseded(stored, settings)]
     patience = written_text(stored, "eval/patience") is not None
     kept = {
@@ -108,8 +107,8 @@ def _unfinished_child(root: Path, parent: str | None, settings: Settings) -> Req
             continue
         with suppress(InputError):  # the settings need not suit another run's task
             resolved = _layered(source["inherited"], settings, run.config["finetune"]["source"])
-            if resolved.config.id == run.id:
-                return Request(resolved, directory)
+            if request := request_for(directory, directory.read(), resolved):
+                return request
     return None
 
 

@@ -10,7 +10,7 @@ from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.engine.trained import weights_path
 from runner.errors import InputError
 from runner.launch.finetune import superseded
-from runner.launch.request import Request, Source
+from runner.launch.request import Request, Source, request_for, request_in
 from runner.store import lock
 from runner.store.directory import RunDirectory
 from runner.store.index import queries
@@ -41,9 +41,7 @@ def forking(root: Path, reference: str, at: str | None, settings: Settings) -> R
         "finetuned": record.is_finetuned,
         "code": record.code,
     }
-    return Request(
-        resolved, RunDirectory(root / resolved.config.id), Source(file, record.id, inherited, step is None, details)
-    )
+    return request_in(root, resolved, Source(file, record.id, inherited, step is None, details))
 
 
 def _step(record: Record, at: str | None) -> int | None:
@@ -75,6 +73,6 @@ def _existing_child(root: Path, parent: str, step: int | None, settings: Setting
             continue  # the checkpoint itself says which child is meant
         with suppress(InputError):
             resolved = _layered(source["inherited"], settings, fork["source"], fork["step"])
-            if resolved.config.id == run.id:
-                return Request(resolved, directory)
+            if request := request_for(directory, directory.read(), resolved):
+                return request
     return None

@@ -12,6 +12,7 @@ import torch
 from runner import logs
 from runner.config.merged import Config
 from runner.config.ramps import Ramp
+from runner.config.secrets import masked
 from runner.engine.checkpoint import recovery
 from runner.engine.checkpoint.checkpointer import require_metric
 from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint
@@ -107,7 +108,7 @@ def check(
         keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
     _require_accepted(changed, config, options)
 
-    record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.identity)
+    record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.public_identity)
     record.fingerprints, record.code = data, (record.code if has_weights else {}) | code
     record.scoring = as_json(built.task.configure_scoring())
     if changed:
@@ -142,7 +143,8 @@ def take_settings(record: Record, config: Config) -> None:
     A name, tag or note stays although the flag that gave it is not repeated.
     """
     labels = {key: value for key, value in record.config["run"].items() if config.origin(f"run/{key}") == "default"}
-    record.config, record.bases = config.values | {"run": config.values["run"] | labels}, config.bases
+    record.config, record.bases = config.values | {"run": config.values["run"] | masked(labels)}, config.bases
+    record.identity = config.public_identity  # an earlier release stored a link's key
 
 
 def _placement(resolved: ResolvedConfig, old: Record | None, has_weights: bool, processes: int | None) -> Placement:

@@ -21,7 +21,7 @@ def check(request: Request, options: Options, modules: set[str] | None = None) -
     if config.slurm.check:
         return preflight.check(request, options, stored, None, modules or set(sys.modules), elsewhere=True).record
     old = None if options.delete else stored
-    record = dataclasses.replace(old) if old else Record(config.id, config.values, config.identity)
+    record = dataclasses.replace(old) if old else Record(config.id, config.values, config.public_identity)
     if record.status != "finished":
         preflight.take_settings(record, config)
         note_parent(request, record, stored, is_fresh=not record.checkpoint)

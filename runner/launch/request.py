@@ -1,18 +1,24 @@
 """What a command asks to be trained."""
 
-from dataclasses import dataclass, field
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from runner.config import secrets
 from runner.config.keys import outside_the_id
 from runner.config.merged import Config
-from runner.config.settings import Settings, from_stored, overlay
-from runner.config.values import describe_differences, differences
+from runner.config.settings import Settings, flatten, from_stored, overlay
+from runner.config.values import describe_differences, differences, public_identity, stored
 from runner.engine.checkpoint.transfer import WeightsFile
 from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.errors import InputError
 from runner.store.directory import RunDirectory
+from runner.store.record import Record
 from runner.store.run import Run
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,20 +63,62 @@ class Outcome:
 
 def training(root: Path, settings: Settings) -> Request:
     """The request of `runner train`: the run that `settings` describe, under `root`."""
-    resolved = resolve_config(settings)
-    return Request(resolved, RunDirectory(root / resolved.config.id))
+    return request_in(root, resolve_config(settings))
+
+
+def request_in(root: Path, resolved: ResolvedConfig, source: Source | None = None) -> Request:
+    """The request for the run under `root` that has the `resolved` config, and that starts from `source` if it is new.
+
+    A link's key is part of the id, but is never stored. A config with such a link is therefore matched against the
+    stored runs, so that it names the same run whether the link is whole or masked.
+    """
+    config = resolved.config
+    directory = RunDirectory(root / config.id)
+    if source:  # an earlier release stored the parent's links with their keys
+        source = replace(source, inherited=source.inherited | {"config": stored(source.inherited["config"])})
+    if secrets.is_masked(config.public_identity) and not directory.exists():
+        beside = {Path(setting.origin).parent for setting in config.settings.values()}  # as with a run's config.yaml
+        for path in (*sorted(root.glob("*/")), *sorted(beside)):
+            with suppress(InputError):  # no run, or a damaged one
+                record = RunDirectory(path).read()
+                if found := request_for(RunDirectory(root / record.id), record, resolved):
+                    return replace(found, source=source)
+    with suppress(InputError):
+        if config.secret_values and directory.exists():
+            _warn_of_other_tokens(directory.read(), config)
+    return Request(resolved, directory, source)
+
+
+def request_for(directory: RunDirectory, record: Record, resolved: ResolvedConfig) -> Request | None:
+    """The request to train the run of `record` in `directory`, or None if the `resolved` config is another run's."""
+    config = resolved.config
+    if config.id != record.id and config.public_identity != public_identity(record.identity):
+        return None
+    return Request(replace(resolved, config=replace(config, known_id=record.id)), directory)
+
+
+def _warn_of_other_tokens(record: Record, config: Config) -> None:
+    before, now, hashed = flatten(record.config), flatten(config.values), flatten(config.identity)
+    for key in flatten(config.secret_values):
+        if key in hashed and secrets.sealed(before.get(key)) not in (now[key], secrets.sealed(hashed[key])):
+            log.warning(
+                "%s has another password or token than when run %s was last launched. The id leaves those out, so if "
+                "the link now leads to other data, start another run with -m task/version=NEW.",
+                key,
+                record.id,
+            )
 
 
 def resumption(directory: RunDirectory, modifications: Settings) -> Request:
     """The request of `runner resume`: the run in `directory`, with `modifications` that must leave its id as it is."""
     record = directory.read()
-    stored = from_stored(record.config, str(directory.config_file), record.bases)
+    settings = from_stored(record.config, str(directory.config_file), record.bases)
     if record.tracking and record.config["tracking"]["mlflow"] is not None:
-        stored = overlay(stored, from_stored({"tracking": {"mlflow": record.tracking}}, "the last launch", {}))
-    resolved = resolve_config(overlay(stored, modifications))
-    if resolved.config.id == record.id:
-        return Request(resolved, directory)
-    changed = differences(record.identity, resolved.config.identity)
+        settings = overlay(settings, from_stored({"tracking": {"mlflow": record.tracking}}, "the last launch", {}))
+    resolved = resolve_config(overlay(settings, modifications))
+    if request := request_for(directory, record, resolved):
+        return request
+    changed = differences(public_identity(record.identity), resolved.config.public_identity)
     if any(not outside_the_id(key, patience=True) for key in modifications):
         raise InputError(
             f"That would be another run than {record.id}: {describe_differences(changed)}. "

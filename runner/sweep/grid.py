@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import outside_the_id
+from runner.config.secrets import sealed
 from runner.config.settings import Setting, Settings, Text, flatten, overlay
 from runner.config.validation import written_text
 from runner.config.values import digest
@@ -64,7 +65,7 @@ def points(settings: Settings, axes: Axes) -> list[GridPoint]:
         values = dict(zip(axes, combination, strict=True))
         own = {key: Setting(Text(value), "--grid") for key, value in values.items()}
         if name:
-            parts = (f"{key.partition('/')[2]}={Path(value).name or value}" for key, value in values.items())
+            parts = (f"{key.partition('/')[2]}={Path(value).name or value}" for key, value in sealed(values).items())
             own["run/name"] = Setting("-".join([name, *parts]), "--grid")
         found.append(GridPoint(values, overlay(settings, own)))
     return found

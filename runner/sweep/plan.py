@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.intervals import Interval
+from runner.config.keys import outside_the_id
+from runner.config.secrets import sealed
 from runner.config.settings import Setting, Settings
-from runner.config.values import digest
+from runner.config.values import differences, digest
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.launch import preflight
@@ -33,6 +35,11 @@ class Trial:
     def directory(self) -> RunDirectory:
         """The run's directory, which may not exist yet."""
         return self.request.directory
+
+    @property
+    def shown_values(self) -> dict[str, str]:
+        """The swept `values`, with the secrets of URLs masked."""
+        return dict(sealed(self.values))
 
     def record(self) -> Record | None:
         """Read the run's record. Returns None if the run does not exist or its record is damaged."""
@@ -81,7 +88,13 @@ class Plan:
             except InputError as error:
                 error.add_note(f"That is at {describe(point.values)}; nothing was started.")
                 raise
-            trials.setdefault(request.config.id, Trial(point.values, own, request))
+            first = trials.setdefault(request.config.id, Trial(point.values, own, request))
+            for key in differences(first.request.config.secret_values, request.config.secret_values):
+                if not outside_the_id(key):
+                    raise InputError(
+                        f"--grid {key}: two links differ only in a password or token, which the id leaves out, so they "
+                        "would be one run. Train each with a task/version of its own."
+                    )
         return cls(str(name), list(trials.values()), modules)
 
     def changed(self, options: Options) -> list[Trial]:

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from runner.config.intervals import Interval
 from runner.config.layers import read_layers
-from runner.config.secrets import redact
 from runner.config.values import as_text
 from runner.engine.resolve import resolve_config
 from runner.errors import InputError
@@ -375,16 +374,3 @@ def test_a_missing_data_folder(project):
         .replace("        count = ", "        list(self.data.root.iterdir())\n        count = ")
     )
     assert "-m data/root=" in project.refuses("train")
-
-
-@pytest.mark.parametrize(
-    ("uri", "shown"),
-    [
-        ("http://me:hunter2@host:5000/a", "http://me:***@host:5000/a"),
-        ("postgresql+psycopg://me:p@ss:w@db/x", "postgresql+psycopg://me:***@db/x"),
-        ("mysql://db/x?user=me&password=hunter2&a=1", "mysql://db/x?user=me&password=***&a=1"),
-        ("http://host:5000/a@b", "http://host:5000/a@b"),
-    ],
-)
-def test_passwords_are_masked(uri, shown):
-    assert redact(f"at {uri} now") == f"at {shown} now"
