@@ -4,12 +4,16 @@ import hashlib
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from runner.errors import LockedError, RunnerError
 from runner.store.directory import RunDirectory
+
+PAUSES = (1.0, 2.0, 4.0)
+"""The seconds to wait before each further try of a command that has failed. A busy controller often fails once."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,9 @@ def queued(directories: Iterable[RunDirectory], required: bool = True) -> dict[R
     by_name = {job_name(directory): directory for directory in directories if directory.slurm.is_dir()}
     if not (by_name and shutil.which("squeue")):
         return {}
+    command = "squeue", "--all", "--noheader", "--format=%i %T %j"
     try:
-        listing = run_command("squeue", "--all", "--noheader", "--format=%i %T %j", seconds=120 if required else 3)
+        listing = insist(*command, seconds=60) if required else run_command(*command, seconds=3)
     except RunnerError:
         if required:
             raise
@@ -61,12 +66,24 @@ def queued(directories: Iterable[RunDirectory], required: bool = True) -> dict[R
     return {by_name[row[2]]: QueuedJob(row[0], row[1]) for row in rows if len(row) == 3 and row[2] in by_name}
 
 
-def run_command(*command: str, seconds: float = 120) -> str:
+def insist(*command: str, seconds: float) -> str:
+    """Like `run_command` with `seconds`, but repeat a `command` that fails, after each of `PAUSES`."""
+    for pause in PAUSES:
+        with suppress(RunnerError):
+            return run_command(*command, seconds=seconds)
+        time.sleep(pause)
+    return run_command(*command, seconds=seconds)
+
+
+def run_command(*command: str, seconds: float) -> str:
     """Run one of SLURM's commands and return its output. Raises RunnerError if it fails or exceeds `seconds`.
 
-    `SQUEUE_*` variables are left out of its environment, because a user's filters would hide jobs.
+    The user's filters and formats are left out of its environment, because they would hide jobs or garble the answer.
     """
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    unwanted = ("SQUEUE_", "SCONTROL_", "SLURM_TIME_FORMAT")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+    if command[0] == "squeue" and (clusters := os.environ.get("SBATCH_CLUSTERS")):  # look where sbatch submits
+        environment["SLURM_CLUSTERS"] = clusters
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=seconds, env=environment

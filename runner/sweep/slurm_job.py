@@ -1,5 +1,6 @@
 """The code that runs inside a SLURM job. It resumes the run, and requeues the job if that ends before the run."""
 
+import json
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+from runner.config.settings import from_stored
 from runner.errors import LockedError, RunnerError
 from runner.launch.options import Options
 from runner.logs import also_to
@@ -16,6 +18,10 @@ from runner.store.directory import RunDirectory
 from runner.system import failures, signals
 
 log = logging.getLogger(__name__)
+
+SECRETS = "RUNNER_SECRETS"
+"""The variable that hands a job, as JSON, the settings that its run's stored config has only in masked form."""
+SCONTROL_SECONDS = 15  # for each try, since all of them must fit into slurm/grace
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,9 @@ class Work:
         from runner.launch.launcher import launch
         from runner.launch.request import resumption
 
-        return launch(lambda: resumption(self.directory, {}), self.options).signal
+        whole = json.loads(os.environ.pop(SECRETS, "{}"))
+        settings = from_stored(whole, "the submission", self.directory.read().bases, inherited=True)
+        return launch(lambda: resumption(self.directory, settings), self.options).signal
 
     def _record(self, error: Exception) -> None:
         """Mark the run as failed. Nobody watches a job, so an error before the first step must show in `runner ls`."""
@@ -69,7 +77,11 @@ class Work:
 
     def _requeue(self, signal_number: int, began_at: int) -> None:
         job = os.environ["SLURM_JOB_ID"]
-        state = slurm_queue.run_command("scontrol", "show", "job", job)
+        try:
+            state = slurm_queue.insist("scontrol", "show", "job", job, seconds=SCONTROL_SECONDS)
+        except RunnerError as error:
+            log.warning("Cannot tell why job %s was stopped: %s", job, error)
+            state = "JobState=RUNNING"  # then the signal decides: only the time limit sends SIGUSR1
         preempted = re.search(r"\bPreemptTime=\d", state)
         if "JobState=RUNNING" not in state or not (preempted or signal_number == signal.SIGUSR1):
             return  # it was cancelled, or SLURM is requeueing it by itself
@@ -81,4 +93,8 @@ class Work:
             log.info(
                 "Job %s %s, so it goes back into the queue.", job, "is preempted" if preempted else "is out of time"
             )
-            slurm_queue.run_command("scontrol", "requeue", job)
+            try:
+                slurm_queue.insist("scontrol", "requeue", job, seconds=SCONTROL_SECONDS)
+            except RunnerError as error:
+                log.error("Job %s could not be requeued, and its run stays paused: %s", job, error)
+                sys.exit(error.exit_code)

@@ -81,7 +81,8 @@ def test_a_job_is_submitted_once_and_runs_the_code_of_its_submission(project):
     )
     settings = [*LIVELY, "system/processes=2", "slurm/options=hold", "tracking/mlflow="]
     expected = project.train(*LIVELY, "system/processes=2", flags=["--root", "alone"])
-    run = submit(project, *settings)
+    overruling = {"SBATCH_EXPORT": "NONE", "SRUN_EXPORT_ENV": "NONE", "SBATCH_GPUS_PER_NODE": "4", "SLURM_NTASKS": "3"}
+    run = submit(project, *settings, **overruling)
     assert (run["status"], run["step"], run["job"]["state"]) == ("paused", 0, "PENDING")
     assert submit(project, *settings)["job"] == run["job"]
     assert slurm("squeue", "--noheader", "--format=%i") == run["job"]["id"]
