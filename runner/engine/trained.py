@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from runner.engine.task import Progress, Task
 from runner.errors import InputError, abridge, suggest
 from runner.store.directory import RunDirectory
 from runner.store.index import queries
+from runner.store.record import Record
 
 log = logging.getLogger(__name__)
 
@@ -155,15 +157,16 @@ def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False
 
     The result is the best weights, or the last of a run that has not been scored. `for_fork` words errors for a fork.
     """
+    record = run.read()  # first, since a run that is training writes it last
     saved = run.checkpoints()
-    if at in (None, "best") and (best := _best_path(run, required=at == "best")):
+    if at in (None, "best") and (best := _best_path(run, record, required=at == "best")):
         return best
     if not saved:
         raise InputError(
             f"Run {run.path.name} has saved no weights yet. Train it further: runner resume {run.path.name}"
         )
     if at in (None, "last"):
-        if (record := run.read()).checkpoint and record.step > max(saved):
+        if record.checkpoint and record.step > max(saved):
             raise InputError(
                 f"The last checkpoint of run {record.id}, of step {record.step}, is gone. "
                 f"`runner resume {record.id}` makes it again, and --at {max(saved)} takes the one before."
@@ -177,18 +180,17 @@ def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False
     return saved[int(str(at))]
 
 
-def _best_path(run: RunDirectory, required: bool) -> Path | None:
+def _best_path(run: RunDirectory, record: Record, required: bool) -> Path | None:
     """best.pt, or the checkpoint with the same weights. None if there is no best, and the last weights will do."""
-    if run.best_file.exists():
+    if run.best_file.exists() and not _is_outdated(run.best_file, record):
         return run.best_file
-    record = run.read()
     if record.best and (same := run.checkpoint_file(record.best.step)).exists():
-        log.warning("%s is gone, so its weights are read from %s.", run.best_file, same.name)
+        log.warning("%s is gone or outdated, so the best weights are read from %s.", run.best_file, same.name)
         return same
     if record.best:
         raise InputError(
-            f"The best weights of run {record.id}, of step {record.best.step}, are gone: there is no {run.best_file}. "
-            "Put that file back, or choose other weights with --at last."
+            f"The best weights of run {record.id}, of step {record.best.step}, are gone: {run.best_file} is missing or "
+            "outdated. Put the right file there, or choose other weights with --at last."
         )
     is_validated = "val" in record.fingerprints
     if required or (is_validated and record.status == "finished"):
@@ -196,6 +198,13 @@ def _best_path(run: RunDirectory, required: bool) -> Path | None:
     if is_validated and run.checkpoints():
         log.warning("Run %s has not been scored yet, so its last weights are used.", record.id)
     return None
+
+
+def _is_outdated(best_file: Path, record: Record) -> bool:
+    """Whether the run has had better weights since, as when only some of its files were copied again."""
+    with suppress(DamagedError):  # which loading it reports
+        return record.best is not None and load_checkpoint(best_file, verify=False)["step"] < record.best.step
+    return False
 
 
 def run_holding(file: Path) -> RunDirectory | None:

@@ -65,7 +65,7 @@ def _launch_on_main(make_request: Callable[[], Request], options: Options, torch
     create_directory(directory)
     with ExitStack() as afterwards, lock.holding(directory.path) as is_in_place:
         # Letting go of the lock is the directory's last change.
-        afterwards.callback(lambda: is_in_place() and database.update(directory.root))
+        afterwards.callback(lambda: database.update(directory.root) if is_in_place() else None)
         if (current := read_record(directory, options)) != stored:  # another launch got in between
             checked = preflight.check(request, options, current, processes, modules)
         if checked.record.status == "finished":

@@ -6,12 +6,14 @@ import re
 import shutil
 import time
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.config.values import digest
 from runner.errors import InputError
 from runner.store import lock
 from runner.store.record import Record, Status
@@ -114,7 +116,7 @@ class RunDirectory:
 
     def image_file(self, name: str, step: int) -> Path:
         """The path of the logged image `name` at `step`. Characters that are unsafe in a path are replaced."""
-        return self.artifacts / "images" / (re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100] or "_") / f"{step:08d}.png"
+        return self.artifacts / "images" / _folder_name(name) / f"{step:08d}.png"
 
     def images(self) -> list[tuple[str, int, Path]]:
         """The name, step and file of each logged image."""
@@ -188,6 +190,10 @@ class RunDirectory:
             path.unlink(missing_ok=True)
 
 
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100] or "_"
+
+
 def is_intact(checkpoint: Path) -> bool:
     """Whether the file `checkpoint` is whole, going by its archive's checksums. It needs no torch."""
     with suppress(OSError, EOFError, zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(checkpoint) as archive:
@@ -200,7 +206,10 @@ def save_images(directory: RunDirectory, step: int, images: "Mapping[str, Image]
 
     As with metrics, the first record stands: an image that exists already is not replaced.
     """
+    folders = Counter(map(_folder_name, images))
     for name, image in images.items():
+        if folders[_folder_name(name)] > 1:  # such as two names with no ASCII letter, which must not share a file
+            name = f"{_folder_name(name)[:90]}_{digest(name)[:8]}"
         if not (path := directory.image_file(name, step)).exists():
             with atomic.replacing(path) as file:
                 image.save(file, "PNG", compress_level=1)

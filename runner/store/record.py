@@ -91,10 +91,12 @@ class Record:
             stored = json.loads(path.read_bytes())
             check_format(stored["format"], path)
             return cls.from_dict(stored)
-        except (OSError, ValueError, TypeError, KeyError) as error:
+        except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{path} is damaged ({error}). Remove that one file and repeat the run's command to rebuild it."
             ) from None
+        except OSError as error:  # the file may well be whole, so removing it is no remedy
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Record":

@@ -11,7 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from runner.errors import LockedError
 from runner.system import atomic
+
+LOCK_SECONDS = 30
 
 
 def read_edits(path: Path) -> dict[str, Any]:
@@ -45,9 +48,15 @@ def save_edit(
         add: Tags to add. A `key=value` tag replaces any other value of that key.
         remove: Tags to remove. A bare `key` also removes `key=value`.
     """
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
-    with FileLock(path.with_name(".labels.lock")):
+    try:
+        held = FileLock(path.with_name(".labels.lock")).acquire(timeout=LOCK_SECONDS)
+    except Timeout:
+        raise LockedError(
+            f"Another `runner tag` has been stuck on run {path.parent.name} for {LOCK_SECONDS} s."
+        ) from None
+    with held:
         tags = [tag for tag in with_edits(path, configured)["tags"] if tag not in remove and _key(tag) not in remove]
         for new in add:
             tags = [*(tag for tag in tags if _key(tag) != _key(new)), new]

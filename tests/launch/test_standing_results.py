@@ -77,6 +77,14 @@ def test_a_missing_best_is_read_from_its_checkpoint_or_refused(project):
     assert project.json("eval", run["id"], "--at", "last")["step"] == 12
 
 
+def test_an_outdated_best_is_not_taken_for_the_best(project):
+    earlier = Path(project.train(HUMP, flags=["--until", "4 steps"])["best"]["path"]).read_bytes()
+    run = project.train(HUMP)
+    Path(run["best"]["path"]).write_bytes(earlier)
+    assert project.json("eval", run["id"])["step"] == 8
+    assert load(project.train(HUMP)["best"]["path"])["step"] == 8
+
+
 def test_a_run_that_is_not_scored_yet_has_no_best(project):
     run = project.train(flags=["--until", "2 steps"])
     assert "not been scored yet" in project("eval", run["id"]).stderr

@@ -1,6 +1,7 @@
 """Checkpoint files: dicts that `torch.load(weights_only=True)` opens."""
 
 import copy
+import errno
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,16 @@ from runner.system import atomic
 
 State = dict[str, Any]
 """What a checkpoint holds, by key."""
+
+_NOT_THE_FILES_FAULT = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+)
 
 
 class DamagedError(InputError):
@@ -44,9 +55,9 @@ def load_checkpoint(path: Path, verify: bool = True) -> State:
                     raise ValueError("a checksum is wrong")
         state = torch.load(path, map_location="cpu", weights_only=True)
         number = int(state["format"])
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT):
+            raise
         reason = "it does not exist" if isinstance(error, FileNotFoundError) else str(error).partition("\n")[0][:100]
         raise DamagedError(f"{path} cannot be opened ({reason}).") from None
     check_format(number, path)

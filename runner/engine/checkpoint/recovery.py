@@ -60,9 +60,9 @@ def recover_best(directory: RunDirectory, record: Record) -> None:
 
 
 def best_is_intact(directory: RunDirectory, record: Record) -> bool:
-    """Whether the best.pt in `directory` opens, or `record` says that there is none yet."""
+    """Whether the best.pt in `directory` opens and is up to date, or `record` says that there is none yet."""
     try:
-        return record.best is None or bool(load_checkpoint(directory.best_file))
+        return record.best is None or load_checkpoint(directory.best_file)["step"] >= record.best.step
     except DamagedError:
         return False
 

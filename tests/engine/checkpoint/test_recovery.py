@@ -1,5 +1,6 @@
 """Kills, signals and damaged files lose nothing."""
 
+import errno
 import itertools
 import json
 import shutil
@@ -110,7 +111,20 @@ def test_a_damaged_best_is_restored_from_its_checkpoint(project, unbroken, until
     assert_same_run(project.train(*NOISY), unbroken)
 
 
-def test_a_torn_journal_line(project, unbroken):
+def test_a_passing_read_error_condemns_no_checkpoint(project, monkeypatch):
+    def stale(*arguments, **options):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    run = project.train(flags=["--until", "8 steps"])
+    load = torch.load
+    monkeypatch.setattr(
+        torch, "load", lambda path, **options: (stale if path == Path(run["checkpoint"]) else load)(path, **options)
+    )
+    assert "Stale file handle" in project("train", code=1).stderr
+    assert Path(run["checkpoint"]).exists()
+
+
+def test_a_torn_line_in_the_metrics_log(project, unbroken):
     with Path(project.train(*NOISY, flags=["--until", "5 steps"])["dir"], "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "time": 1.0, "train/lo')
     assert_same_run(project.train(*NOISY), unbroken)
