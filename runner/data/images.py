@@ -1,12 +1,15 @@
 """Read image files as 8-bit RGB pixels, turned upright as their EXIF orientation says."""
 
+import itertools
+import struct
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from runner import InputError
 
@@ -18,8 +21,23 @@ Sizes = NDArray[np.int64]
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 SUFFIXES = (*JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff")
 PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")  # found from a file's content, not its suffix
+FURTHER_FORMATS = ("MPO", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA", "QOI", "PCX", "ICO", "DDS", "PSD", "SGI")
+"""What `runner predict` reads besides, where Pillow can. Data sets do not, since their samples would change."""
 MAX_PIXELS = 80_000_000
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError)  # Pillow raises each of these for damaged files
+TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, struct.error)
+"""Pillow raises each of these for damaged files."""
+BACKDROP = (114, 114, 114)  # shows through transparent pixels; both black and white drawings stand out against it
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What sets an image upright, by its EXIF orientation."""
 
 
 class Header(NamedTuple):
@@ -36,47 +54,103 @@ def read_header(path: Path) -> Header:
         return Header((image.height, image.width) if orientation >= 5 else image.size, orientation)
 
 
-def read_image(path: Path, reduction: int = 1) -> Pixels:
+def read_image(path: Path, reduction: int = 1, formats: Sequence[str] = PILLOW_FORMATS) -> Pixels:
     """Decode the image at `path`, with its sides divided by `reduction` and rounded up.
 
-    A JPEG is decoded directly at the smaller size, which is faster. A damaged file raises `InputError`.
+    A JPEG is decoded directly at the smaller size, which is faster. A damaged file, or one in none of Pillow's
+    `formats`, raises `InputError`.
     """
     try:
-        with path.open("rb") as file, _open(file) as opened:
-            needs_transpose = _orientation(opened) != 1
-            image = opened if reduction == 1 else _reduced(opened, reduction)
-            if needs_transpose:
-                ImageOps.exif_transpose(image, in_place=True)
-            return _rgb(image)
+        with path.open("rb") as file, _open(file, formats) as image:
+            return _upright(image, reduction)
     except UNREADABLE as error:
-        raise InputError(f"Cannot read the image {path}: {error}. Replace it, or leave it out.") from error
+        raise _unreadable(path, error) from error
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def read_frames(path: Path) -> Iterator[tuple[int | None, Pixels | InputError]]:
+    """Decode each frame of the animation, or page of the TIFF, at `path`. It may be in any of `readable_formats`.
+
+    Each comes with its number from 0, which is None for a plain image. One that is damaged comes as its error.
+    """
+    try:
+        with path.open("rb") as file, _open(file, readable_formats()) as image:
+            # A photo's further images are its previews and depth maps, and a PSD's are its layers.
+            is_one = image.format == "PSD" or (image.format == "MPO" and path.suffix.lower() != ".mpo")
+            if is_one or not getattr(image, "is_animated", False):
+                yield None, _upright(image)
+                return
+            yield from _frames(image, path)
+    except UNREADABLE as error:
+        raise _unreadable(path, error) from error
+
+
+def readable_suffixes() -> dict[str, str]:
+    """The format of each suffix that `read_frames` can decode here."""
+    known = Image.registered_extensions().items()
+    return {suffix: name for suffix, name in known if name in (*PILLOW_FORMATS, *FURTHER_FORMATS)}
+
+
+def readable_formats() -> list[str]:
+    """The formats that `read_frames` can decode here, the usual ones first. An MPO is opened as a JPEG."""
+    return [
+        name for name in (*PILLOW_FORMATS, *FURTHER_FORMATS) if name in readable_suffixes().values() and name != "MPO"
+    ]
+
+
+def _frames(image: Image.Image, path: Path) -> Iterator[tuple[int, Pixels | InputError]]:
+    for number in itertools.count():
+        try:
+            image.seek(number)
+        except EOFError:
+            return
+        except UNREADABLE as error:
+            yield number, _unreadable(path, error, f"frame {number} or any later one of ")
+            return
+        try:
+            _check_pixels(image)
+            yield number, _upright(image)
+        except UNREADABLE as error:
+            yield number, _unreadable(path, error, f"frame {number} of ")
+
+
+def _unreadable(path: Path, error: Exception, part: str = "") -> InputError:
+    return InputError(f"Cannot read {part}the image {path}: {error}. Replace it, or leave it out.")
+
+
+def _open(file: BinaryIO, formats: Sequence[str] = PILLOW_FORMATS) -> Image.Image:
     """Open an image without decoding it, and refuse one that is too large or has float pixels.
 
     It takes an open file because, given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
     """
-    too_large = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file, formats=PILLOW_FORMATS)
+            image = Image.open(file, formats=tuple(formats))
     except Image.DecompressionBombError:
-        raise ValueError(too_large) from None
+        raise ValueError(TOO_LARGE) from None
     except UnidentifiedImageError:
-        raise ValueError(f"it is none of {', '.join(PILLOW_FORMATS)}") from None
-    if image.width * image.height > MAX_PIXELS or image.mode == "F":
-        raise ValueError("its pixels are floats, which have no fixed range" if image.mode == "F" else too_large)
+        raise ValueError(f"it is none of {', '.join(formats)}") from None
+    _check_pixels(image)
     return image
 
 
+def _check_pixels(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS or image.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range" if image.mode == "F" else TOO_LARGE)
+
+
+def _upright(image: Image.Image, reduction: int = 1) -> Pixels:
+    # Pillow's `exif_transpose` also writes the EXIF data anew, which fails if any other tag is malformed.
+    turn = TURNS.get(_orientation(image))
+    if reduction > 1:
+        image = _reduced(image, reduction)
+    return _rgb(image if turn is None else image.transpose(turn))
+
+
 def _reduced(image: Image.Image, reduction: int) -> Image.Image:
-    """Shrink an image by `reduction`. The result is not yet turned upright, and keeps its EXIF data for that."""
+    """Shrink an image by `reduction`. The result is not yet turned upright."""
     size = -(-image.width // reduction), -(-image.height // reduction)
     if (drafted := image.draft(None, (max(image.width // reduction, 1), max(image.height // reduction, 1)))) is None:
-        smaller = Image.fromarray(_rgb(image)).resize(size, Image.Resampling.LANCZOS)  # not really a JPEG
-        smaller.info = image.info
-        return smaller
+        return Image.fromarray(_rgb(image)).resize(size, Image.Resampling.LANCZOS)  # not really a JPEG
     # Where a side does not divide, the last pixel reaches past the image's edge, which would move every label.
     box = drafted[1]
     return image if box[2:] == size else image.resize(size, Image.Resampling.LANCZOS, box)
@@ -88,7 +162,10 @@ def _rgb(image: Image.Image) -> Pixels:
         if grey.min() < 0 or grey.max() > 0xFFFF:
             raise ValueError("its pixels do not fit 16 bits")
         return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
-    image.info.pop("transparency", None)  # dropped like an alpha channel, and Pillow would warn of that
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if image.getchannel("A").getbbox():  # some programs leave the whole channel at 0, and mean nothing by it
+            image = Image.alpha_composite(Image.new("RGBA", image.size, BACKDROP), image)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 

@@ -1,5 +1,7 @@
 """Image modes, EXIF rotation and size limits."""
 
+import struct
+
 import numpy as np
 import pytest
 from label_files import boxes_of, opened, voc, write_image
@@ -29,8 +31,8 @@ def read(folder):
     [
         ("L", 90, "PNG"),
         ("LA", (90, 255), "PNG"),
-        ("P", (90, 90, 90), "PNG"),
-        ("RGBA", (90, 90, 90, 128), "PNG"),
+        ("P", (66, 66, 66), "PNG"),
+        ("RGBA", (90, 90, 90, 255), "PNG"),
         ("CMYK", (165, 165, 165, 0), "JPEG"),
         ("I;16", 90 * 257, "PNG"),
         ("I;16B", 90 * 257, "TIFF"),
@@ -41,6 +43,36 @@ def test_images_of_any_mode_become_rgb_whatever_their_suffix(tmp_path, mode, fil
     options = {"transparency": b"\x80"} if mode == "P" else {}
     Image.new(mode, (4, 3), fill).save(tmp_path / "image.JPG", kind, **options)
     assert np.array_equal(read_image(tmp_path / "image.JPG"), np.full((3, 4, 3), 90))
+
+
+@pytest.mark.parametrize("ink", [0, 255])
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("RGBA", "PNG"), ("RGBA", "WEBP"), ("LA", "PNG"), ("P", "PNG"), ("P", "GIF")]
+)
+def test_a_drawing_stands_out_from_its_transparent_background(tmp_path, mode, kind, ink):
+    if mode == "P":  # two entries of one colour, of which the first is transparent
+        image = Image.fromarray(np.array([[0, 1]], np.uint8))
+        image.putpalette([ink] * 6)
+    else:
+        image = Image.fromarray(np.array([[[ink, 0], [ink, 255]]], np.uint8)).convert(mode)
+    image.save(tmp_path / "a.png", kind, lossless=True, optimize=False, **({"transparency": 0} if mode == "P" else {}))
+    assert read_image(tmp_path / "a.png").tolist() == [[[114] * 3, [ink] * 3]]
+
+
+def test_an_alpha_channel_that_hides_everything_is_not_believed(tmp_path):
+    Image.new("RGBA", (1, 1), (1, 2, 3, 0)).save(tmp_path / "a.png")
+    assert read_image(tmp_path / "a.png").tolist() == [[[1, 2, 3]]]
+
+
+@pytest.mark.parametrize("reduction", [1, 2])
+@pytest.mark.parametrize("tag", [(282, 2, 4, b"abc\0"), (296, 2, 2, b"x\0\0\0"), (271, 11, 1, b"\0\0\x80?")])
+def test_a_malformed_exif_tag_does_not_keep_an_image_from_turning(tmp_path, tag, reduction):
+    entries = struct.pack("<HHI4s", 274, 3, 1, b"\6\0\0\0") + struct.pack("<HHI4s", *tag)  # id, type, count, value
+    stored = Image.new("L", (32, 16))
+    stored.paste(255, (0, 0, 8, 8))
+    stored.save(tmp_path / "bad.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + entries + bytes(4))
+    stored.save(tmp_path / "good.jpg", exif=exif(6))
+    assert np.array_equal(read_image(tmp_path / "bad.jpg", reduction), read_image(tmp_path / "good.jpg", reduction))
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
