@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from runner.data.images import Pixels
 from runner.vision.draw.grid import PANEL_SIDE, class_colour, image_grid, scaled, with_caption, with_heatmap
+from runner.vision.draw.text import line_and_font
 from runner.vision.metrics.box_matching import Floats, Record
 
 MAX_MAPS = 5  # beside each image
@@ -83,13 +84,13 @@ def _confident(record: Record, threshold: float) -> list[TaggedBox]:
 
 def _with_boxes(image: Image.Image, boxes: Sequence[TaggedBox], classes: Sequence[str], zoom: float) -> Image.Image:
     image, unit = image.copy(), max(max(image.size) / 640, 1)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(12 * unit)
+    pen = ImageDraw.Draw(image)
     for corners, name, _ in boxes:
         pen.rectangle(
             [value * zoom for value in corners], outline=class_colour(classes.index(name)), width=round(2 * unit)
         )
     for corners, name, tag in boxes:  # after all outlines, so that none strikes a tag through
-        tag = " ".join(tag.split())
+        tag, font = line_and_font(tag, 12 * unit)
         width, height = pen.textlength(tag, font) + 4 * unit, 14 * unit
         x, y = max(min(corners[0] * zoom, image.width - width), 0), max(corners[1] * zoom - height, 0)
         pen.rectangle((x, y, x + width, y + height), class_colour(classes.index(name)))

@@ -8,7 +8,7 @@ from matplotlib.artist import Artist
 from numpy.typing import NDArray
 from PIL import Image
 
-from runner.charts import new_figure, render
+from runner.charts import new_figure, render, with_font
 from runner.vision.metrics.box_matching import Integers, Matches
 from runner.vision.metrics.boxes import precision_envelope
 
@@ -117,5 +117,5 @@ def precision_recall_curves(matches: Matches, classes: Sequence[str], best: dict
 
 
 def _plain_text(name: str) -> str:
-    """Shorten a class's name and escape its dollar signs, between which matplotlib would read a formula."""
-    return name[:30].encode(errors="replace").decode().replace("$", r"\$")
+    """Make a class's name short and drawable, and escape its dollar signs, which would start a formula."""
+    return with_font(name[:30])[0].replace("$", r"\$")

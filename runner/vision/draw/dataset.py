@@ -7,11 +7,12 @@ import colorsys
 from collections.abc import Mapping
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from runner import InputError
 from runner.data.detection.source import Source
 from runner.data.labels import Labels
+from runner.vision.draw.text import line_and_font
 
 COLUMNS = 5
 ROWS = {"train": 2, "val": 1, "test": 1}
@@ -47,7 +48,7 @@ def _examples(labels: Labels, count: int) -> list[int]:
 
 def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image:
     """Draw one image with its boxes, under a caption with its split and file name."""
-    name, font = str(labels.names[index]), ImageFont.load_default(12)
+    name = str(labels.names[index])
     try:
         image = Image.fromarray(source.pixels(name))
     except InputError:  # the report lists it among its problems
@@ -59,15 +60,16 @@ def _tile(source: Source, labels: Labels, index: int, split: str) -> Image.Image
         draw.rectangle(box, outline=_colour(class_id), width=2)
     suffixes = np.where(labels.crowd[rows], " (crowd)", np.where(labels.difficult[rows], " (difficult)", ""))
     for box, class_id, suffix in zip(corners.tolist(), labels.class_ids[rows], suffixes, strict=True):
-        text = " ".join(labels.classes[class_id].split()) + suffix
+        text, font = line_and_font(labels.classes[class_id] + suffix, 12)
         width = draw.textlength(text, font) + 4
         left, top = max(0, min(box[0], image.width - width)), box[1] - TAG_HEIGHT if box[1] >= TAG_HEIGHT else box[1]
         draw.rectangle((left, top, left + width, top + TAG_HEIGHT), fill=_colour(class_id))
         draw.text((left + 2, top), text, "black", font)
     tile = Image.new("RGB", (TILE, image.height + CAPTION_HEIGHT), "white")
     tile.paste(image, (0, CAPTION_HEIGHT))
-    file = name.rpartition("/")[2].encode(errors="replace").decode()
-    ImageDraw.Draw(tile).text((0, 3), f"{split}: {file if len(file) <= 44 else file[:41] + '...'}", "black", font)
+    file = name.rpartition("/")[2]
+    caption, font = line_and_font(f"{split}: {file if len(file) <= 44 else file[:41] + '...'}", 12)
+    ImageDraw.Draw(tile).text((0, 3), caption, "black", font)
     return tile
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from runner.data.images import Pixels
+from runner.vision.draw.text import line_and_font
 
 PANEL_SIDE = 480  # pixels, an image's longer side in a grid
 CAPTION_HEIGHT = 22  # pixels
@@ -42,8 +43,9 @@ def with_heatmap(image: Image.Image, values: NDArray[Any]) -> Image.Image:
 def with_text(image: Image.Image, lines: Sequence[str]) -> Image.Image:
     """Return a copy of `image`, of the same size, with `lines` of text in its top left corner."""
     image, unit = image.copy(), max(max(image.size) / 480, 1)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(14 * unit)
-    for number, line in enumerate(map(_printable, lines)):
+    pen = ImageDraw.Draw(image)
+    for number, text in enumerate(lines):
+        line, font = line_and_font(text, 14 * unit)
         top = 18 * unit * number
         pen.rectangle((0, top, pen.textlength(line, font) + 8 * unit, top + 18 * unit), "white")
         pen.text((4 * unit, top), line, "black", font)
@@ -52,7 +54,7 @@ def with_text(image: Image.Image, lines: Sequence[str]) -> Image.Image:
 
 def with_caption(image: Image.Image, caption: str, text_colour: str = "black") -> Image.Image:
     """Return `image` under a white strip that holds `caption` in `text_colour`. A long caption widens it."""
-    caption, font = _printable(caption), ImageFont.load_default(14)
+    caption, font = line_and_font(caption, 14)
     width = max(image.width, min(round(font.getlength(caption)), PANEL_SIDE))
     panel = Image.new("RGB", (width, CAPTION_HEIGHT + image.height), "white")
     panel.paste(image, (0, CAPTION_HEIGHT))
@@ -76,8 +78,3 @@ def image_grid(panels: Sequence[Image.Image], columns: int) -> Image.Image:
 def class_colour(class_id: int) -> tuple[int, ...]:
     """Return the RGB colour of `class_id`. Steps of the golden ratio keep the hues of any number of classes apart."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.15 + 0.618 * class_id) % 1, 0.65, 1))
-
-
-def _printable(text: str) -> str:
-    """Put `text` on one line, and replace the surrogates that stand for a file name's non-UTF-8 bytes."""
-    return " ".join(text.encode(errors="replace").decode().split())

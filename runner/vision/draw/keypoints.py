@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from runner.data.views import Points, View
 from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, class_colour, thumbnail, with_caption, with_heatmap
+from runner.vision.draw.text import line_and_font
 from runner.vision.metrics.keypoints import Record, keypoint_errors
 
 MAX_MAPS = 5  # beside each crop
@@ -67,7 +68,7 @@ def with_keypoints(
         threshold: The least score of a point that is drawn.
     """
     image, unit = image.copy(), max(max(image.size) / 480, 1)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(12 * unit)
+    pen = ImageDraw.Draw(image)
     shown = {i: tuple(record["points"][i]) for i, score in enumerate(record["scores"]) if score >= threshold}
     for a, b in skeleton:
         if a in shown and b in shown:
@@ -75,7 +76,7 @@ def with_keypoints(
     for i, (x, y) in shown.items():
         pen.ellipse(_around((x, y), 3.5 * unit), class_colour(i), "black")
         if len(names) <= MAX_NAMED:
-            name = " ".join(names[i].split())
+            name, font = line_and_font(names[i], 12 * unit)
             left = max(min(x + 6 * unit, image.width - pen.textlength(name, font)), 0)
             pen.text((left, max(y - 16 * unit, 0)), name, class_colour(i), font, stroke_width=1, stroke_fill="black")
     return image
