@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,12 +36,14 @@ def model_options(function: Function) -> Function:
         from runner.config.layers import read_layers
 
         threshold = rest.pop("threshold", None)
-        settings = read_layers((), [*modify, *([f"model/threshold={threshold}"] if threshold else [])])
+        settings = read_layers((), [*modify, *([f"model/threshold={threshold}"] if threshold is not None else [])])
+        from runner.engine.devices import kernel_choice
         from runner.engine.trained import open_trained
 
         with redirect_stdout(sys.stderr):  # keep a task's prints out of the result on stdout
             trained = open_trained(root, reference, at, settings, trust)
-        function(trained, **rest)
+        with kernel_choice(True) if trained.config.system.deterministic else nullcontext():
+            function(trained, **rest)
 
     return wrapper
 
@@ -61,7 +63,14 @@ def eval_(trained: "Trained", split: str, predictions: Path | None, as_json: boo
     RUN may also be a checkpoint file.
     """
     from runner.deploy.evaluate import evaluate_trained
+    from runner.deploy.overrides import computes_loss, refuse_unused
+    from runner.engine.task import defines
 
+    refuse_unused(trained, "eval", ("data", "eval", "loss") if computes_loss(trained) else ("data", "eval"))
+    if predictions and not defines(type(trained.task), "score"):
+        raise InputError(
+            f"--predictions needs `predict` and `score`, and {type(trained.task).__name__} has no `score`."
+        )
     with redirect_stdout(sys.stderr):
         result = evaluate_trained(trained, split, predictions)
     if as_json:
@@ -87,14 +96,22 @@ def predict(trained: "Trained", files: tuple[Path, ...], output: Path, no_annota
 
     It writes predictions.json, and annotated copies of the files.
     """
+    from runner.deploy.overrides import refuse_unused
     from runner.deploy.predict import Predictor
 
+    refuse_unused(trained, "predict", ("predict",) if no_annotate else ("predict", "annotate"))
     with redirect_stdout(sys.stderr):
         summary = Predictor(trained, output, not no_annotate).run(files)
-    note(f"Wrote to {output}. Records: {summary.records}; annotated copies: {summary.copies}.")
+    counts = {"left out": summary.ignored + len(summary.unreadable), "incomplete": len(summary.incomplete)}
+    more = "".join(f"; {name}: {count}" for name, count in counts.items() if count)
+    note(f"Wrote to {output}. Records: {summary.records}; annotated copies: {summary.copies}{more}.")
     click.echo(summary.file.read_text() if as_json else f"{summary.file}\n", nl=False)
-    if summary.unreadable:
-        raise InputError(f"These files could not be read, and were passed over: {abridge(summary.unreadable)}.")
+    failures = {
+        "These files could not be read, and were passed over": summary.unreadable,
+        "The results of these files are incomplete": summary.incomplete,
+    }
+    if any(failures.values()):
+        raise InputError(" ".join(f"{what}: {abridge(paths)}." for what, paths in failures.items() if paths))
 
 
 @options.command()
@@ -121,6 +138,7 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
     The ONNX model's outputs in onnxruntime are checked against those in torch.
     """
     from runner.deploy.export import to_onnx, to_safetensors
+    from runner.deploy.overrides import measured_scores, refuse_unused
     from runner.engine.task import defines
 
     if (suffix := output.suffix.lower()[1:]) in FORMATS:
@@ -130,9 +148,14 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
     else:
         offered = FORMATS if defines(type(trained.task), "graph") else FORMATS[:1]
         paths = {name: output / f"model.{name}" for name in formats or offered}
+    # The metadata carries the settings to predict with, and an ONNX graph is checked on the data.
+    refuse_unused(trained, "export", ("predict", "annotate", "data") if "onnx" in paths else ("predict", "annotate"))
     writers = {"safetensors": to_safetensors, "onnx": to_onnx}
     with redirect_stdout(sys.stderr):
         results = [writers[name](trained, path) for name, path in paths.items()]
+    if not measured_scores(trained):
+        what = f"with the given {abridge(sorted(trained.altered))}" if trained.altered else "for these weights"
+        note(f"The metadata has no scores and no best threshold, since none were measured {what}.")
     if as_json:
         print_json(results)
         return
@@ -162,7 +185,9 @@ def extract(trained: "Trained", split: str, output: Path, as_json: bool) -> None
     The file has one row for each sample. The samples' names are written beside it.
     """
     from runner.deploy.extract import extract
+    from runner.deploy.overrides import refuse_unused
 
+    refuse_unused(trained, "extract", ("data", "extract"))
     with redirect_stdout(sys.stderr):
         result = extract(trained, split, output)
     if as_json:

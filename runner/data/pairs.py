@@ -18,11 +18,12 @@ from torch.utils.data import Dataset
 from runner import InputError
 from runner.data.classification import ClassificationSet
 from runner.data.decoding import SharedImages
-from runner.data.formats.class_folders import ClassFolders, find_classes
+from runner.data.formats.class_folders import ClassFolders, find_classes, list_images
 from runner.data.formats.pairs_file import PairTable, split_pairs
 from runner.data.formats.validate import report
 from runner.data.labels import UNLABELLED, ImageFiles, digest
 from runner.data.section import FolderData
+from runner.errors import suggest
 
 Rows = NDArray[np.int64]
 """Shape (pairs, 3): the indices of two images, and 1 if they are the same."""
@@ -158,7 +159,7 @@ class PairSplits:
     """The images and pairs of each split that the section `data` describes. Nothing is read until it is asked for."""
 
     def __init__(self, data: PairData) -> None:
-        self.data, self._folders = data, ClassFolders(data, None)
+        self.data = data
         self._splits: dict[str, tuple[ImageFiles, Rows] | None] = {}
 
     @property
@@ -209,6 +210,16 @@ class PairSplits:
             return None
         files = [found[0].identity(i) for i in range(len(found[0]))]
         return digest((files[first], files[second], same) for first, second, same in found[1].tolist())
+
+    @functools.cached_property
+    def _folders(self) -> ClassFolders:
+        if self.data.classes:
+            found = {name for classes in list_images(self.data).splits.values() for name in classes}
+            if unknown := [name for name in self.data.classes if name not in found]:
+                raise InputError(
+                    f"data/classes names {unknown[0]}, which is not in {self.data.root}. {suggest(unknown[0], found)}"
+                )
+        return ClassFolders(self.data, None)
 
     @functools.cached_property
     def _file(self) -> PairTable:

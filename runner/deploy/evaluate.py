@@ -53,7 +53,8 @@ def evaluate_trained(trained: Trained, split_name: str, predictions: Path | None
             if config.log.images and split_name != "val":
                 images = trained.task.draw_scores(evaluation.records)
                 save_images(trained.run, step, {f"{split_name}_{name}": image for name, image in images.items()})
-            _copy_to_mlflow(trained.run)
+            if not ("tracking/mlflow" in trained.settings and config.tracking.mlflow == "off"):
+                _copy_to_mlflow(trained.run)
         except OSError as error:
             log.warning("This evaluation is not recorded on the run: %s.", error.strerror)
     return result

@@ -3,8 +3,11 @@
 import io
 import json
 import logging
+import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,12 @@ import torch
 from torch import Tensor
 
 from runner import logs
+from runner.deploy.overrides import measured_scores
 from runner.engine.loading.datasets import open_split
 from runner.engine.serialization import as_json
 from runner.engine.task import Graph
 from runner.engine.trained import Trained
-from runner.errors import InputError, RunnerError
+from runner.errors import InputError, RunnerError, abridge
 from runner.system import atomic
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,8 @@ def to_safetensors(trained: Trained, path: Path) -> dict[str, Any]:
     weights = trained.task.state_dict()
     # The format allows neither shared memory nor strides.
     tensors = {name: value.contiguous().clone() for name, value in weights.items() if isinstance(value, Tensor)}
+    if others := [name for name in weights if name not in tensors]:
+        log.warning("%s lacks %s, since safetensors holds only tensors.", path, abridge(others))
     with atomic.replacing(path) as file:
         file.write(safetensors.torch.save(tensors, _metadata(trained) | {"format": "pt"}))
     return {"format": "safetensors", "path": path, "tensors": len(tensors)}
@@ -50,19 +56,25 @@ def to_onnx(trained: Trained, path: Path) -> dict[str, Any]:
         ) from None
     if (graph := trained.task.graph()) is None:
         raise InputError(f"{type(trained.task).__name__} has no `graph` method, so only --format safetensors works.")
-    model = onnx.load_from_string(_trace(graph))
+    try:
+        model = onnx.load_from_string(_trace(graph))
+    except torch.onnx.OnnxExporterError as error:
+        raise _not_exportable("ONNX cannot express this model", error) from None
     onnx.helper.set_model_props(model, _metadata(trained))
     content = model.SerializeToString()
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    with _runtime_errors_explained():
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     errors = []
     for probe in _probes(trained, graph):
         with torch.no_grad():
             expected = graph.module(*probe)
-        actual = session.run(None, {name: value.numpy() for name, value in zip(graph.example, probe, strict=True)})
+        feed = {name: value.numpy() for name, value in zip(graph.example, probe, strict=True)}
+        with _runtime_errors_explained():
+            actual = session.run(None, feed)
         errors.append(
             graph.errors([expected] if isinstance(expected, Tensor) else expected, list(map(torch.tensor, actual)))
         )
@@ -85,10 +97,39 @@ def to_onnx(trained: Trained, path: Path) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _runtime_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors have no common base
+        raise _not_exportable("onnxruntime cannot run this model", error) from None
+
+
+def _not_exportable(summary: str, error: Exception) -> InputError:
+    reason = str(error).strip().partition("\n")[0].partition("[Caused by")[0].partition(" Please feel free")[0]
+    return InputError(
+        f"{summary}: {reason[:400].rstrip('. ')}. Replace that operation, or export with --format safetensors."
+    )
+
+
+@contextmanager
+def _stdout_discarded() -> Iterator[None]:
+    """When an export fails, torch's C++ prints the whole graph to the file descriptor of stdout."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def _trace(graph: Graph) -> bytes:
     buffer = io.BytesIO()
     # The tracing exporter, because torchvision's detectors and NMS are written for it.
-    with warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings(), _stdout_discarded(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(
             graph.module.eval(),
@@ -111,8 +152,8 @@ def _probes(trained: Trained, graph: Graph) -> Iterator[Sequence[Tensor]]:
     try:
         with logs.muted(logging.WARNING):
             split = open_split(trained.task, "val", trained.config.train.seed)
-    except (InputError, OSError):
-        log.warning("The validation data is not at hand, so the graph is checked on a generated input only.")
+    except (InputError, OSError) as error:
+        log.warning("The graph is checked on a generated input only, for lack of validation data: %s", error)
         return
     if split:
         for index in range(min(split.size, CHECKED_SAMPLES)):
@@ -123,7 +164,7 @@ def _metadata(trained: Trained) -> dict[str, str]:
     state = trained.state
     config = trained.config
     sections = {name: keys for name, keys in config.values.items() if name == "task" or name in config.task_sections}
-    described = {"config": sections, "info": state["info"], "scores": state.get("scores") or {}}
+    described = {"config": sections, "info": state["info"], "scores": measured_scores(trained)}
     if "classes" in state["info"]:
         described["classes"] = state["info"]["classes"]
     return {"run": state["id"], "step": str(state["step"])} | {

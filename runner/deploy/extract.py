@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from runner import logs
 from runner.config.settings import Settings
-from runner.engine.devices import Placement, choose_placement, to_device
+from runner.engine.devices import Placement, choose_placement, kernel_choice, to_device
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, load_batches
@@ -48,7 +48,8 @@ class Extraction:
         with logs.muted(logging.WARNING):
             trained = rebuild(self.checkpoint, self.run, self.settings, trust=True)
             split = trained.open(self.split, "embedding_dataset")
-        _write(trained, split, self.output, trained.placed(group.local_rank), group, stop)
+        with kernel_choice(True) if trained.config.system.deterministic else nullcontext():
+            _write(trained, split, self.output, trained.placed(group.local_rank), group, stop)
         return 0
 
 

@@ -2,10 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from pydantic.fields import FieldInfo
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Scores = dict[str, float]
 """What an evaluation gives: a number for each name, such as `map` or `accuracy`."""
+Use = Literal["start", "train", "loss", "data", "eval", "predict", "annotate", "extract"]
+"""Something that is done with a task. `Task.configure_uses` explains each."""
 
 
 def elementwise_errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:
@@ -190,7 +192,7 @@ class Task(nn.Module):
 
     def annotate(self, image: "Image", record: dict[str, Any], scores: Mapping[str, float]) -> "Image":
         """Return a copy of `image` with its prediction, `record`, drawn on it. `scores` are the weights' validation
-        scores, if known.
+        scores. They are empty unless they were measured with these weights and settings.
         """
         raise NotImplementedError
 
@@ -223,6 +225,18 @@ class Task(nn.Module):
 
         Runs are ranked together only if these are equal. Give JSON values. Leave out a setting that has its default,
         so that adding this method keeps earlier runs comparable.
+        """
+        return {}
+
+    def configure_uses(self) -> Mapping[str, Collection[Use]]:
+        """Return where each setting has an effect, by `section/key`. One that is not listed has an effect everywhere.
+
+        A command refuses a `-m` that it would ignore. Training warns of a setting that has no use at all.
+
+            return {"model/dropout": ["train"], "model/beams": ["eval", "predict"]}
+
+        The uses are `start` (`describe` and `load_pretrained`), `train` (training steps and their samples), `loss`,
+        `data` (reading a split), `eval`, `predict`, `annotate` and `extract`.
         """
         return {}
 

@@ -137,7 +137,9 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
         task.load_state_dict(scored_weights(state))
     except RuntimeError as error:
         reason = " ".join(str(error).split("\n\t")[:2][-1].split())[:300]
-        raise InputError(f"The weights in {path} do not fit the task as it is now: {reason}") from None
+        given = [key for key in settings if not outside_the_id(key)]
+        how = f"with the given {abridge(given)}" if given else "as it is now"
+        raise InputError(f"The weights in {path} do not fit the task {how}: {reason}") from None
     task.progress = Progress(**state["progress"])
     changed = {key.lower() for key in differences(config, resolved.config.values)}
     return Trained(

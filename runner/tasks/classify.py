@@ -1,5 +1,6 @@
 """Image classification: a backbone and a linear head."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +24,7 @@ from runner.errors import suggest
 from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thumbnail, with_caption, with_text
 from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
 from runner.vision.metrics.classes import TOP_K, classification_scores, confusion, most_confident_errors
+from runner.vision.uses import Uses, chosen_classes, common_uses, unused_width
 
 BALANCED = ("balanced",)
 PICTURED, COLUMNS = 12, 6  # images shown in an image grid, and in each row of it
@@ -81,7 +83,10 @@ class Classify(Task):
         super().__init__()
         self.data, self.settings, self.augment = data, model, augment
         self.classes: list[str] = list(info["classes"])
-        self.folders = ClassFolders(data, self.classes)
+        self._reported = chosen_classes(data.classes, self.classes)
+        if len(self._reported) == 1 < len(self.classes):
+            raise InputError(f"data/classes leaves only {self._reported[0]} to choose from. Name two or more.")
+        self.folders = ClassFolders(data, self._reported)
         self.image_cache = ImageCache()
         weights = _class_weights(model.class_weights, self.classes, info["counts"])
         self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
@@ -107,6 +112,16 @@ class Classify(Task):
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         """Return the groups `backbone` and `head`, for `[optim.backbone]` and `[optim.head]`."""
         return backbone_and_head(self)
+
+    def configure_uses(self) -> Uses:
+        """Say where each key has an effect."""
+        own: Uses = {
+            "model/dropout": ("train",),
+            "model/label_smoothing": ("loss",),
+            "model/class_weights": ("loss",),
+            "model/mirror": ("eval", "predict"),
+        }
+        return common_uses(ViewAugment, "test_share", "val_share") | unused_width(self.settings) | own
 
     def dataset(self, split: str) -> ClassificationSet | None:
         """Return the data set of `split`, or None if the data has no such split. Only `train` is augmented."""
@@ -140,19 +155,28 @@ class Classify(Task):
 
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
-        """Return the class probabilities, (batch, classes), of `images`, uint8 (batch, 3, height, width)."""
+        """Return the class probabilities, (batch, classes), of `images`, uint8 (batch, 3, height, width).
+
+        Those of the classes that `data/classes` leaves out are 0, and the others add up to 1.
+        """
         views = [images, images.flip(3)] if self.settings.mirror else [images]
-        return torch.stack([self.head(self.backbone.features(view)).float() for view in views]).mean(0).softmax(1)
+        logits = torch.stack([self.head(self.backbone.features(view)).float() for view in views]).mean(0)
+        if len(self._reported) < len(self.classes):
+            logits = logits + logits.new_tensor([0 if name in self._reported else -math.inf for name in self.classes])
+        return logits.softmax(1)
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
         """Return a record for each image of `batch`: its `label`, and the five likeliest `labels` with their `scores`.
 
         A labelled image also has its true class under `truth`.
         """
-        top = self.probabilities(batch["image"]).topk(min(TOP_K, len(self.classes)))
+        probabilities, names = self.probabilities(batch["image"]), self._reported
+        if len(names) < len(self.classes):
+            probabilities = probabilities[:, [self.classes.index(name) for name in names]]
+        top = probabilities.topk(min(TOP_K, len(names)))
         rows = zip(batch["name"], top.indices.tolist(), top.values.tolist(), batch["label"].tolist(), strict=True)
         return [
-            {"image": name, "label": self.classes[ids[0]], "labels": [self.classes[i] for i in ids], "scores": scores}
+            {"image": name, "label": names[ids[0]], "labels": [names[i] for i in ids], "scores": scores}
             | ({} if label == UNLABELLED else {"truth": self.classes[label]})
             for name, ids, scores, label in rows
         ]
@@ -169,7 +193,7 @@ class Classify(Task):
         """Draw the confusion matrix of `records`, and their most confident errors."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
-        counts, names = confusion(records, self.classes)
+        counts, names = confusion(records, self._reported)
         title = f"Accuracy {self.score(records)['accuracy']:.3f} on {len(records)} images"
         drawn = {"confusion": charts.confusion_matrix(counts, names, names, title)}
         if worst := most_confident_errors(records)[:PICTURED]:
@@ -189,6 +213,8 @@ class Classify(Task):
     def _image_set(self, split: str, augment: ViewAugment | None) -> ClassificationSet | None:
         if (photos := self.folders.photos(split)) is None:
             return None
+        head_rows = np.array([self.classes.index(name) for name in self._reported])
+        photos = dataclasses.replace(photos, class_ids=head_rows[photos.class_ids])
         required = required_resolution(photos, self.data, self.augment)
         decoder = Decoder.of(required, split, self.image_cache, self.cache_bytes)
         return ClassificationSet(photos, self.data, augment, decoder)

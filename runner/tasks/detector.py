@@ -1,6 +1,7 @@
 """The base class of the detectors, with their data, records, scores, drawing and ONNX export."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import Graph, InputError, Task
+from runner import Graph, Task
 from runner.data.augment import Augment
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.detection.dataset import (
@@ -26,10 +27,10 @@ from runner.data.detection.dataset import (
 from runner.data.detection.source import Splits, find_classes
 from runner.data.section import DetectionData
 from runner.data.transforms import Size
-from runner.errors import suggest
 from runner.vision.draw.boxes import confidence_overlays, ground_truth_and_predictions, with_detections
 from runner.vision.metrics.box_matching import confusion, match
 from runner.vision.metrics.boxes import at_best_threshold, coco_results, detection_scores
+from runner.vision.uses import Uses, chosen_classes, common_uses
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +63,7 @@ class Detector(Task):
         self.classes: list[str] = list(info["classes"])
         self.splits = Splits(data, self.classes)
         self.image_cache = ImageCache()
-        if unknown := [name for name in data.classes if name not in self.classes]:
-            raise InputError(
-                f"data/classes: the model does not detect {unknown[0]}. {suggest(unknown[0], self.classes)}"
-            )
-        self._reported = [self.classes.index(name) for name in data.classes or self.classes]  # `-m` may leave some out
+        self._reported = [self.classes.index(name) for name in chosen_classes(data.classes, self.classes)]
 
     def detect(self, images: Tensor) -> list[Detections]:
         """Find the objects in `images`, uint8 (batch, 3, height, width). Return one `Detections` for each image."""
@@ -106,6 +103,15 @@ class Detector(Task):
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Return a group for each child module that has parameters, such as `backbone`, `neck` and `head`."""
         return {name: parameters for name, child in self.named_children() if (parameters := list(child.parameters()))}
+
+    def configure_uses(self) -> Uses:
+        """Say where the keys of `data` and `augment` have an effect."""
+        uses = common_uses(Augment, "format", "splits", "sha256")
+        if not self.augment.blur:
+            uses["augment/blur_sigma"] = ()
+        if not self.augment.rotation:
+            uses["augment/outline"] = ()
+        return uses
 
     def fingerprint(self, split: str) -> str | None:
         """Hash the file names, file sizes and boxes of `split`, or return None if there is no such split."""
@@ -171,7 +177,8 @@ class Detector(Task):
 
     def annotate(self, image: Image, record: dict[str, Any], scores: Mapping[str, float]) -> Image:
         """Return a copy of `image` with the boxes of `record` that reach the threshold in the validation `scores`."""
-        return with_detections(image, record, self.classes, scores.get("threshold", UNTUNED_THRESHOLD))
+        threshold = scores.get("threshold")
+        return with_detections(image, record, self.classes, self._untuned_threshold if threshold is None else threshold)
 
     def graph(self) -> Graph:
         """Describe the ONNX export: one uint8 image of `data/size` in, and its boxes, scores and labels out."""
@@ -181,8 +188,23 @@ class Detector(Task):
         outputs = ("boxes", "scores", "labels")
         varying = dict.fromkeys(outputs, "detections")
         return Graph(
-            DetectionGraph(self), {"image": example}, outputs, lambda b: [b["images"]], detection_errors, varying
+            DetectionGraph(self, self._reported),
+            {"image": example},
+            outputs,
+            lambda b: [b["images"]],
+            detection_errors,
+            varying,
         )
+
+    @functools.cached_property
+    def _untuned_threshold(self) -> float:
+        """The threshold to draw with where none was measured. Its first use is logged."""
+        log.info(
+            "No best threshold was measured for these weights and settings, so the copies show the boxes that score "
+            "%g or more. --threshold chooses another.",
+            UNTUNED_THRESHOLD,
+        )
+        return UNTUNED_THRESHOLD
 
     def _record(self, metadata: ImageMetadata, found: Detections, input_size: tuple[int, int]) -> dict[str, Any]:
         """Make one image's record, leaving out the classes that `data/classes` does not name."""
@@ -209,15 +231,21 @@ class Detector(Task):
 
 
 class DetectionGraph(nn.Module):
-    """Wraps `detector` so that `forward` detects, since the ONNX exporter traces `forward`."""
+    """Wraps `detector` so that `forward` detects, since the ONNX exporter traces `forward`.
 
-    def __init__(self, detector: Detector) -> None:
+    Only detections of the `reported` class indices come out.
+    """
+
+    def __init__(self, detector: Detector, reported: Sequence[int]) -> None:
         super().__init__()
         self.detector = detector
+        self.is_reported = torch.tensor([index in reported for index in range(len(detector.classes))])
+        self.leaves_out = len(reported) < len(detector.classes)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         """Return the boxes, scores and labels of `image`, uint8 (1, 3, height, width)."""
-        return tuple(self.detector.detect(image)[0])
+        found = self.detector.detect(image)[0]
+        return tuple(part[self.is_reported[found.labels]] for part in found) if self.leaves_out else tuple(found)
 
 
 def detection_errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ from runner.vision.draw.keypoints import heatmap_panels, keypoint_panel, with_ke
 from runner.vision.encoders import SMALL_DEPTH, BackboneModel, backbone_and_head
 from runner.vision.metrics.keypoints import errors_by_keypoint, keypoint_scores, worst_first
 from runner.vision.necks import Neck
+from runner.vision.uses import Uses, chosen_classes, common_uses, unused_width
 
 STRIDE = 4  # crop pixels to a heatmap cell
 PICTURED = 4  # objects shown in the grid of heatmaps
@@ -61,6 +62,7 @@ class Keypoints(Task):
         super().__init__()
         self.data, self.settings, self.augment = data, model, augment
         self.classes: list[str] = list(info["classes"])
+        self._reported = chosen_classes(data.classes, self.classes)
         self.keypoints: list[str] = list(info["keypoints"])
         self.mirrored: list[int] = list(info["mirrored"])
         self.skeleton: list[list[int]] = list(info["skeleton"])
@@ -89,6 +91,22 @@ class Keypoints(Task):
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         """Return the groups `backbone` and `head`, which includes the neck."""
         return backbone_and_head(self)
+
+    def configure_uses(self) -> Uses:
+        """Say where each key has an effect. The flip order is found only once, when a run starts."""
+        own: Uses = {
+            "data/flip_pairs": ("start",),
+            "model/sigma": ("loss", "eval", "predict"),
+            "model/tolerance": ("eval",),
+            "model/threshold": ("annotate",),
+            "model/mirror": ("eval", "predict"),
+        }
+        return common_uses(ViewAugment, "splits", "classes") | unused_width(self.settings) | own
+
+    def configure_scoring(self) -> dict[str, float]:
+        """Return `model/tolerance`, which defines PCK, unless it has its default."""
+        tolerance = self.settings.tolerance
+        return {} if tolerance == KeypointsModel.model_fields["tolerance"].default else {"model/tolerance": tolerance}
 
     def dataset(self, split: str) -> PoseSet | None:
         """Return the data set of `split`, or None if the data has no such split. Only `train` is augmented."""
@@ -209,7 +227,7 @@ class Keypoints(Task):
 
     def _split(self, split: str) -> Objects | None:
         if split not in self._objects:
-            self._objects[split] = self.files.packed(split, self.classes, self.keypoints)
+            self._objects[split] = self.files.packed(split, self._reported, self.keypoints)
         return self._objects[split]
 
     def _pose_set(self, split: str, augment: ViewAugment | None) -> PoseSet | None:

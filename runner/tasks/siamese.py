@@ -20,6 +20,7 @@ from runner.data.views import ViewAugment, open_image
 from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thumbnail, with_caption, with_text
 from runner.vision.encoders import EncoderModel, SmallEncoder, backbone_and_head, encoder
 from runner.vision.metrics.pairs import auc, split_distances, verification_scores
+from runner.vision.uses import Uses, common_uses, unused_width
 
 PICTURED, COLUMNS = 9, 3  # pairs shown in an image grid, and in each row of it
 
@@ -65,6 +66,17 @@ class Siamese(Task):
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         """Return the groups `backbone` and `head`, for `[optim.backbone]` and `[optim.head]`."""
         return backbone_and_head(self)
+
+    def configure_uses(self) -> Uses:
+        """Say where each key has an effect. `runner predict` needs a threshold only to compare with a reference."""
+        own: Uses = {
+            "data/partners": () if self.splits.is_listed else ("eval",),
+            "data/reference": ("predict",),
+            "model/threshold": ("eval",) if self.data.reference is None else ("eval", "predict"),
+        }
+        # The margin also gives the threshold's default.
+        own["model/margin"] = ("loss", *(own["model/threshold"] if self.settings.threshold is None else ()))
+        return common_uses(ViewAugment, "test_share", "val_share", "classes") | unused_width(self.settings) | own
 
     def dataset(self, split: str) -> ListedPairs | RandomPairs | None:
         """Return the pairs of `split`. Training on class folders draws a new partner each time an image is used."""

@@ -1,6 +1,7 @@
 """A trained detector from the command line: eval, pictures, predict and export."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -18,7 +19,8 @@ import runner
 from runner.data.detection.shapes import Shapes
 from runner.deploy import video
 from runner.deploy.export import _trace
-from runner.tasks.detector import detection_errors
+from runner.deploy.inputs import gather
+from runner.tasks.detector import Detector, detection_errors
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.ini"
 SHORT = ["data/size=64", "train/steps=130", "schedule/warmup=10 steps", "eval/every=off", "log/images=100 steps"]
@@ -136,6 +138,55 @@ def test_predict_loses_nothing_to_bad_input(project, run):
 
 
 @pytest.mark.slow
+def test_predict_takes_or_names_all_that_a_folder_holds(project, run):
+    for folder in ("in/real", "disk"):
+        Path(folder).mkdir(parents=True)
+    for link, target in {"in/linked": "../disk", "in/alias": "real", "disk/loop": "../in", "in/b.png": "a.ppm"}.items():
+        Path(link).symlink_to(target)
+    for name in ("in/a.ppm", "in/real/c.png", "disk/d.gif", "in/.hidden.png"):
+        shape(0).save(name)
+    shape(0).save("in/pages.tif", save_all=True, append_images=[shape(1, (64, 32))])
+    Path("in/notes.txt").touch()
+    os.mkfifo("in/pipe.jpg")
+    result = project("predict", run["dir"], "in", "--json")
+    assert [(record["file"], record.get("frame"), record["width"]) for record in json.loads(result.stdout)] == [
+        *((f"in/{name}", None, 128) for name in ("a.ppm", "b.png", "linked/d.gif")),
+        ("in/pages.tif", 0, 128),
+        ("in/pages.tif", 1, 64),
+        ("in/real/c.png", None, 128),
+    ]
+    for name in ("alias", "linked/loop", ".hidden.png", "notes.txt", "pipe.jpg"):
+        assert f"Left out in/{name}: " in result.stderr
+    assert "Records: 6; annotated copies: 6; left out: 5." in result.stderr
+    assert Image.open("predictions/pages-frame-1.png").size == (64, 32)
+
+    Path("in/unmounted").symlink_to("../gone")
+    Path("in/phone.heic").touch()
+    shape(0).save("in/cut.gif", save_all=True, append_images=[shape(1)])
+    Path("in/cut.gif").write_bytes(Path("in/cut.gif").read_bytes()[:-200])
+    for number in range(30):
+        Path(f"in/{number}.txt").touch()
+    message = project.refuses("predict", run["dir"], "in", "--no-annotate")
+    assert "frame 1 of the image in/cut.gif" in message
+    assert "passed over: in/phone.heic, in/unmounted. The results of these files are incomplete: in/cut.gif." in message
+    assert len(json.loads(Path("predictions/predictions.json").read_text())) == 7
+    assert len(Path("predictions/left-out.txt").read_text().splitlines()) == 35
+
+
+def test_a_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch):
+    def iterdir(folder, real=Path.iterdir):  # permissions do not bind root
+        if folder.name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return real(folder)
+
+    (tmp_path / "locked").mkdir()
+    (tmp_path / "a.png").touch()
+    monkeypatch.setattr(Path, "iterdir", iterdir)
+    inputs = gather([tmp_path], [".png"], tmp_path / "out")
+    assert (list(inputs.files), list(inputs.unreadable)) == ([tmp_path / "a.png"], [tmp_path / "locked"])
+
+
+@pytest.mark.slow
 def test_predict_on_a_video(project, run):
     with av.open("clip.mkv", "w") as container:
         stream = container.add_stream("ffv1", rate=10, width=129, height=129, pix_fmt="bgr0")
@@ -150,6 +201,11 @@ def test_predict_on_a_video(project, run):
     assert frames[-1]["boxes"][0] == pytest.approx(still["boxes"][0], abs=1e-3)
     copy = list(video.frames(Path("predictions/clip.mp4")))
     assert [frame.seconds for frame in copy] == pytest.approx([n / 10 for n in range(11)])
+
+    Path("clip.mkv").write_bytes(Path("clip.mkv").read_bytes()[: Path("clip.mkv").stat().st_size // 3])
+    assert "incomplete: clip.mkv" in project.refuses("predict", run["dir"], "clip.mkv")
+    records = json.loads(Path("predictions/predictions.json").read_text())
+    assert len(records) == len(list(video.frames(Path("predictions/clip.mp4")))) == 3
 
 
 @pytest.mark.slow
@@ -213,3 +269,23 @@ def test_a_users_task_predicts_and_exports(project):
     for command in (["predict", "lone.pt", "point.txt"], ["export", "lone.pt"]):
         assert "--trust" in project.refuses(*command)
         project(*command, "--trust")
+
+    Path("words.txt").write_text("no numbers")
+    message = project("predict", mine["id"], "words.txt", "point.txt", code=2).stderr
+    assert "words.txt: ValueError" in message and "toys.py" in message
+    assert [record["file"] for record in json.loads(Path("predictions/predictions.json").read_text())] == ["point.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("operation", "says"), [(torch.special.i0, "aten::i0"), (lambda x: x.short().relu(), "onnxruntime cannot")]
+)
+def test_an_operator_that_onnx_lacks_is_named(project, run, monkeypatch, capfd, operation, says):
+    class Odd(torch.nn.Module):
+        def forward(self, x):
+            return operation(x)
+
+    monkeypatch.setattr(Detector, "graph", lambda task: runner.Graph(Odd(), {"x": torch.ones(2)}, ["y"]))
+    assert says in project.refuses("export", run["dir"], "-o", "a.onnx")
+    assert not Path("a.onnx").exists()
+    assert not capfd.readouterr().out

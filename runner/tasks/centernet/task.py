@@ -16,6 +16,7 @@ from runner.tasks.centernet.maps import Maps, decode, losses, read_maps
 from runner.tasks.detector import Detections, Detector
 from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
 from runner.vision.necks import Neck
+from runner.vision.uses import Uses
 
 PRIOR_SCORE = 0.02  # every cell's score at the start, so that the background does not swamp the first steps
 PRIOR_SIDE = 32  # pixels, every box's width and height at the start
@@ -100,6 +101,11 @@ class CenterNet(Detector):
         """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
             self.backbone.load_pretrained()
+
+    def configure_uses(self) -> Uses:
+        """Say where each key has an effect. A timm backbone has a width and a depth of its own."""
+        unused: Uses = {} if self.settings.backbone == SMALL else {"model/width": (), "model/depth": ()}
+        return super().configure_uses() | unused
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Compute the loss terms `heatmap`, `size` and `offset` of `batch`, each a mean over its objects."""

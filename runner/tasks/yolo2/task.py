@@ -23,6 +23,7 @@ from runner.tasks.detector import Detections, Detector
 from runner.tasks.yolo2.darknet import DARKNET19, TINY, Darknet19, Passthrough, SingleMapNeck, Tiny, scaled_channels
 from runner.tasks.yolo2.maps import Maps, decode, losses, read_maps
 from runner.vision.backbones import Backbone, TimmBackbone
+from runner.vision.uses import Uses
 
 PRIOR_SCORE = 0.02  # every anchor's confidence at the start, so that the background does not swamp the first steps
 SMALLEST = 64  # pixels, the shortest side in multi-scale training
@@ -166,6 +167,17 @@ class Yolo2(Detector):
         """Load a timm backbone's published weights, if `model/pretrained` asks for them."""
         if self.settings.pretrained and isinstance(self.backbone, TimmBackbone):
             self.backbone.load_pretrained()
+
+    def configure_uses(self) -> Uses:
+        """Say where each key has an effect. Anchors are clustered only once, when a run starts."""
+        varies = len(self.multiscale.sizes(self.data.size, self.settings.stride)) > 1
+        return super().configure_uses() | {
+            "model/anchor_count": () if self.settings.anchors else ("start",),
+            "model/ignore_threshold": ("loss",),
+            "model/rescore": ("loss",),
+            "multiscale/scale": ("train",),
+            "multiscale/every": ("train",) if varies else (),
+        }
 
     def greatest_size(self) -> Size:
         """Return the larger of `data/size` and the largest size of multi-scale training."""
