@@ -154,7 +154,7 @@ def export(trained: "Trained", output: Path, formats: tuple[str, ...], as_json: 
     with redirect_stdout(sys.stderr):
         results = [writers[name](trained, path) for name, path in paths.items()]
     if not measured_scores(trained):
-        what = f"with the given {abridge(sorted(trained.altered))}" if trained.altered else "for these weights"
+        what = f"with the given {abridge(sorted(trained.altered))}" if trained.altered else "for these weights and code"
         note(f"The metadata has no scores and no best threshold, since none were measured {what}.")
     if as_json:
         print_json(results)

@@ -2,7 +2,7 @@
 the others make stale.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from runner.config.settings import flatten
 from runner.config.standard import SystemSection
@@ -27,7 +27,7 @@ _ALREADY_SO = {
 """For some keys, the value that says what a command does anyway if it does not read the key."""
 
 
-def refuse_unused(trained: Trained, command: str, uses: Collection[Use]) -> None:
+def refuse_unused(trained: Trained, command: str, uses: Sequence[Use]) -> None:
     """Raise an `InputError` that names each setting which was given for the `trained` task and would have no effect.
 
     `command` is `eval`, `predict`, `export`, `extract` or `load`, and `uses` is what it does with the task. A value
@@ -66,8 +66,8 @@ def computes_loss(trained: Trained) -> bool:
 
 
 def measured_scores(trained: Trained) -> Scores:
-    """The validation scores of the `trained` task, or none unless they were measured with its weights and settings."""
-    return {} if trained.altered else dict(trained.state.get("scores") or {})
+    """The validation scores of the `trained` task, or none unless they are of its weights, settings and code."""
+    return {} if trained.altered or trained.code_changes else dict(trained.state.get("scores") or {})
 
 
 def _standard_keys_read(trained: Trained, command: str, stored_metric: str) -> set[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -228,7 +228,7 @@ class Task(nn.Module):
         """
         return {}
 
-    def configure_uses(self) -> Mapping[str, Collection[Use]]:
+    def configure_uses(self) -> Mapping[str, Sequence[Use]]:
         """Return where each setting has an effect, by `section/key`. One that is not listed has an effect everywhere.
 
         A command refuses a `-m` that it would ignore. Training warns of a setting that has no use at all.

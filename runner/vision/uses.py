@@ -1,6 +1,6 @@
 """What the built-in tasks share in saying where their settings have an effect."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from runner import InputError, Section
@@ -8,7 +8,7 @@ from runner.errors import suggest
 from runner.vision.backbones import SMALL
 from runner.vision.encoders import BackboneModel
 
-Uses = dict[str, Collection[Literal["start", "train", "loss", "data", "eval", "predict", "annotate", "extract"]]]
+Uses = dict[str, Sequence[Literal["start", "train", "loss", "data", "eval", "predict", "annotate", "extract"]]]
 """What `Task.configure_uses` returns."""
 
 

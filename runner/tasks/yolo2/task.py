@@ -171,13 +171,14 @@ class Yolo2(Detector):
     def configure_uses(self) -> Uses:
         """Say where each key has an effect. Anchors are clustered only once, when a run starts."""
         varies = len(self.multiscale.sizes(self.data.size, self.settings.stride)) > 1
-        return super().configure_uses() | {
+        own: Uses = {
             "model/anchor_count": () if self.settings.anchors else ("start",),
             "model/ignore_threshold": ("loss",),
             "model/rescore": ("loss",),
             "multiscale/scale": ("train",),
             "multiscale/every": ("train",) if varies else (),
         }
+        return super().configure_uses() | own
 
     def greatest_size(self) -> Size:
         """Return the larger of `data/size` and the largest size of multi-scale training."""
