@@ -42,7 +42,7 @@ _MASKED = re.compile(
 
 _SECRET_NAME = re.compile(r"key|sig|pass|pw|secret|token|auth|cred|code|pin|session", re.IGNORECASE)
 _HARMLESS_VALUE = re.compile(
-    r"|v?\d{1,3}(\.\d{1,2}){0,2}|\d{4}-\d\d-\d\d|true|false|yes|no|on|off|download|raw|view|sharing|media|main|master"
+    r"[a-z]{0,2}|v?\d{1,3}(\.\d{1,2}){0,2}|\d{4}-\d\d-\d\d|true|false|yes|no|on|off|download|raw|view|sharing|media|main|master"
     r"|latest|train|val|valid|test|zip|tar|tgz|json|csv|coco|voc|yolo(v\d+)?|machine_learning",
     re.IGNORECASE,
 )
@@ -154,11 +154,11 @@ def _mask_match(match: re.Match[str]) -> str:
     """Mask what follows the path of one URL. Punctuation at its end is taken for the sentence's."""
     url = match[0].rstrip(".,:;)]'`")
     url = url[: seal.start()] if (seal := _SEAL.search(url)) else url
-    rest, has_fragment, fragment = url.partition("#")
+    is_database = bool(_DATABASE.match(url))
+    rest, has_fragment, fragment = (url, "", "") if is_database else url.partition("#")  # a # in an SQLite file's path
     path, has_query, query = rest.partition("?")
     if "\\" in path:  # a regex
         return match[0]
-    is_database = bool(_DATABASE.match(path))
 
     def mask_parameter(parameter: re.Match[str]) -> str:
         name, value = parameter.groups()

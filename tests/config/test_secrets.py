@@ -66,11 +66,11 @@ def test_secrets_are_masked(url, shown):
     [
         "http://host:5000/a@b",
         "ssh://git@host/a.git",
-        "sqlite:////runs/mlflow.db?timeout=30000",
+        "sqlite:////runs#two/mlflow.db?timeout=30000",
         "mssql+pyodbc://db/x?driver=ODBC+Driver+17&charset=utf8mb4",
         "https://pytorch.org/docs/stable/notes/cuda.html#environment-variables",
         "http://127.0.0.1:5000/#/experiments/1/runs?workflowType=machine_learning",
-        "https://host/a?v=2&q={query}&key=$KEY",
+        "https://host/a?v=2&lang=en&q={query}&key=$KEY",
         r"https://host\.org/a\?id=\d+",
         r"head(?=\.)|layer\d?=x",
         "is lr/2?better=maybe *** or not? #3",

@@ -61,7 +61,7 @@ def open_source(data: DetectionData) -> Source:
 
         root = unpack_to_cache(root, data.sha256)
     elif data.sha256:
-        log.info("data/sha256 is not checked, as %s is no archive", root)
+        _warn_once(f"data/sha256 is not checked, as {root} is no archive")
     root = root.resolve() if ".." in root.parts else root.absolute()
     return FileSource(recognise(root, data.format), data.parts)
 

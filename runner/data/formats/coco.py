@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner import InputError
-from runner.data.formats.files import Disk, File, Folder, locate_images, stem
+from runner.data.formats.files import Disk, File, Folder, locate_images, raise_if_passing, stem
 from runner.data.formats.splits import Layout, Subset, name_subsets
 from runner.data.formats.validate import LabelChecker, UnlabelledError
 from runner.data.images import SUFFIXES
@@ -213,7 +213,8 @@ def _looks_like_coco(path: Path) -> bool:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return bool(re.search(rb'"images"\s*:\s*\[\s*\{', content)) and content.find(b'"file_name"') >= 0
-    except (OSError, ValueError):  # ValueError: an empty file
+    except (OSError, ValueError) as error:  # ValueError: an empty file
+        raise_if_passing(error, path)
         return False
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from runner import InputError
 from runner.data import images
 from runner.data.formats.coco import CocoSubset, coco_layout
-from runner.data.formats.files import Disk, File, locate_images, read_text
+from runner.data.formats.files import Disk, File, locate_images, raise_if_passing, read_text
 from runner.data.formats.splits import Layout
 from runner.data.labels import Corners
 from runner.errors import abridge
@@ -206,6 +206,7 @@ def _images(subset: CocoSubset, document: _Document, problems: list[str]) -> dic
         try:
             width, height = images.read_header(file.path).size
         except images.UNREADABLE as error:
+            raise_if_passing(error, file.path)
             problems.append(f"left out {entry.file_name}, as it cannot be read ({error})")
             continue
         if entry.width and entry.height and (entry.width, entry.height) != (width, height):

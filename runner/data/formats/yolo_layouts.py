@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from runner import InputError
-from runner.data.formats.files import Disk, Folder, read_lines, read_text, stem
+from runner.data.formats.files import Disk, Folder, raise_if_passing, read_lines, read_text, stem
 from runner.data.formats.splits import Layout, Subset, name_subsets
 from runner.data.formats.yolo import CLASS_FILES, TXT, YoloSubset, label_folder
 from runner.data.images import SUFFIXES
@@ -158,7 +158,8 @@ def _names_classes(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return bool(_NAMES_KEY.search(file.read(100_000)))
-    except OSError:
+    except OSError as error:
+        raise_if_passing(error, path)
         return False
 
 
