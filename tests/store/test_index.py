@@ -1,6 +1,7 @@
 """ls, best and show, and the index behind them."""
 
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -131,3 +132,18 @@ def test_looking_at_runs_loads_neither_torch_nor_mlflow(project, ids):
     )
     done = subprocess.run([sys.executable, "look.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_run_with_damaged_contents_is_named_and_hides_no_other(project, ids):
+    (project.root / ids["far"] / "labels.json").write_text('{"texts": 3}')
+    result = project("ls", "--json")
+    assert {run["id"] for run in json.loads(result.stdout)} == set(ids.values()) - {ids["far"]}
+    assert f"{ids['far']} is damaged" in result.stderr
+
+
+def test_an_edit_is_seen_on_a_file_system_with_coarse_times(project, ids):
+    folder = project.root / ids["far"]
+    for name in ("one", "two"):
+        (folder / "labels.json").write_text(json.dumps({"texts": {"name": ["twin", name]}}))
+        os.utime(folder, (1e9, 1e9))
+        assert name in [run["name"] for run in project.json("ls")]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from runner.store import slurm_queue
 from runner.store.directory import RunDirectory
 from runner.store.index import tables
 from runner.store.record import Record
+from runner.store.tags import read_edits
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def opened(root: Path) -> Iterator[sa.Connection]:
 
 def update(root: Path) -> None:
     """Bring the index of `root` up to date. A failure is only a warning, because the index must never fail a run."""
-    if slurm_queue.in_job():
+    if slurm_queue.in_job() or not root.is_dir():
         return
     try:
         _open_or_rebuild(root, BUSY_SECONDS).dispose()
@@ -146,10 +148,20 @@ def _stamps(root: Path) -> dict[str, str]:
         try:
             # labels.json and mlflow.json are replaced by renaming, which changes the directory's own time.
             file, folder = os.stat(f"{entry.path}/run.json"), entry.stat()  # noqa: PTH116 (a Path triples the time)
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            if re.fullmatch("[0-9a-f]{12}", entry.name):  # and not, say, lost+found
+                log.warning("Leaving out a run: %s cannot be read (%s).", entry.path, error.strerror)
             continue
         stamps[entry.name] = f"{file.st_ino}:{file.st_mtime_ns}:{file.st_size}:{folder.st_mtime_ns}"
+        if folder.st_mtime_ns % 1_000_000 == 0:  # coarse times, as on Lustre, hide a second change within a second
+            stamps[entry.name] += _edits_stamp(RunDirectory(Path(entry.path)))
     return stamps
+
+
+def _edits_stamp(directory: RunDirectory) -> str:
+    return ":" + digest([read_edits(directory.tags_file), directory.mlflow_state().get("run_id")])[:8]
 
 
 def _indexed(connection: sa.Connection) -> dict[str, str]:
@@ -158,9 +170,8 @@ def _indexed(connection: sa.Connection) -> dict[str, str]:
 
 def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str]) -> None:
     indexed = _indexed(connection)
-    if outdated := [{"gone": name} for name, stamp in indexed.items() if stamps.get(name) != stamp]:
-        for table in tables.metadata.tables.values():
-            connection.execute(table.delete().where(table.c.directory == sa.bindparam("gone")), outdated)
+    if outdated := [name for name, stamp in indexed.items() if stamps.get(name) != stamp]:
+        _delete(connection, outdated)
     for name, stamp in stamps.items():
         if indexed.get(name) == stamp:
             continue
@@ -169,6 +180,17 @@ def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str])
             _insert(connection, directory, directory.read_with_edits(), stamp)
         except InputError as error:
             log.warning("Leaving out a run: %s", error)
+        except (LookupError, TypeError, ValueError, AttributeError, sa.exc.IntegrityError) as error:
+            _delete(connection, [name])
+            reason = getattr(error, "orig", error)
+            log.warning("Leaving out a run: run.json or labels.json in %s is damaged (%r).", directory.path, reason)
+
+
+def _delete(connection: sa.Connection, names: list[str]) -> None:
+    for table in tables.metadata.tables.values():
+        connection.execute(
+            table.delete().where(table.c.directory == sa.bindparam("gone")), [{"gone": n} for n in names]
+        )
 
 
 def _insert(connection: sa.Connection, directory: RunDirectory, record: Record, stamp: str) -> None:
