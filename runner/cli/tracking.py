@@ -62,9 +62,10 @@ def sync(root: Path, references: tuple[str, ...], uri: str | None, as_json: bool
     if results:
         database.update(root)
     if failed := [result for result in results if result["error"]]:
+        first = failed[0]
         raise RunnerError(
-            f"{len(failed)} of {len(results)} runs did not reach MLflow at {failed[0]['to']} ({failed[0]['error']}). "
-            "Repeat this when it is back, or give its full URI with --to."
+            f"{len(failed)} of {len(results)} runs did not reach MLflow at {first['to']} in full: {first['error']}. "
+            f"{first['remedy']} (--to names another store, or this one with its password.)"
         )
 
 

@@ -3,11 +3,14 @@
 import json
 import logging
 import os
+import signal
 import subprocess
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from http.client import responses
+from typing import NamedTuple
 
 import psutil
 
@@ -23,14 +26,28 @@ STALL_SECONDS = 7.0
 SYNC_STALL_SECONDS = 60.0
 """The same limit for `runner sync` and `runner ui`, whose purpose is the copy."""
 
-_NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+RATE_LIMIT_SECONDS = 15.0
+"""Added to either limit while the server answers 429, which shows that it is alive."""
+WORK_SECONDS = 600.0
+"""The limit for a mirror that uses the CPU, but reports no progress."""
+
+# MLflow's client then retries after the server's Retry-After, or else within a second. Its default takes 4 minutes.
+_QUICK_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0"}
+_TICK = 0.05
+
+
+class Failure(NamedTuple):
+    """Why a run did not reach MLflow, or not all of it, and what to do about it."""
+
+    reason: str
+    remedy: str = "Run `runner sync` when it is back."
 
 
 class Mirror:
     """A child process that copies runs to MLflow. Constructing this starts it.
 
-    After `finish`, `completed` holds the paths of the runs that were copied and the uuids that were retired. `error`
-    holds the latest failure, if there was one.
+    After `finish`, `completed` holds the paths of the runs that were copied and the uuids that were retired.
+    `failure` tells why another is not among them.
 
     Args:
         target: The MLflow store.
@@ -44,17 +61,21 @@ class Mirror:
     ) -> None:
         self.target = target
         self.completed: set[str] = set()
-        self.error: str | None = None
+        self._failures: dict[str, Failure] = {}
+        self._given_up = Failure("the copy was interrupted", "Run `runner sync`.")
         self._follow = follow
         self._reports = 0
+        self._silence = 0.0  # the seconds of it that the latest progress justifies
+        self._busy = 0  # the HTTP status that asked for a retry since the latest progress
         self._process = subprocess.Popen(
             python_command("runner.store.mlflow.mirror_main"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=MLFLOW_ENVIRONMENT | _NO_RETRIES | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
+            env=MLFLOW_ENVIRONMENT | _QUICK_RETRIES | {"OMP_NUM_THREADS": "1"} | dict(os.environ),
             process_group=0,  # Ctrl-C does not reach it. In a new session, Linux would ignore its niceness.
             text=True,
+            errors="replace",
         )
         # The URI may hold a password, so it is kept out of the command line.
         request = {
@@ -72,29 +93,47 @@ class Mirror:
         """Ask for a final copy and wait for the process to end. It is killed if it stalls for `stall_seconds`."""
         self._follow = False
         self._send("finish")
-        progress, since = (0, 0.0), time.monotonic()
         try:
-            with suppress(psutil.Error):
-                watched = psutil.Process(self._process.pid)
-                while self._process.poll() is None:
-                    # Importing MLflow and creating a store report nothing, but they do use the processor.
-                    now = self._reports, sum(watched.cpu_times()[:2])
-                    if now[0] > progress[0] or now[1] > progress[1] + 0.2:
-                        progress, since = now, time.monotonic()
-                    if time.monotonic() - since > stall_seconds:
-                        self.error = f"no answer for {stall_seconds:.0f} s"
-                        break
-                    time.sleep(0.02)
+            with suppress(psutil.Error):  # it has ended
+                self._wait(stall_seconds)
         finally:
             self.stop()
 
+    def failure(self, key: str) -> Failure | None:
+        """What went wrong for the run whose path or uuid is `key`, or None if it is completed."""
+        return None if key in self.completed else self._failures.get(key, self._given_up)
+
     def stop(self) -> None:
         """Kill the process at once. A later copy sends whatever is missing."""
-        self._process.kill()
-        self._process.wait()
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any program that it started to get credentials
+        with suppress(subprocess.TimeoutExpired):  # a process that waits for a dead file system cannot be killed
+            self._process.wait(5)
         self._listener.join(1)
+        assert self._process.stdin
         with suppress(OSError):
-            self._process.communicate()
+            self._process.stdin.close()
+
+    def _wait(self, stall_seconds: float) -> None:
+        watched = psutil.Process(self._process.pid)
+        reports, cpu, idle, working = self._reports, 0.0, 0.0, 0.0
+        while self._process.poll() is None:
+            time.sleep(_TICK)
+            working += _TICK
+            # A mirror that waits for its turn on the processor is not waiting for MLflow. Only Linux tells them apart.
+            idle += 0 if psutil.LINUX and watched.status() == psutil.STATUS_RUNNING else _TICK
+            if (used := sum(watched.cpu_times()[:2])) > cpu + 0.2:  # importing MLflow and creating a store
+                cpu, idle = used, 0.0
+            if self._reports > reports:
+                reports, cpu, idle, working = self._reports, used, 0.0, 0.0
+            limit = stall_seconds + self._silence + (RATE_LIMIT_SECONDS if self._busy == 429 else 0)
+            if idle > limit or working > limit + WORK_SECONDS:
+                answer = (
+                    f"only HTTP {self._busy} {responses.get(self._busy, '')}".strip() if self._busy else "no answer"
+                )
+                self._given_up = Failure(f"{answer} for {working:.0f} s")
+                return
 
     def _send(self, line: str) -> None:
         assert self._process.stdin
@@ -103,16 +142,28 @@ class Mirror:
 
     def _listen(self) -> None:
         assert self._process.stdout
-        for line in self._process.stdout:
-            report = json.loads(line) if line.startswith("{") and line.endswith("}\n") else {}
-            if "done" in report:
-                self.completed.add(report["done"])
-            if "error" not in report:
-                self._reports += 1
-                continue
-            if self._follow and self.error is None:
-                log.warning("MLflow at %s is not answering (%s). Training goes on.", self.target, report["error"])
-            self.error = report["error"]
+        warned = False
+        with self._process.stdout as lines:
+            for line in lines:
+                match _parse(line):
+                    case {"progress": seconds}:
+                        self._silence, self._busy, self._reports = seconds, 0, self._reports + 1
+                    case {"busy": status}:
+                        self._busy = status
+                    case {"done": key}:
+                        self.completed.add(key)
+                        self._reports += 1
+                    case {"failed": key, "reason": reason, "remedy": remedy} if not self._follow:
+                        self._failures[key] = Failure(reason, remedy)
+                    case {"reason": reason} if not warned:
+                        warned = True
+                        log.warning("The copy to MLflow at %s is behind: %s. Training goes on.", self.target, reason)
+
+
+def _parse(line: str) -> object:
+    with suppress(ValueError):  # a plugin may print too
+        return json.loads(line)
+    return None
 
 
 @contextmanager
@@ -124,7 +175,14 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
     if target is None or not target.is_usable_here:
         yield
         return
-    mirror = Mirror(target, [directory], follow=True)
+    mirror = None
+    try:
+        mirror = Mirror(target, [directory], follow=True)
+    except OSError as error:  # out of memory or of processes
+        log.warning("The copy to MLflow could not start: %s. Run `runner sync` later.", error)
+    if mirror is None:
+        yield
+        return
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
@@ -132,12 +190,8 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
         raise
     finally:
         mirror.finish(STALL_SECONDS)
-        if not mirror.completed:
-            log.warning(
-                "MLflow at %s does not have all of this run (%s). Nothing is lost: run `runner sync` when it is back.",
-                target,
-                mirror.error or "the copy was interrupted",
-            )
+        if failure := mirror.failure(str(directory.path)):
+            log.warning("MLflow at %s does not have all of this run: %s. %s", target, *failure)
 
 
 def copy_runs(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
@@ -154,7 +208,7 @@ def retire(target: Target, uuids: Sequence[str]) -> str | None:
     """Mark the runs with these `uuids` as deleted in `target`. Returns what went wrong, or None."""
     mirror = Mirror(target, [], follow=False, retire=uuids)
     mirror.finish(STALL_SECONDS)
-    return None if mirror.completed >= set(uuids) else mirror.error or "it was interrupted"
+    return next((failure.reason for failure in map(mirror.failure, uuids) if failure), None)
 
 
 def catch_up(directory: RunDirectory, record: Record, target: Target | None) -> None:

@@ -1,26 +1,43 @@
-"""The entry point of the mirror process. It reads a request from stdin and writes reports to stdout, as JSON lines."""
+"""The entry point of the mirror process. It reads a request from stdin and writes reports to stdout, as JSON lines.
+
+The reports are:
+
+- `{"progress": seconds}`: something got through, and that many seconds of silence may rightly follow.
+- `{"busy": status}`: the server answered with an HTTP status that asks for a retry.
+- `{"done": key}`: the run with this path was copied, or the one with this uuid was retired.
+- `{"failed": key, "reason": ..., "remedy": ...}`: it was not, or not all of it.
+"""
 
 import json
-import logging
 import os
+import shutil
 import signal
 import sys
 import threading
+import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runner.config.secrets import redact
 from runner.store.directory import RunDirectory
+from runner.store.mlflow.failures import CopyError, RunGoneError, answers, explain
 from runner.store.mlflow.target import Target
 from runner.system.processes import die_with
 
+if TYPE_CHECKING:
+    from runner.store.mlflow.upload import MlflowStore
+
 PUSH_SECONDS = 3.0
 RETRY_SECONDS = 20.0
+PAUSES = (3.0, 6.0, 12.0)
+"""The seconds before each new start of a copy, once MLflow's client has used up its retries on a busy server."""
 NICENESS = 10  # where training fills every core, this leaves the copy a tenth of one
 
-_reports = sys.stdout
+Work = Callable[[], CopyError | None]
+"""The copy or the retirement of one run. It returns an error for what was refused, and raises any other."""
 
 
 def main() -> None:
@@ -31,19 +48,46 @@ def main() -> None:
     die_with(request["parent"])
     sys.stdout = sys.stderr  # MLflow prints links
     warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
+    answers.listen(_report_answer)
     target = Target(Path(request["root"]), request["uri"])
-    directories = [RunDirectory(Path(path)) for path in request["runs"]]
+    runs = {path: _Copy(target, RunDirectory(Path(path))) for path in request["runs"]}
     if request["follow"]:
         os.nice(NICENESS)
-        _follow(target, directories[0])
-    _copy_once(target, directories, request["retire"])
+        _follow(*next(iter(runs.items())))
+    jobs: dict[str, Work] = {uuid: partial(_retire, target, uuid) for uuid in request["retire"]}
+    jobs |= {path: partial(run.push, final=True) for path, run in runs.items()}
+    _finish(jobs or {"": partial(_create, target)})
     os._exit(0)  # tearing down what MLflow imported would keep the run waiting for another second
 
 
-def _follow(target: Target, directory: RunDirectory) -> None:
-    """Copy the run as it trains, until the launcher sends another line. Returns only if the final copy is pending."""
-    from runner.store.mlflow.upload import MlflowStore, RunUploader
+class _Copy:
+    """The copy of one run. After an error it starts over, from what the store says it has."""
+
+    def __init__(self, target: Target, directory: RunDirectory) -> None:
+        self._target, self._directory = target, directory
+        self._uuid: str | None = None
+        self._push: Callable[[bool], CopyError | None] | None = None
+
+    def push(self, final: bool) -> CopyError | None:
+        from runner.store.mlflow.copier import RunCopier, require_run
+
+        push, self._push = self._push, None
+        try:
+            self._uuid = self._uuid or self._directory.read().uuid
+            require_run(self._directory, self._uuid)
+            push = push or RunCopier(_store(self._target), self._directory, self._uuid).push
+            refused = push(final)
+        except Exception:
+            if self._directory.exists():
+                raise
+            _take_back_folders(self._target)
+            raise RunGoneError from None
+        self._push = None if final else push
+        return refused
+
+
+def _follow(key: str, run: _Copy) -> None:
+    """Copy the run as it trains, until the launcher sends another line."""
 
     def await_the_end() -> None:
         sys.stdin.readline()
@@ -52,51 +96,68 @@ def _follow(target: Target, directory: RunDirectory) -> None:
     ended = threading.Event()
     threading.Thread(target=await_the_end, daemon=True).start()
     while not ended.is_set():
-        try:
-            uploader = RunUploader(MlflowStore(target, _heartbeat), directory, _heartbeat)
-            while True:
-                last = ended.is_set()
-                uploader.push(final=last)
-                if last:
-                    _report(done=str(directory.path))
-                    os._exit(0)
-                ended.wait(PUSH_SECONDS)
-        except Exception as error:
-            _report(error=_reason(error))
-            ended.wait(RETRY_SECONDS)
+        error, raised = _outcome(partial(run.push, final=False))
+        if error:
+            _report(failed=key, reason=str(error), remedy=error.remedy)
+        ended.wait(RETRY_SECONDS if raised else PUSH_SECONDS)
 
 
-def _copy_once(target: Target, directories: list[RunDirectory], removed: list[str]) -> None:
-    from runner.store.mlflow.upload import MlflowStore, RunUploader
+def _finish(jobs: dict[str, Work]) -> None:
+    """Do each of the `jobs`, and report on it under its key."""
+    pauses, fatal = iter(PAUSES), None
+    for key, job in jobs.items():
+        error, raised = (fatal, False) if fatal else _outcome(job)
+        while error and error.busy and raised and (pause := next(pauses, None)):
+            time.sleep(max(pause, answers.pause))
+            error, raised = _outcome(job)
+        if error is None:
+            pauses = iter(PAUSES)
+            _report(done=key)
+            continue
+        _report(failed=key, reason=str(error), remedy=error.remedy)
+        if error.unreachable or error.status in (401, 429, 502, 503, 504):  # waited for once, and not once a run
+            fatal = error
 
+
+def _outcome(job: Work) -> tuple[CopyError | None, bool]:
+    """The error of `job`, if it has one, and whether that cut it short."""
     try:
-        store = MlflowStore(target, _heartbeat)
-        store.client.get_experiment_by_name("Default")  # a dead server should be waited for once, not once a run
-        for uuid in removed:
-            store.retire(uuid)
-            _report(done=uuid)
+        return job(), False
     except Exception as error:
-        _report(error=_reason(error))
-        return
-    for directory in directories:
-        try:
-            RunUploader(store, directory, _heartbeat).push(final=True)
-            _report(done=str(directory.path))
-        except Exception as error:
-            _report(error=_reason(error))
+        return explain(error), True
 
 
-def _reason(error: BaseException) -> str:
-    """The innermost cause of an error. It says "Connection refused" where MLflow's own message is a paragraph."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return str(redact((str(error).strip() or type(error).__name__).splitlines()[0]))[:300]
+@cache
+def _store(target: Target) -> "MlflowStore":
+    from runner.store.mlflow.upload import MlflowStore
+
+    return MlflowStore(target, lambda seconds: _report(progress=seconds))
 
 
-def _heartbeat() -> None:
-    _report()
+def _create(target: Target) -> None:
+    _store(target)
+
+
+def _retire(target: Target, uuid: str) -> None:
+    _store(target).retire(uuid)
+
+
+def _take_back_folders(target: Target) -> None:
+    """Remove what MLflow made of a root that vanished in the middle of a call. It creates any folder that it misses."""
+    if target.uri is None and (database := target.database) and not database.exists():
+        shutil.rmtree(database.with_name("artifacts"), ignore_errors=True)
+        with suppress(OSError):
+            database.parent.rmdir()
+            target.root.rmdir()
+
+
+def _report_answer(status: int) -> None:
+    if status in (408, 429) or status >= 500:
+        _report(busy=status)
+    else:
+        _report(progress=0)
 
 
 def _report(**fields: Any) -> None:
     with suppress(OSError):
-        print(json.dumps(fields), file=_reports, flush=True)
+        os.write(1, json.dumps(fields).encode() + b"\n")

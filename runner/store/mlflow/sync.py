@@ -20,7 +20,7 @@ def sync_runs(
     """Copy each run in `directories` to its own MLflow store, or to `uri` if that is given.
 
     A store is given up once the copy stalls for `stall_seconds`. Returns a dict for each run, with its `id`, the store
-    that it went `to`, its `mlflow_run_id` and an `error` or None.
+    that it went `to`, its `mlflow_run_id`, and an `error` and its `remedy` or None for both.
     """
     by_target = defaultdict(list)
     for directory in directories:
@@ -29,13 +29,14 @@ def sync_runs(
     for target, runs in by_target.items():
         done = mirror.copy_runs(target, runs, stall_seconds)
         for run in runs:
-            error = None if str(run.path) in done.completed else done.error or "the copy was interrupted"
+            error, remedy = done.failure(str(run.path)) or (None, None)
             results.append(
                 {
                     "id": run.path.name,
                     "to": str(target),
                     "mlflow_run_id": run.mlflow_state().get("run_id"),
                     "error": error,
+                    "remedy": remedy,
                 }
             )
     return results
@@ -64,8 +65,4 @@ def catch_up_runs(directories: Iterable[RunDirectory]) -> None:
     if failed := [
         result for result in sync_runs(runs_behind(directories), None, mirror.STALL_SECONDS) if result["error"]
     ]:
-        log.warning(
-            "MLflow at %s is not up to date (%s). Run `runner sync` when it is back.",
-            failed[0]["to"],
-            failed[0]["error"],
-        )
+        log.warning("MLflow at %(to)s is not up to date: %(error)s. %(remedy)s", failed[0])

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,18 +66,35 @@ def choose_target(root: Path, configured: str | None, remembered: str | None = N
         return Target(root, None)
     if uri.lower() in OFF:
         return None
-    if MASK in uri and from_environment and redact(from_environment) == uri:
-        uri = from_environment
-    elif MASK in uri:  # stored without its password, which MLflow can also take from MLFLOW_TRACKING_PASSWORD
-        uri = re.sub(rf"(?<=://)[^/]*:{re.escape(MASK)}@", "", uri)
-    if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks", uri, re.IGNORECASE):
+    if MASK in uri:
+        uri = from_environment if from_environment and redact(from_environment) == redact(uri) else _unmasked(uri)
+    if not re.match(r"(?!file:)[a-z][\w+.-]*://|databricks", uri, re.IGNORECASE) and not _has_plugin(uri):
+        remedy = "Write http://host:port, sqlite:///path/mlflow.db or off."
+        if uri.startswith("arn:"):
+            remedy = "For an ARN it needs a plugin: pip install sagemaker-mlflow"
         raise InputError(
             f"{'tracking/mlflow' if configured else 'MLFLOW_TRACKING_URI'} = {redact(uri)}: MLflow needs a server or "
-            "a database. Write http://host:port, sqlite:///path/mlflow.db or off."
+            f"a database. {remedy}"
         )
     if uri.startswith(SQLITE):
         uri = SQLITE + str(Path(os.path.expandvars(uri.removeprefix(SQLITE))).expanduser().absolute())
     return Target(root, uri)
+
+
+def _unmasked(uri: str) -> str:
+    """A stored `uri` without the parts that were masked. MLflow can take credentials from the environment instead."""
+    mask = re.escape(MASK)
+    address, _, query = re.sub(rf"(?<=://)[^/]*{mask}@", "", uri).partition("?")
+    kept = "&".join(parameter for parameter in query.split("&") if MASK not in parameter)
+    return f"{address}?{kept}" if kept else address
+
+
+def _has_plugin(uri: str) -> bool:
+    """Whether an installed package gives MLflow a store for the scheme of `uri`."""
+    from importlib.metadata import entry_points
+
+    scheme, colon, _ = uri.lower().partition(":")
+    return bool(colon and scheme != "file" and entry_points(group="mlflow.tracking_store", name=scheme))
 
 
 def choose_sync_target(directory: RunDirectory, record: Record, uri: str | None = None) -> Target:
@@ -100,7 +118,10 @@ def is_switched_off(directory: RunDirectory, record: Record) -> bool:
 def sync_stamp(directory: RunDirectory, record: Record) -> list[Any]:
     """A value that changes whenever the run in `directory`, with this `record`, has something new to copy."""
     files = [directory.metrics_file, directory.log_file, *directory.artifacts.rglob("[!.]*")]
-    sizes = [path.stat().st_size for path in files if path.is_file()]
+    sizes = []
+    for path in files:
+        with suppress(FileNotFoundError):  # the images of redone steps are deleted at any moment
+            sizes += [path.stat().st_size] if path.is_file() else []
     edits = digest(read_edits(directory.tags_file))[:8]
     return [record.uuid, record.updated, directory.status(record), len(sizes), sum(sizes), edits]
 

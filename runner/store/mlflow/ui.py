@@ -1,5 +1,6 @@
 """Serve MLflow's UI for a root on loopback, for `runner ui`."""
 
+import logging
 import os
 import signal
 import socket
@@ -20,6 +21,8 @@ from runner.store.mlflow import mirror
 from runner.store.mlflow.sync import runs_behind
 from runner.store.mlflow.target import MLFLOW_ENVIRONMENT, SQLITE, Target
 from runner.system.processes import die_with
+
+log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 FIRST_PORT = 5000
@@ -90,13 +93,20 @@ def sync_job_runs(root: Path, target: Target, server: subprocess.Popen[bytes]) -
         ]
         in_jobs = [directory for directory in active if slurm_queue.has_run_in_job(directory)]
         if behind := runs_behind(in_jobs, target):
-            mirror.copy_runs(target, behind, mirror.SYNC_STALL_SECONDS)
+            _copy(target, behind)
 
 
 def _catch_up(root: Path, target: Target) -> None:
     """Copy what the store lacks of its runs. Opening the store also creates it, or repairs it after a move."""
     directories = [RunDirectory(run.dir) for run in queries.list_runs(root)]
-    mirror.copy_runs(target, runs_behind(directories, target), mirror.SYNC_STALL_SECONDS)
+    _copy(target, runs_behind(directories, target))
+
+
+def _copy(target: Target, directories: list[RunDirectory]) -> None:
+    done = mirror.copy_runs(target, directories, mirror.SYNC_STALL_SECONDS)
+    for directory in directories:
+        if failure := done.failure(str(directory.path)):
+            log.warning("The UI does not show all of run %s: %s. %s", directory.path.name, *failure)
 
 
 def _free_port(asked: int | None) -> int:
