@@ -40,6 +40,12 @@ def _not_off(interval: Interval) -> Interval:
     return interval
 
 
+def _is_a_time_limit(interval: Interval) -> Interval:
+    if interval.unit != "second" or not 1 <= interval.amount <= 14 * 86400:
+        raise ValueError("it should be a time between '1 s' and '14 days', such as '30 min'")
+    return interval
+
+
 def _has_a_unit(size: ByteSize) -> ByteSize:
     if 0 < size < 1000:
         raise ValueError("it should have a unit, as in '8 GB'")
@@ -51,7 +57,11 @@ Patterns = Annotated[
 ]
 StepInterval = Annotated[Interval, AfterValidator(_not_wall_time)]
 PositiveStepInterval = Annotated[StepInterval, AfterValidator(_not_off)]
+Timeout = Annotated[Interval, AfterValidator(_is_a_time_limit)]
 Precision = Literal["fp32", "bf16", "fp16"]
+
+LOAD_TIMEOUT = Interval(600, "second")
+COLLECTIVE_TIMEOUT = Interval(1800, "second")
 
 
 class TaskSection(Section):
@@ -316,7 +326,9 @@ class SystemSection(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`cpu`, `cuda` or `mps`. `auto` is `cuda` if a GPU is visible, and otherwise `cpu`."""
     processes: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = "auto"
-    """The number of training processes. `auto` is one for each visible GPU, or one on the CPU."""
+    """The number of training processes. `auto` is one for each visible GPU, or one on the CPU. Under a launcher
+    such as torchrun, a number must agree with the launcher's.
+    """
     workers: Literal["auto"] | Annotated[NonNegativeInt, Field(le=1024)] = "auto"
     """The number of data loader workers for each process. With a GPU, `auto` uses the spare cores, up to 8. On the CPU,
     `auto` is 0.
@@ -333,6 +345,12 @@ class SystemSection(Section):
     """
     deterministic: bool = False
     """Use only deterministic kernels. On a GPU, a resumed run is bit-identical only with this."""
+    load_timeout: Timeout = LOAD_TIMEOUT
+    """How long to wait for one batch, before the run fails and names the sample."""
+    collective_timeout: Timeout = COLLECTIVE_TIMEOUT
+    """How long a process waits for the others, before the run fails. It must cover what the first process does alone,
+    such as scoring a split.
+    """
 
 
 STANDARD: dict[str, type[Section]] = {

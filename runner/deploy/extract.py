@@ -15,11 +15,12 @@ import torch
 from numpy.typing import NDArray
 
 from runner import logs
+from runner.config.intervals import Interval
 from runner.config.settings import Settings
 from runner.engine.devices import Placement, choose_placement, kernel_choice, to_device
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
-from runner.engine.loading.loader import Fetcher, load_batches
+from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
 from runner.engine.loading.sampler import evaluation_indices
 from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import defines
@@ -27,6 +28,7 @@ from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError, RunFailedError
 from runner.store.directory import RunDirectory
 from runner.system import atomic, signals
+from runner.system.watchdog import WaitAbandoned
 
 ROW_TYPE = np.dtype("<f4")
 
@@ -42,6 +44,7 @@ class Extraction:
     output: Path
     logging: logs.Logging
     reports: Path
+    timeout: Interval
 
     def perform(self, group: Group, stop: signals.StopRequest) -> int:
         """Embed this rank's batches, in `group`. A signal that `stop` catches ends it with an error."""
@@ -74,8 +77,16 @@ def extract(trained: Trained, split_name: str, output: Path) -> dict[str, Any]:
             from runner.engine.distributed.spawn import run_on_ranks  # the elastic launcher is slow to import
 
             with tempfile.TemporaryDirectory() as reports:
+                timeout = trained.config.system.collective_timeout
                 work = Extraction(
-                    trained.path, trained.run, trained.settings, split_name, output, logs.Logging(), Path(reports)
+                    trained.path,
+                    trained.run,
+                    trained.settings,
+                    split_name,
+                    output,
+                    logs.Logging(),
+                    Path(reports),
+                    timeout,
                 )
                 run_on_ranks(work, placement, stop)
     with atomic.replacing(names_file := _beside(output, ".names.txt")) as file:
@@ -119,12 +130,19 @@ def _rows(
     task, config, device = trained.task, trained.config, placement.device(group.local_rank)
     size = config.eval.batch_size or math.ceil(config.train.batch_size / config.train.accumulate)
     indices = evaluation_indices(split.size, size, None, group.rank, group.world_size)
-    with load_batches(Fetcher(split, task.collate, config.train.seed), indices, placement.workers, False) as stream:
+    fetcher = Fetcher(split, task.collate, config.train.seed)
+    with load_batches(fetcher, indices, placement.workers, False, config.system.load_timeout) as stream:
         for _ in range(math.ceil(split.size / size / group.world_size)):
-            if group.all_reduce_max(stop.number)[0]:
+            micro_batches: list[MicroBatch] = []
+            number = stop.number
+            try:
+                micro_batches = [] if number else next(stream, [])
+            except WaitAbandoned as abandoned:
+                number = abandoned.number
+            if group.all_reduce_max(number)[0]:
                 raise RunFailedError("The extraction was stopped, and nothing was written.")
             rows = None
-            for micro_batch in next(stream, []):
+            for micro_batch in micro_batches:
                 seed_task(task, config.train.seed, "evaluate", micro_batch.indices[0], device=device)
                 with torch.no_grad(), placement.autocast():
                     features = task.embed(to_device(micro_batch.batch, device))

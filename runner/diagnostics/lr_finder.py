@@ -65,7 +65,7 @@ def sweep(resolved: ResolvedConfig, least: float, most: float, steps: int) -> Sw
 
     losses: list[float] = []
     smoothed: list[float] = []
-    loader = TrainLoader(task, built.train, timeline, placement, train_step.device)
+    loader = TrainLoader(task, built.train, timeline, placement, train_step.device, timeout=config.system.load_timeout)
     with kernel_choice(config.system.deterministic), loader.batches(0) as batches:
         mean = 0.0
         for step, batch in enumerate(batches):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from runner.config.settings import Settings
 from runner.engine.devices import to_device
 from runner.engine.loading.datasets import open_split
-from runner.engine.loading.loader import Fetcher
+from runner.engine.loading.loader import Fetcher, load_batches
 from runner.engine.loading.sampler import BatchIndices
 from runner.engine.losses import as_terms, weighted_sum
 from runner.engine.optim.freezing import train_mode
@@ -122,12 +122,15 @@ def _load_again(trained: Trained, indices: list[int]) -> Any:
     seed, progress = trained.config.train.seed, trained.task.progress
     split = open_split(trained.task, "train", seed)
     assert split
-    with torch.random.fork_rng([]):  # an earlier micro-batch has advanced the generator, and so it stays
-        return (
-            Fetcher(split, trained.task.collate, seed)
-            .fetch(BatchIndices(progress.step, progress.epoch, [(indices, 1)]))[0]
-            .batch
-        )
+    fetcher, wanted = (
+        Fetcher(split, trained.task.collate, seed),
+        BatchIndices(progress.step, progress.epoch, [(indices, 1)]),
+    )
+    with (
+        torch.random.fork_rng([]),  # an earlier micro-batch has advanced the generator, and so it stays
+        load_batches(fetcher, [wanted], 0, False, trained.config.system.load_timeout) as loaded,
+    ):
+        return next(loaded)[0].batch
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

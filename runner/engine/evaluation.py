@@ -1,7 +1,9 @@
 """Score a task on a split, each sample once and in order, and draw its images."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +14,12 @@ from runner.engine.devices import Placement, to_device, to_host
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
-from runner.engine.loading.sampler import evaluation_indices
+from runner.engine.loading.sampler import BatchIndices, evaluation_indices
 from runner.engine.losses import as_terms, final_weights, weighted_sum
 from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import Scores, Task, defines
 from runner.errors import InputError
+from runner.system.watchdog import WaitAbandoned
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -54,21 +57,26 @@ class Evaluator:
         assert evaluation
         return evaluation.scores
 
-    def evaluate(self, limit: int | None = None, interrupted: Callable[[], int] = lambda: 0) -> Evaluation | None:
+    def evaluate(self, limit: int | None = None, interrupted: Callable[[], int] | None = None) -> Evaluation | None:
         """Predict on at most `limit` samples, and score the records. Every rank must call it.
 
-        `interrupted` is asked before each batch. If it says yes on any rank, all of them return None.
+        `interrupted` is asked before each batch. If it says yes on any rank, all of them return None. Without it, a
+        signal during a wait for a batch raises `WaitAbandoned`.
         """
         indices = evaluation_indices(self.split.size, self.batch_size, limit, self.group.rank, self.group.world_size)
         self.task.eval()
         self.group.broadcast_buffers(self.task)
         own: list[tuple[int, float, list[dict[str, Any]]]] = []
         workers = min(self.placement.workers, len(indices))
-        with load_batches(self._fetcher(), indices, workers, self.placement.kind == "cuda") as loaded:
-            for (micro_batch,) in loaded:
-                if interrupted():
-                    break
-                own.append((micro_batch.indices[0], *self._evaluate_batch(micro_batch)))
+        try:
+            with self._load(indices, workers) as loaded:
+                for (micro_batch,) in loaded:
+                    if interrupted and interrupted():
+                        break
+                    own.append((micro_batch.indices[0], *self._evaluate_batch(micro_batch)))
+        except WaitAbandoned:
+            if not interrupted:
+                raise
         if self.group.all_reduce_max(len(own) < len(indices))[0]:
             return None
         batches = sorted(batch for rank in self.group.gather(own) for batch in rank)
@@ -84,9 +92,11 @@ class Evaluator:
         if not defines(type(self.task), "draw"):
             return {}
         self.task.eval()
-        (micro_batch,) = self._fetcher().fetch(
-            evaluation_indices(self.split.size, self.batch_size, limit=self.batch_size)[0]
-        )
+        try:
+            with self._load(evaluation_indices(self.split.size, self.batch_size, self.batch_size), workers=0) as loaded:
+                (micro_batch,) = next(loaded)
+        except WaitAbandoned:  # the loader has said so, and the run pauses next
+            return {}
         with torch.no_grad(), self.placement.autocast():
             return self.task.draw(self._on_device(micro_batch))
 
@@ -98,8 +108,13 @@ class Evaluator:
     def _wants_loss(self) -> bool:
         return self.config.eval.metric == "loss" or not self._predicts
 
+    @functools.cached_property
     def _fetcher(self) -> Fetcher:
         return Fetcher(self.split, self.task.collate, self.config.train.seed)
+
+    def _load(self, indices: list[BatchIndices], workers: int) -> AbstractContextManager[Iterator[list[MicroBatch]]]:
+        on_gpu = self.placement.kind == "cuda"
+        return load_batches(self._fetcher, indices, workers, on_gpu, self.config.system.load_timeout)
 
     def _on_device(self, micro_batch: MicroBatch) -> Any:
         device = self.placement.device(self.group.local_rank)

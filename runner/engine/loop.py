@@ -27,8 +27,10 @@ from runner.engine.step import TrainStep
 from runner.engine.task import Scores
 from runner.engine.timeline import Timeline, Trigger
 from runner.engine.validator import Validator
+from runner.system import signals
 from runner.system.memory import freed_memory_kept
 from runner.system.signals import StopRequest
+from runner.system.watchdog import WaitAbandoned
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,8 @@ def train_job(job: Job, group: Group, stop: StopRequest, built: TaskAndData | No
         kernel_choice(built.config.system.deterministic),
         loop.loader.batches(loop.step) as batches,
         loop.display,
+        signals.watched() as watchdog,
+        watchdog.before_exit(lambda cause: loop.save_while_stuck() if watchdog.is_waiting else None),
     ):
         return loop.run(batches)
 
@@ -82,7 +86,9 @@ class Loop:
 
         self.train_step = TrainStep(task, built.resolved, timeline, job.placement, group)
         device = self.train_step.device
-        self.loader = TrainLoader(task, built.train, timeline, job.placement, device, group.rank, group.world_size)
+        self.loader = TrainLoader(
+            task, built.train, timeline, job.placement, device, group.rank, group.world_size, config.system.load_timeout
+        )
         self.guard = NonFiniteGuard(job, self.train_step)
         self.average = WeightAverage(task, self.loader)
         self.display = ProgressDisplay(timeline, self.step, bar=group.is_main and not job.logging.quiet)
@@ -115,14 +121,15 @@ class Loop:
         if self.validator:
             self.validator.before_training(self.step)
             self._validate(self.validator)
-        self._synchronise()
-        while not (self._is_finished() or self._should_pause()):
+        while not self._is_finished():
             began = time.perf_counter()
-            micro_batches = next(batches)
+            if (micro_batches := self._next_batch(batches)) is None:
+                break
             loaded = time.perf_counter()
             metrics = self._take_step(micro_batches)
             self._log(metrics, data_seconds=loaded - began, compute_seconds=time.perf_counter() - loaded)
-            self._synchronise()
+            if self.group.world_size == 1:  # several ranks go by the clock that they agreed on before the step
+                self.seconds = time.monotonic() - self.started
             self._monitor(metrics)
             if self.validator and self.validator.is_due(self.step, self.seconds):
                 self._validate(self.validator)
@@ -133,6 +140,30 @@ class Loop:
         self._save()
         self._record_status()
         return 0 if self._is_finished() else self.signal
+
+    def save_while_stuck(self) -> None:
+        """Save from another thread, while this one is stuck in loading a batch and the process is about to end."""
+        if self.checkpointer and not (self.validator and self.validator.pending and self.average.count):
+            self._save()  # but not while the task holds the averaged weights for an evaluation
+            self.checkpointer.writer.wait()
+
+    def _next_batch(self, batches: Iterator[list[MicroBatch]]) -> list[MicroBatch] | None:
+        """Load the next step's batch, or return None to pause.
+
+        The ranks agree on a pause after loading, so that none enters a step for which another has no batch.
+        """
+        micro_batches = None
+        try:
+            try:
+                if not (self.stop.number or self._should_pause()):
+                    micro_batches = next(batches)
+            except WaitAbandoned as abandoned:
+                self.signal = abandoned.number
+            self._synchronise()
+        except Exception:
+            self._save()  # the steps since the last checkpoint are not at fault
+            raise
+        return None if self._should_pause() else micro_batches
 
     def _take_step(self, micro_batches: list[MicroBatch]) -> Metrics:
         self.guard.before_step()
@@ -162,7 +193,9 @@ class Loop:
 
     def _synchronise(self) -> None:
         """Signals and clocks differ between ranks, so all of them act on the same reading."""
-        signal, self.seconds = self.group.all_reduce_max(self.stop.number, time.monotonic() - self.started)
+        signal, self.seconds = self.group.all_reduce_max(
+            self.stop.number or self.signal, time.monotonic() - self.started
+        )
         self.signal = int(signal)
 
     def _monitor(self, metrics: Metrics) -> None:
@@ -187,7 +220,7 @@ class Loop:
                 scores = validator.validate(self.step)
                 if self.callbacks and scores is not None:
                     self.callbacks.after_eval(scores)
-        except Exception:
+        except (Exception, WaitAbandoned):
             validator.pending = pending
             self._save()  # the steps since the last checkpoint are not at fault
             raise

@@ -77,7 +77,7 @@ class NonFiniteGuard:
             error.add_note("BatchNorm got a lone sample. Set train/drop_last, or give each process a larger batch.")
         if "view size is not compatible" in str(error):
             error.add_note("If system/channels_last is on, switch it off, or use reshape in place of view.")
-        if not self.group.lost_a_peer(error):
+        if not self.group.is_from_collective(error):  # the step is not at fault, and another rank may dump it
             error.add_note(self._dump(error, _serializable(micro_batches, self.group.rank), step))
 
     def _dump(self, error: Exception, micro_batches: list[dict[str, Any]], step: int) -> str:

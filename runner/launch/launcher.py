@@ -15,6 +15,7 @@ from runner.engine.checkpoint.checkpointer import Checkpointer, best_needs_resco
 from runner.engine.checkpoint.format import save_checkpoint, weights_state
 from runner.engine.code import changes, snapshot
 from runner.engine.devices import threads_within
+from runner.engine.distributed import environment
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.evaluation import Evaluator
 from runner.engine.job import Job
@@ -36,6 +37,7 @@ from runner.store.mlflow.target import Target, choose_target
 from runner.store.record import NewerFormatError, Record
 from runner.store.run import Run
 from runner.system import atomic, failures, signals
+from runner.system.watchdog import Interrupted
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def launch(make_request: Callable[[], Request], options: Options) -> Outcome:
 
     Under torchrun every rank calls this, and only rank 0 makes the request, locks and writes.
     """
-    if not Group.is_launched():
+    if not environment.is_launched():
         return _launch_on_main(make_request, options, None)
     return Torchrun(Group.join()).launch(lambda torchrun: _launch_on_main(make_request, options, torchrun))
 
@@ -53,6 +55,8 @@ def launch(make_request: Callable[[], Request], options: Options) -> Outcome:
 def _launch_on_main(make_request: Callable[[], Request], options: Options, torchrun: Torchrun | None) -> Outcome:
     modules, processes = set(sys.modules), torchrun.group.world_size if torchrun else None
     request = make_request()
+    if torchrun:
+        torchrun.configure(request.config.system)
     directory = request.directory
     lock.refuse_if_held(directory.path)
     tracking = choose_target(directory.root, request.config.tracking.mlflow)
@@ -139,6 +143,11 @@ def _attempt(
 ) -> int:
     """Do one launch's work under the lock. Returns the number of the signal that paused it, or 0."""
     directory = request.directory
+
+    def record_failure(error: BaseException) -> None:
+        if is_in_place():  # or else whatever is at that path is another launch's
+            _record_failure(directory, error)
+
     with ExitStack() as afterwards, signals.catching() as stop, threads_within(checked.placement.threads):
         if checked.starts_over:
             checked.record.retired = directory.delete()
@@ -147,10 +156,10 @@ def _attempt(
             afterwards.enter_context(mirror.following(directory, tracking))
             try:
                 messages.start(directory, checked)
-                number = _train(job, checked, torchrun, stop)
+                with signals.watched() as watchdog, watchdog.before_exit(record_failure):
+                    number = _train(job, checked, torchrun, stop)
             except BaseException as error:
-                if is_in_place():  # or else whatever is at that path is another launch's
-                    _record_failure(directory, error)
+                record_failure(error)
                 raise
             if (record := directory.read()).status == "running":  # the ranks were signalled as they started
                 record.status = "paused"
@@ -201,11 +210,11 @@ def _train(job: Job, checked: PreflightResult, torchrun: Torchrun | None, stop: 
         return torchrun.train(job, checked.built, stop)
     if job.placement.processes == 1:
         return train_job(job, SINGLE_PROCESS, stop, checked.built)
-    return train_on_ranks(job, stop)
+    return train_on_ranks(job, stop, checked.built.config.system.collective_timeout)
 
 
 def _record_failure(directory: RunDirectory, error: BaseException) -> None:
-    interrupted = isinstance(error, KeyboardInterrupt)
+    interrupted = isinstance(error, KeyboardInterrupt | Interrupted)
     error = failures.explain(error)
     if not interrupted:
         log.error("%s", failures.describe(error), extra=logs.FILE_ONLY)

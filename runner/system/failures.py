@@ -37,26 +37,39 @@ def summarise(error: BaseException) -> str:
     return str(redact(f"{type(error).__name__}: {lines[0]}"))[:500]
 
 
-def report(folder: Path, rank: int, error: BaseException) -> None:
-    """Write the `error` of this `rank` to a file in `folder`, where `first_reported` finds it."""
+def report(folder: Path, rank: int, error: BaseException, follows: bool = False) -> None:
+    """Write the `error` of this `rank` to a file in `folder`, where `first_reported` finds it.
+
+    `follows` says that it looks like a mere result of another rank's end.
+    """
     error = explain(error)
     text = describe(error) if isinstance(error, RunnerError) else f"Rank {rank} failed:\n{describe(error)}"
-    found = {"time": time.time(), "text": text, "bad_input": isinstance(error, InputError)}
+    found = {"time": time.time(), "text": text, "bad_input": isinstance(error, InputError), "follows": follows}
     try:
         atomic.write_json(folder / f".failure-{rank}.json", found)
     except OSError:  # the disk may be what failed
         print(text, file=sys.stderr)
 
 
-def first_reported(folder: Path) -> RunnerError | None:
-    """The earliest error that a rank reported in `folder`, or None. Later ones are usually its consequences."""
+def has_reported(folder: Path, rank: int) -> bool:
+    """Whether `rank` has left an error in `folder`."""
+    return (folder / f".failure-{rank}.json").exists()
+
+
+def first_reported(folder: Path, or_following: bool = False) -> RunnerError | None:
+    """The earliest error that a rank reported in `folder`, or None. Later ones are usually its consequences.
+
+    Those that only seem to follow from another rank's end count with `or_following`, and only if there is no other.
+    """
     reports = []
-    for path in folder.glob(".failure-*.json"):
-        with suppress(OSError, ValueError):
-            reports.append(json.loads(path.read_bytes()))
+    with suppress(OSError):
+        for path in folder.glob(".failure-*.json"):
+            with suppress(OSError, ValueError):
+                reports.append(json.loads(path.read_bytes()))
+    reports = [found for found in reports if or_following or not found.get("follows")]
     if not reports:
         return None
-    first = min(reports, key=lambda found: found["time"])
+    first = min(reports, key=lambda found: (bool(found.get("follows")), found["time"]))
     return (InputError if first["bad_input"] else RunFailedError)(first["text"])
 
 

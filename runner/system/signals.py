@@ -1,14 +1,21 @@
-"""Handle the signals that stop a run. During training a signal only requests a stop, which follows the step."""
+"""Handle the signals that stop a run. During training a signal only requests a stop, which follows the step.
+
+A second signal ends the process whatever it is doing. `sentinel` decides when, and `watchdog` sees to it.
+"""
 
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
+from runner.system.watchdog import POKE, Interrupted, Watchdog
+
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+_watchdogs: list[Watchdog] = []  # the one that runs in this process, if any
 
 
 class StopRequest:
@@ -43,8 +50,33 @@ class StopRequest:
 def catching(relay: Path | None = None) -> Iterator[StopRequest]:
     """Turn stopping signals into the yielded `StopRequest` during the block. `relay` is passed on to it."""
     request = StopRequest(relay)
-    with _handled_by(request.handle, STOPPING):
-        yield request
+    with watched() as watchdog, _handled_by(request.handle, STOPPING):
+        before = watchdog.relayed, watchdog.exits_on_signal
+        watchdog.relayed, watchdog.exits_on_signal = lambda: request.number, False
+        try:
+            yield request
+        finally:
+            watchdog.relayed, watchdog.exits_on_signal = before[0], before[1] and not request.number
+
+
+@contextmanager
+def watched() -> Iterator[Watchdog]:
+    """Have the yielded watchdog run during the block. Nested blocks share one.
+
+    Only the main thread can be interrupted, so any other gets a watchdog that does nothing.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield Watchdog()
+    elif _watchdogs:
+        yield _watchdogs[0]
+    else:
+        watchdog = Watchdog()
+        with _handled_by(watchdog.interrupt, [POKE]), ExitStack() as running:
+            with blocked():
+                watchdog.start(STOPPING)
+                running.callback(lambda: _watchdogs and _watchdogs.pop().stop())
+                _watchdogs.append(watchdog)
+            yield watchdog
 
 
 @contextmanager
@@ -65,10 +97,16 @@ def exiting() -> Iterator[None]:
     """
 
     def leave(number: int, frame: FrameType | None) -> None:
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        watchdog.exits_on_signal = False
+        raise KeyboardInterrupt if number == signal.SIGINT else Interrupted(number)
 
-    with _handled_by(leave, STOPPING):  # SIGINT too, which a shell ignores for a command that it starts with &
-        yield
+    # SIGINT too, which a shell ignores for a command that it starts with &.
+    with watched() as watchdog, _handled_by(leave, STOPPING):
+        before, watchdog.exits_on_signal = watchdog.exits_on_signal, True
+        try:
+            yield
+        finally:
+            watchdog.exits_on_signal &= before
 
 
 @contextmanager
@@ -83,3 +121,13 @@ def _handled_by(handler: Callable[[int, FrameType | None], None], numbers: Itera
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+def _leave_the_watchdog_behind() -> None:
+    """A forked child has no watchdog thread, and its signals must not count as its parent's."""
+    if _watchdogs:
+        _watchdogs.clear()
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_leave_the_watchdog_behind)

@@ -3,9 +3,8 @@
 import atexit
 import gc
 import importlib
-import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,11 +14,17 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from runner.config.intervals import Interval
+from runner.config.standard import COLLECTIVE_TIMEOUT
+from runner.engine.distributed import environment
+from runner.errors import RunFailedError
+
 T = TypeVar("T")
 
-# Rank 0 may read a large data set or score a large split while the others wait. A rank that dies is noticed at once.
-_TIMEOUT = timedelta(hours=3)
-_PEER_LOST = re.compile(r"by peer|Connection (closed|reset)|Broken pipe|Socket closed", re.IGNORECASE)
+# gloo raises plain RuntimeErrors, which only their wording tells from a task's own.
+_FROM_GLOO = re.compile(r"gloo/transport|gloo/rendezvous|Gloo connect|timeout caused pair closure")
+_PEER_LOST = re.compile(r"by peer|Connection (closed|reset)|Broken pipe|Socket closed|remote process exited", re.I)
+_TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout|timeout caused|operation timeout|has timed out", re.I)
 
 
 @dataclass(frozen=True)
@@ -32,19 +37,24 @@ class Group:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-
-    @staticmethod
-    def is_launched() -> bool:
-        """Whether a launcher such as torchrun started this process as one of a group."""
-        return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    timeout: Interval = COLLECTIVE_TIMEOUT
+    """How long a collective waits for the other ranks."""
 
     @classmethod
     def join(cls) -> "Group":
         """Join the group that the environment describes. Its messages go over gloo, so they never wait for a GPU."""
         if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_TIMEOUT)
+            environment.check()
+            dist.init_process_group("gloo", timeout=timedelta(seconds=COLLECTIVE_TIMEOUT.amount))
             atexit.register(_leave)
-        return cls(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+        group = cls(dist.get_rank(), dist.get_world_size())
+        return replace(group, local_rank=environment.local_rank(group.rank, group.all_gather))
+
+    def with_timeout(self, timeout: Interval) -> "Group":
+        """Let all collectives from now on, a task's own too, wait for `timeout` at most. Returns the group to use."""
+        if self.world_size > 1 and dist.group.WORLD:
+            dist.group.WORLD.set_timeout(timedelta(seconds=timeout.amount))
+        return replace(self, timeout=timeout)
 
     @property
     def is_main(self) -> bool:
@@ -60,7 +70,7 @@ class Group:
             return task
         process_group = None
         if device.type == "cuda":
-            process_group = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+            process_group = dist.new_group(backend="nccl", timeout=timedelta(seconds=self.timeout.amount))
             if sync_batchnorm:
                 synchronise_batchnorm(task, process_group)
         # Looking for unused weights lets a task leave a term out, as it can on one process. It also stops DDP from
@@ -105,10 +115,29 @@ class Group:
                 if not self.is_main:
                     buffer.copy_(value)
 
+    def is_from_collective(self, error: BaseException) -> bool:
+        """Whether `error` was raised by the communication between the ranks, and not by the task."""
+        from_gloo = isinstance(error, RuntimeError) and bool(_FROM_GLOO.search(str(error)))
+        return self.world_size > 1 and (from_gloo or isinstance(error, dist.DistError))
+
     def lost_a_peer(self, error: BaseException) -> bool:
-        """Whether `error` only follows from another rank's end."""
-        is_network = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(str(error)))
-        return self.world_size > 1 and (isinstance(error, dist.DistError) or is_network)
+        """Whether `error` looks like the result of another rank's end. It is shown if no better cause is found."""
+        return self.is_from_collective(error) and bool(_PEER_LOST.search(str(error)))
+
+    def explain(self, error: BaseException) -> BaseException:
+        """Word a time-out or a lost connection as a RunFailedError, with torch's own text. Any other `error` stays."""
+        said = " ".join(str(error).split())
+        if self.lost_a_peer(error):
+            return RunFailedError(
+                f"Rank {self.rank} lost its connection to another rank, which may have died. Repeat the command to "
+                f"resume. torch said: {said}"
+            )
+        if self.is_from_collective(error) and _TIMED_OUT.search(said):
+            return RunFailedError(
+                f"Rank {self.rank} waited {self.timeout} (system/collective_timeout) for the other ranks. One of them "
+                f"hangs; or, if it is only slow, raise the limit. torch said: {said}"
+            )
+        return error
 
 
 def synchronise_batchnorm(module: nn.Module, process_group: Any) -> None:

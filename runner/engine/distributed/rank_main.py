@@ -3,11 +3,13 @@
 import logging
 import os
 import pickle
+import signal
 import sys
 from pathlib import Path
 
 from runner.system import atomic, failures, signals
 from runner.system.processes import die_with
+from runner.system.watchdog import Interrupted
 
 
 def main() -> None:
@@ -28,29 +30,40 @@ def main() -> None:
     }
     os.environ.update(defaults | dict(os.environ))
     with signals.catching(relay=scratch / "signal") as stop:
-        went_well = _work(scratch, stop)
-        if went_well:
+        code = _work(scratch, stop)
+        if code == 0:
             alive.unlink()
         sys.stdout.flush()
         # An orderly exit would wait for the other ranks after a failure, and otherwise races with gloo's threads.
-        os._exit(0 if went_well else 1)
+        os._exit(code)
 
 
-def _work(scratch: Path, stop: signals.StopRequest) -> bool:
+def _work(scratch: Path, stop: signals.StopRequest) -> int:
+    """Returns the exit code."""
     from runner.engine.distributed.group import Group  # only now, because torch reads the environment as it loads
 
-    work, group = pickle.loads((scratch / "work").read_bytes()), None
+    work, group = (
+        pickle.loads((scratch / "work").read_bytes()),
+        Group(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])),
+    )
+
+    def report(error: BaseException) -> None:
+        if not isinstance(error, Interrupted | KeyboardInterrupt):
+            failures.report(work.reports, group.rank, group.explain(error), group.lost_a_peer(error))
+
     try:
         work.logging.apply()
-        group = Group.join()
+        group = Group.join().with_timeout(work.timeout)
         if not group.is_main:
             logging.disable(logging.INFO)
-        number = work.perform(group, stop)
+        with signals.watched() as watchdog, watchdog.before_exit(report):
+            number = work.perform(group, stop)
         if number and group.is_main:
             atomic.write_text(scratch / "signal", str(number))
         group.all_reduce_max(0)  # no rank leaves while another may still be reading from it
     except BaseException as error:
-        if not (group and group.lost_a_peer(error)):
-            failures.report(work.reports, int(os.environ["RANK"]), error)
-        return False
-    return True
+        report(error)
+        if isinstance(error, KeyboardInterrupt):
+            return 128 + signal.SIGINT
+        return 128 + error.number if isinstance(error, Interrupted) else 1
+    return 0

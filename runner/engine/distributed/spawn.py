@@ -19,9 +19,10 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from runner.config.intervals import Interval
 from runner.engine.devices import Placement
 from runner.engine.distributed.group import Group
-from runner.errors import RunFailedError
+from runner.errors import RunFailedError, RunnerError
 from runner.logs import Logging
 from runner.system import atomic, failures
 from runner.system.processes import python_command
@@ -29,6 +30,8 @@ from runner.system.signals import StopRequest
 
 GRACE_SECONDS = 4.0
 """How long the other ranks have to end by themselves after one has failed."""
+SAVING_SECONDS = 25.0
+"""The same after a stopping signal, when rank 0 is to save although another had to be ended."""
 
 
 class Work(Protocol):
@@ -41,6 +44,10 @@ class Work(Protocol):
     @property
     def reports(self) -> Path:
         """The folder in which a rank that fails leaves its error."""
+
+    @property
+    def timeout(self) -> Interval:
+        """How long a rank waits for the others."""
 
     def perform(self, group: Group, stop: StopRequest) -> int:
         """Do one rank's part, in `group`. Returns the signal that `stop` caught, or 0."""
@@ -82,7 +89,7 @@ def run_on_ranks(work: Work, placement: Placement, stop: StopRequest) -> int:
         try:
             launched.result()
         except ChildFailedError as error:
-            raise failures.first_reported(work.reports) or RankDiedError(_death(error, killed)) from None
+            raise _cause(error, killed, work.reports) from None
         return stop.number or (int((scratch / "signal").read_text()) if (scratch / "signal").exists() else 0)
 
 
@@ -114,7 +121,7 @@ def _watch(launched: Future[Any], scratch: Path, stop: StopRequest) -> set[int]:
         if stop.number and not (scratch / "signal").exists():
             atomic.write_text(scratch / "signal", str(stop.number))
         if deadline is None and not all(map(psutil.pid_exists, _pids(scratch))):
-            deadline = time.monotonic() + GRACE_SECONDS
+            deadline = time.monotonic() + (SAVING_SECONDS if stop.number else GRACE_SECONDS)
         if deadline and time.monotonic() > deadline:
             return _kill(scratch)
     return set()
@@ -133,9 +140,18 @@ def _kill(scratch: Path) -> set[int]:
     return alive
 
 
-def _death(error: ChildFailedError, killed: set[int]) -> str:
-    """The ranks that only lost a peer exit with 1, so a rank that ended any other way is the cause."""
-    rank, failure = min(error.failures.items(), key=lambda item: (item[1].pid in killed, item[1].exitcode == 1))
+def _cause(error: ChildFailedError, killed: set[int], reports: Path) -> RunnerError:
+    """A rank's own error, or else a death without a word, or else a lost connection."""
+    if reported := failures.first_reported(reports):
+        return reported
+    silent = {rank: failure for rank, failure in error.failures.items() if not failures.has_reported(reports, rank)}
+    died = {rank: failure for rank, failure in silent.items() if failure.pid not in killed}
+    if not died and (reported := failures.first_reported(reports, or_following=True)):
+        return reported
+    rank, failure = min((died or error.failures).items(), key=lambda item: item[1].exitcode == 1)
     how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
-    hint = " The machine may have run out of memory." if failure.exitcode == -signal.SIGKILL else ""
-    return f"Rank {rank} (pid {failure.pid}) {how}.{hint} Repeat the command to resume."
+    hint = {
+        -signal.SIGKILL: " The machine may have run out of memory.",
+        -signal.SIGABRT: " NCCL does that after a GPU's error, or after system/collective_timeout; see stderr.",
+    }.get(failure.exitcode, "")
+    return RankDiedError(f"Rank {rank} (pid {failure.pid}) {how}.{hint} Repeat the command to resume.")

@@ -3,27 +3,27 @@
 import functools
 import itertools
 import logging
-import multiprocessing
-import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 
+from runner.config.intervals import Interval
+from runner.config.standard import LOAD_TIMEOUT
 from runner.engine import seeding
 from runner.engine.devices import Placement, to_device
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.sampler import BatchIndices, training_indices
+from runner.engine.loading.workers import Workers
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
-from runner.errors import RunFailedError, RunnerError
+from runner.errors import RunFailedError, RunnerError, abridge
 from runner.system import signals
-from runner.system.processes import die_with
+from runner.system.watchdog import WaitAbandoned
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +57,23 @@ class TrainLoader:
     device: torch.device
     rank: int = 0
     world_size: int = 1
+    timeout: Interval = LOAD_TIMEOUT
 
     @contextmanager
     def batches(self, first_step: int, count: int | None = None) -> Iterator[Iterator[list[MicroBatch]]]:
         """Load the steps from `first_step` on: `count` of them, or all that are left. Workers end with the block."""
-        fetcher = Fetcher(self.split, self.task.collate, self.timeline.train.seed)
         indices = training_indices(self.timeline, first_step, self.task, self.rank, self.world_size)
         workers = self.placement.workers if count is None else min(self.placement.workers, count)
         on_gpu = self.placement.kind == "cuda"
-        with load_batches(fetcher, itertools.islice(indices, count), workers, pin=on_gpu) as batches:
+        with load_batches(self._fetcher, itertools.islice(indices, count), workers, on_gpu, self.timeout) as batches:
             yield _prefetch_to_gpu(batches, self.device) if on_gpu else batches
 
+    @functools.cached_property
+    def _fetcher(self) -> "Fetcher":
+        return Fetcher(self.split, self.task.collate, self.timeline.train.seed)
 
-class Fetcher(Dataset[Any]):
+
+class Fetcher:
     """Loads samples of `split` and batches them with `collate`.
 
     The random generators are seeded for each sample from the run's `seed`, the epoch and the sample's index. So a
@@ -79,7 +83,11 @@ class Fetcher(Dataset[Any]):
     def __init__(self, split: Split, collate: Callable[[list[Any], int | None], Any], seed: int) -> None:
         self.split, self.collate, self.seed = split, collate, seed
         self._default_collate = getattr(collate, "__func__", None) is Task.collate
-        self._seeds_samples = not split.is_deterministic
+        self._is_marked, self._has_warned = split.is_deterministic, False
+        self.drew = False
+        """Whether the split has drawn random numbers although it is marked as deterministic."""
+        self.current = memoryview(bytearray(b"\xff" * 8)).cast("q")
+        """One integer: the index of the sample that is being loaded, or -1. A worker's lies in shared memory."""
 
     def fetch(self, indices: BatchIndices) -> list[MicroBatch]:
         """Load the micro-batches that `indices` lists."""
@@ -88,11 +96,14 @@ class Fetcher(Dataset[Any]):
             for some, weight in indices.micro_batches
         ]
 
-    def __getitem__(self, indices: BatchIndices) -> list[MicroBatch] | RunnerError:
-        try:
-            return self.fetch(indices)
-        except RunnerError as error:
-            return error  # raised in a worker, its message would be buried in a traceback
+    def warn_of_wrong_mark(self) -> None:
+        """Say, once, that the split draws although it is marked. The main process does, for its workers too."""
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The %s split is marked runner.deterministic, but draws random numbers. Remove the mark.",
+                self.split.name,
+            )
 
     def _batch(self, indices: list[int], step: int | None, epoch: int) -> Any:
         if type(self.split.dataset) is TensorDataset and self._default_collate:  # no need to take it apart first
@@ -103,20 +114,20 @@ class Fetcher(Dataset[Any]):
         return self.split.seeder.batch(labels, lambda: self._samples(indices, epoch), self.collate, step)
 
     def _samples(self, indices: list[int], epoch: int) -> list[Any]:
-        if not self._seeds_samples:
+        if self._is_marked and not self.drew:
             seeding.reset_host()
             samples = [self._sample(index) for index in indices]
+            self.current[0] = -1
             if not seeding.was_drawn_from():
                 return samples
-            log.warning(
-                "The %s split is marked runner.deterministic, but draws random numbers. Remove the mark.",
-                self.split.name,
-            )
-            self._seeds_samples = True
+            self.drew = True
         labels = self.seed, self.split.name, epoch
-        return [self.split.seeder.sample((*labels, index), index, self._sample) for index in indices]
+        samples = [self.split.seeder.sample((*labels, index), index, self._sample) for index in indices]
+        self.current[0] = -1
+        return samples
 
     def _sample(self, index: int) -> Any:
+        self.current[0] = index
         try:
             return self.split.dataset[index]
         except RunnerError as error:
@@ -128,38 +139,73 @@ class Fetcher(Dataset[Any]):
 
 @contextmanager
 def load_batches(
-    fetcher: Fetcher, indices: Iterable[BatchIndices], workers: int, pin: bool
+    fetcher: Fetcher, indices: Iterable[BatchIndices], workers: int, pin: bool, timeout: Interval = LOAD_TIMEOUT
 ) -> Iterator[Iterator[list[MicroBatch]]]:
     """Iterate over what `fetcher` loads for each of `indices`, in order.
 
     With no `workers` it loads in this process. One set of workers serves all epochs, and ends with the block. With
     `pin`, their batches arrive in pinned memory, from which a GPU copies without waiting.
+
+    A wait for a batch fails after `timeout`. After a stopping signal it raises `WaitAbandoned` instead.
     """
-    if not workers:
-        yield (_fetch_on_one_thread(fetcher, some) for some in indices)
-        return
-    others = set(multiprocessing.active_children())
-    with signals.blocked(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader = DataLoader(
-            fetcher,
-            batch_size=None,
-            sampler=indices,
-            collate_fn=lambda micro_batches: micro_batches,
-            num_workers=workers,
-            pin_memory=pin,
-            worker_init_fn=functools.partial(_start_worker, os.getpid()),
-            multiprocessing_context="fork",
-            generator=torch.Generator(),
-        )
-        stream: Any = iter(loader)
-    started = set(multiprocessing.active_children()) - others
-    try:
-        yield map(_unwrap, stream)
-    finally:
-        stream._shutdown_workers()
-        for worker in started:  # torch ends one that hangs with a SIGTERM, which these workers do not see
-            worker.kill()
+    with signals.watched() as watchdog:
+
+        def batches(source: _ThisProcess | Workers) -> Iterator[list[MicroBatch]]:
+            def overdue() -> RunFailedError:
+                return RunFailedError(
+                    f"Waited {timeout} (system/load_timeout) for {_describe(fetcher.split, source.awaited())}. "
+                    "Check that the data can be read, or raise the limit."
+                )
+
+            while source.has_more:
+                try:
+                    micro_batches = watchdog.wait_for(source.receive, timeout.amount, overdue)
+                except WaitAbandoned:
+                    log.warning("Stopped waiting for %s.", _describe(fetcher.split, source.awaited()))
+                    raise
+                if fetcher.drew:
+                    fetcher.warn_of_wrong_mark()
+                yield micro_batches
+
+        if workers:
+            with closing(Workers(fetcher, indices, workers, pin)) as source:
+                yield batches(source)
+        else:
+            yield batches(_ThisProcess(fetcher, indices))
+
+
+class _ThisProcess:
+    """Loads each batch when it is asked for. It has the methods of `Workers`."""
+
+    def __init__(self, fetcher: Fetcher, indices: Iterable[BatchIndices]) -> None:
+        self._fetcher, self._indices = fetcher, iter(indices)
+        self._next = next(self._indices, None)
+
+    @property
+    def has_more(self) -> bool:
+        return self._next is not None
+
+    def awaited(self) -> tuple[BatchIndices, int] | None:
+        return self._next and (self._next, self._fetcher.current[0])
+
+    def receive(self) -> list[MicroBatch]:
+        assert self._next
+        micro_batches = _fetch_on_one_thread(self._fetcher, self._next)
+        self._next = next(self._indices, None)
+        return micro_batches
+
+
+def _describe(split: Split, awaited: tuple[BatchIndices, int] | None) -> str:
+    if awaited is None:
+        return f"the {split.name} split"
+    indices, current = awaited
+    samples = abridge((str(index) for some, _ in indices.micro_batches for index in some), 16)
+    batch = f"the batch with the samples {samples}"
+    return (
+        f"sample {current} of the {split.name} split, in {batch}"
+        if current >= 0
+        else f"{batch} of the {split.name} split"
+    )
 
 
 def _prefetch_to_gpu(batches: Iterator[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
@@ -176,16 +222,6 @@ def _prefetch_to_gpu(batches: Iterator[list[MicroBatch]], device: torch.device) 
     if ready is not None:
         compute_stream.wait_stream(copy_stream)
         yield ready
-
-
-def _start_worker(parent: int, number: int) -> None:
-    die_with(parent)
-
-
-def _unwrap(loaded: list[MicroBatch] | RunnerError) -> list[MicroBatch]:
-    if isinstance(loaded, RunnerError):
-        raise loaded
-    return loaded
 
 
 def _fetch_on_one_thread(fetcher: Fetcher, indices: BatchIndices) -> list[MicroBatch]:

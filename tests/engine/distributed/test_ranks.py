@@ -1,18 +1,35 @@
 """Several processes train as one."""
 
 import json
+import os
 import socket
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 import torch
 from checks import assert_same_run, curve, record, traced, weights
 
+from runner.engine.distributed import environment
+
 pytestmark = pytest.mark.slow
 
 # 7 does not divide by 2, an epoch's last batch has one sample, and so has the validation split.
 UNEVEN = ["train/batch_size=7", "data/train=22", "data/val=1", "data/noise=0.2", "optim/name=sgd", "optim/momentum=0.9"]
+
+
+@pytest.fixture
+def start():
+    with forked.commands() as start:
+        yield start
+
+
+def launched(start, project, *arguments, ranks=2, **environment):
+    """The run that a launcher's ranks train."""
+    processes = start(project.path, "train", *arguments, "--json", ranks=ranks, **environment)
+    assert [process.wait() for process in processes] == [0] * ranks, processes[0].stderr
+    return json.loads(processes[0].stdout)
 
 
 def test_two_processes_equal_one_within_rounding(project):
@@ -25,10 +42,10 @@ def test_two_processes_equal_one_within_rounding(project):
     assert "step 12/12" in Path(two["dir"], "train.log").read_text()
 
 
-def test_a_run_resumes_on_another_number_of_processes_with_the_same_samples(project):
+def test_a_run_resumes_on_another_number_of_processes_with_the_same_samples(project, start):
     one = project.train(flags=["--root", "other"], TOY_TRACE="one")
     project.train(flags=["--until", "3 steps"], TOY_TRACE="mixed")
-    project.train("system/processes=3", flags=["--until", "6 steps"], TOY_TRACE="mixed")
+    launched(start, project, "--until", "6 steps", ranks=3, TOY_TRACE="mixed")
     mixed = project.train(TOY_TRACE="mixed")
     assert [sorted(batch) for batch in traced("mixed")] == [sorted(batch) for batch in traced("one")]
     torch.testing.assert_close(weights(mixed), weights(one), rtol=1e-4, atol=1e-5)
@@ -43,21 +60,72 @@ def test_a_rank_that_raises_is_the_error_shown(project):
     assert (run["status"], run["error"]) == ("failed", "ZeroDivisionError: the toy broke")
 
 
-def test_a_rank_that_dies_stops_one_that_hangs(project):
-    process = project.spawn_held("train", "-m", "system/processes=2", rank="0")
-    hanging = psutil.Process(int(Path("flag").read_text()))
-    (other,) = [child for child in psutil.Process(process.pid).children() if child != hanging]
-    listeners = [
-        c for p in (psutil.Process(process.pid), hanging, other) for c in p.net_connections() if c.status == "LISTEN"
-    ]
+def test_a_rank_that_dies_stops_one_that_hangs(project, start):
+    flag = project.path / "flag"
+    (command,) = start(project.path, "train", "-m", "system/processes=2", TOY_FAULT="forward:5:wait:0", TOY_FLAG=flag)
+    command.wait_until(lambda: flag.exists() and flag.read_text())
+    launcher, hanging = psutil.Process(command.pid), psutil.Process(int(flag.read_text()))
+    (other,) = [child for child in launcher.children() if child.environ().get("RANK") == "1"]
+    listeners = [c for p in (launcher, hanging, other) for c in p.net_connections() if c.status == "LISTEN"]
     assert {connection.laddr.ip for connection in listeners} == {"127.0.0.1"}
     other.kill()
-    _, message = process.communicate(timeout=25)  # torch's launcher would wait 30 s
-    assert process.returncode == 1
-    assert f"Rank 1 (pid {other.pid}) was killed by SIGKILL" in message
+    assert command.wait(25) == 1  # torch's launcher would wait 30 s
+    assert f"Rank 1 (pid {other.pid}) was killed by SIGKILL" in command.stderr
 
 
-def test_two_nodes_under_torchrun(project):
+RAISING = """
+import os, torch.distributed as dist
+from toys import Toy
+
+class Raising(Toy):
+    def forward(self, batch):
+        if self.progress.step == 5 and os.environ["RANK"] == "1":
+            if os.environ["KIND"] == "killed":
+                os.kill(os.getpid(), 9)
+            raise (RuntimeError if os.environ["KIND"] == "own" else dist.DistBackendError)(os.environ["CAUSE"])
+        return super().forward(batch)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("own", "The feature store failed: Connection reset by peer"),
+        ("nccl", "NCCL error: unhandled cuda error"),
+        ("nccl", "NCCL error: remote process exited or there was a network error"),
+        ("killed", "Rank 0 lost its connection to another rank"),
+    ],
+)
+def test_the_cause_is_recorded_also_if_it_looks_like_a_lost_peer(project, start, kind, cause):
+    Path("raising.py").write_text(RAISING)
+    first, _ = start(project.path, "train", "-m", "task/name=raising.py:Raising", ranks=2, KIND=kind, CAUSE=cause)
+    assert first.wait() == 1
+    (run,) = project.json("ls")
+    assert all(cause in text for text in (first.stderr, run["error"], Path(run["dir"], "train.log").read_text()))
+
+
+def test_a_launcher_does_not_override_system_processes_in_silence(project, start):
+    for ranks, wanted in [(1, 2), (2, 3)]:
+        for rank in start(project.path, "train", "-m", f"system/processes={wanted}", ranks=ranks):
+            assert rank.wait() == 2
+            assert f"system/processes is {wanted}, but a launcher has set WORLD_SIZE={ranks}" in rank.stderr
+    assert not project.root.exists()
+    launched(start, project, "-m", "system/processes=1", LOCAL_RANK=0, LOCAL_WORLD_SIZE=1)  # one on each of two nodes
+
+
+def test_without_local_rank_the_ranks_of_each_machine_are_numbered(monkeypatch):
+    found = []
+    for rank in range(4):
+        monkeypatch.setattr(os, "environ", {})
+        local_rank = environment.local_rank(
+            rank, lambda own, rank=rank: [own if (other - rank) % 2 == 0 else "far" for other in range(4)]
+        )
+        found.append((local_rank, os.environ["LOCAL_WORLD_SIZE"]))
+        monkeypatch.undo()
+    assert found == [(0, "2"), (0, "2"), (1, "2"), (1, "2")]
+
+
+def test_two_nodes_under_torchrun(project, start):
     def on_two_nodes(*arguments, **environment):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -70,10 +138,10 @@ def test_two_nodes_under_torchrun(project):
         return [(*node.communicate(timeout=120), node.returncode) for node in nodes]
 
     settings = ["data/noise=0.3", "task/dropout=0.3", "task/norm=true"]
-    failed = on_two_nodes("train", "-m", *settings, TOY_FAULT="forward:6:raise:1")
-    assert all(code == 1 and "ZeroDivisionError: the toy broke" in errors for _, errors, code in failed)
+    failed = start(project.path, "train", "-m", *settings, ranks=2, TOY_FAULT="forward:6:raise:1")
+    assert all(rank.wait() == 1 and "ZeroDivisionError: the toy broke" in rank.stderr for rank in failed)
     (first, errors, code), (second, _, other_code) = on_two_nodes("train", "-m", *settings, "--json")
     assert (code, other_code, second) == (0, 0, ""), errors
     assert "from step 4" in errors
-    unbroken = project.train(*settings, "system/processes=2", flags=["--root", "other"], OMP_NUM_THREADS="1")
+    unbroken = launched(start, project, "-m", *settings, "--root", "other")
     assert_same_run(json.loads(first), unbroken)

@@ -11,7 +11,7 @@ from checks import assert_same_run
 import runner
 from runner.engine import seeding
 from runner.engine.loading.datasets import open_split
-from runner.engine.loading.loader import Fetcher
+from runner.engine.loading.loader import Fetcher, load_batches
 from runner.engine.loading.sampler import BatchIndices
 
 DRAWS = {
@@ -44,7 +44,8 @@ def opened(dataset):
 def fetched(dataset):
     fetcher = Fetcher(opened(dataset), lambda samples, step: samples, 7)
     batches = [BatchIndices(step, 0, [(list(range(4 * step, 4 * step + 4)), 1)]) for step in range(4)]
-    return [sample for indices in batches for sample in fetcher.fetch(indices)[0].batch]
+    with load_batches(fetcher, batches, 0, False) as loaded:
+        return [sample for (micro_batch,) in loaded for sample in micro_batch.batch]
 
 
 @pytest.mark.parametrize("draw", [*DRAWS.values(), torch.initial_seed, random.getstate])
