@@ -110,6 +110,9 @@ def _positive(charts: Charts, logarithmic: bool) -> Charts:
         kept[metric] = {label: points for label, points in positive.items() if points}
     if not any(kept.values()):
         raise InputError("No value is above 0, so none has a logarithm. Leave out --log.")
-    for metric in (metric for metric, curves in kept.items() if not curves):
-        note(f"{metric} is never above 0, so it is left out.")
+    for metric, curves in kept.items():
+        if not curves:
+            note(f"{metric} is never above 0, so it is left out.")
+        elif dropped := sum(map(len, charts[metric].values())) - sum(map(len, curves.values())):
+            note(f"{metric} is not above 0 at {dropped} point(s), which are left out.")
     return {metric: curves for metric, curves in kept.items() if curves}

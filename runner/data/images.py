@@ -164,7 +164,8 @@ def _rgb(image: Image.Image) -> Pixels:
         return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        if image.getchannel("A").getbbox():  # some programs leave the whole channel at 0, and mean nothing by it
+        alpha = np.asarray(image.getchannel("A"))
+        if alpha.min() < 255 and alpha.any():  # some programs leave the whole channel at 0, and mean nothing by it
             image = Image.alpha_composite(Image.new("RGBA", image.size, BACKDROP), image)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 

@@ -27,6 +27,7 @@ from runner.data.detection.dataset import (
 from runner.data.detection.source import Splits, find_classes
 from runner.data.section import DetectionData
 from runner.data.transforms import Size
+from runner.errors import abridge
 from runner.vision.draw.boxes import confidence_overlays, ground_truth_and_predictions, with_detections
 from runner.vision.metrics.box_matching import confusion, match
 from runner.vision.metrics.boxes import at_best_threshold, coco_results, detection_scores
@@ -140,6 +141,8 @@ class Detector(Task):
         """Convert `records` to COCO's results format, with the category ids that `split` uses."""
         labels = self.splits.labels(split)
         assert labels is not None
+        if lacking := sorted({name for record in records for name in record["labels"]} - labels.category_ids.keys()):
+            log.warning("The detections of %s are left out, as %s has no id for them.", abridge(lacking), split)
         if not (results := coco_results(records, labels.category_ids)):
             log.warning("No detection scores above model/threshold, and pycocotools cannot load an empty list.")
         return results

@@ -141,6 +141,12 @@ def test_keypoints_are_narrowed_to_some_classes(tmp_path):
     assert (len(task.dataset("val")), len(narrowed.dataset("val"))) == (16, 1)
 
 
+def test_detections_that_the_data_has_no_id_for_are_named(tmp_path, caplog):
+    record = {"image_id": 1, "boxes": [[0, 0, 1, 1]] * 2, "scores": [0.9, 0.8], "labels": ["box", "other"]}
+    assert len(build("centernet", write_set(tmp_path)).results([record], "val")) == 1
+    assert "detections of other are left out" in caplog.text
+
+
 def test_runs_with_another_tolerance_are_not_ranked_together(module_project, runs):
     for setting in ("model/tolerance=0.5", "model/sigma=2"):
         module_project.train("task/name=keypoints", *TINY, *MODELS["keypoints"], setting)
