@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from runner import InputError
+from runner.errors import InputError
 
 Pixels = NDArray[np.uint8]
 """Shape (height, width, 3)."""
