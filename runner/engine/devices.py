@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,9 +15,12 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from runner.config.standard import SystemSection
+from runner.engine.autocast import autocast
 from runner.engine.task import Task
 from runner.errors import InputError
 from runner.system.machine import JOBS, usable_cores, usable_memory
+
+log = logging.getLogger(__name__)
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -46,16 +51,57 @@ class Placement:
         """Return the device of this machine's process number `local_rank`, and make it the current GPU."""
         if self.kind != "cuda":
             return torch.device(self.kind)
-        torch.cuda.set_device(local_rank)
-        return torch.device("cuda", local_rank)
+        usable = usable_gpus()
+        if local_rank >= len(usable):  # on one of several machines, which the launch could not look at
+            raise InputError(f"Process {local_rank} of this machine has no GPU: torch can use {len(usable)} here.")
+        torch.cuda.set_device(usable[local_rank])
+        return torch.device("cuda", usable[local_rank])
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        """A context in which operations run at this precision."""
-        return torch.autocast(self.kind, _HALF[self.precision]) if self.precision in _HALF else nullcontext()
+    def autocast(self, fallbacks: bool = True) -> AbstractContextManager[Any]:
+        """A context in which operations run at this precision.
+
+        With `fallbacks`, those that half precision refuses run in float32. That slows each call a little.
+        """
+        return autocast(self.kind, _HALF.get(self.precision), fallbacks)
 
     def gpus(self) -> list[str]:
-        """The names of the visible GPUs, or none if the run does not use them."""
-        return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())] if self.kind == "cuda" else []
+        """The names of the usable GPUs, or none if the run does not use them."""
+        return [torch.cuda.get_device_name(i) for i in usable_gpus()] if self.kind == "cuda" else []
+
+
+def usable_gpus() -> list[int]:
+    """The numbers of the visible GPUs for which the installed torch has kernels."""
+    built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name) for name in torch.cuda.get_arch_list()]
+    visible = range(torch.cuda.device_count())
+    if not (built and all(built)):  # ROCm names them in another way
+        return list(visible)
+    targets = [(found[1], (int(found[2]), int(found[3])), found[4]) for found in built if found]
+    return [gpu for gpu in visible if any(_runs_on(torch.cuda.get_device_capability(gpu), *one) for one in targets)]
+
+
+def _runs_on(capability: tuple[int, int], form: str, target: tuple[int, int], suffix: str) -> bool:
+    """Machine code (`sm`) runs on the later GPUs of its generation, and PTX (`compute`) on any later one."""
+    if suffix == "a":  # it uses features of that one architecture
+        return capability == target
+    return capability >= target and (capability[0] == target[0] or (form == "compute" and not suffix))
+
+
+def _choose_gpus(system: SystemSection) -> list[int]:
+    """The GPUs that a run may use. It says which ones are left out, and why."""
+    if system.device not in ("auto", "cuda") or not torch.cuda.is_available():
+        return []
+    usable = usable_gpus()
+    if others := [gpu for gpu in range(torch.cuda.device_count()) if gpu not in usable]:
+        named = ", ".join(
+            "GPU {} ({}, sm_{}{})".format(gpu, torch.cuda.get_device_name(gpu), *torch.cuda.get_device_capability(gpu))
+            for gpu in others
+        )
+        problem = f"The installed torch has no kernels for {named}, only for {' '.join(torch.cuda.get_arch_list())}."
+        if system.device == "cuda" and not usable:
+            raise InputError(f"{problem} Install a build of torch that has, or set system/device=cpu.")
+        instead = f"only GPU {', '.join(map(str, usable))}" if usable else "the CPU"
+        log.warning("%s This command uses %s. Install another build of torch to use them all.", problem, instead)
+    return usable
 
 
 def choose_placement(system: SystemSection, precision: str, processes: int | None = None) -> Placement:
@@ -63,7 +109,8 @@ def choose_placement(system: SystemSection, precision: str, processes: int | Non
 
     `processes` overrides the config where the number is settled already, as under torchrun.
     """
-    gpus = torch.cuda.device_count() if system.device in ("auto", "cuda") and torch.cuda.is_available() else 0
+    usable = _choose_gpus(system)
+    gpus = len(usable)
     kind = ("cuda" if gpus else "cpu") if system.device == "auto" else system.device
     if (kind == "cuda" and not gpus) or (kind == "mps" and not torch.backends.mps.is_available()):
         raise InputError(f"system/device = {kind}, but torch sees no such device. Use -m system/device=auto.")
@@ -73,7 +120,8 @@ def choose_placement(system: SystemSection, precision: str, processes: int | Non
     if kind != "cpu" and here > max(gpus, 1):
         raise InputError(f"{here} processes need {here} GPUs, not {max(gpus, 1)}. Lower system/processes.")
     if precision == "auto":
-        precision = "bf16" if kind == "cuda" and torch.cuda.get_device_capability(0) >= (8, 0) else "fp32"
+        has_bf16 = kind == "cuda" and all(torch.cuda.get_device_capability(gpu) >= (8, 0) for gpu in usable[:here])
+        precision = "bf16" if has_bf16 else "fp32"
     if precision == "fp16" and kind == "cpu":
         raise InputError("train/precision = fp16 needs a GPU. On the CPU use fp32 or bf16.")
     spare_cores = 0 if kind == "cpu" else min(max(usable_cores() // here - 1, 1), 8)
@@ -188,7 +236,10 @@ def threads_within(most: int) -> Iterator[None]:
 
 @contextmanager
 def kernel_choice(deterministic: bool) -> Iterator[None]:
-    """Use repeatable kernels inside the block if `deterministic`, and otherwise let cuDNN search for the fastest."""
+    """Use repeatable kernels inside the block if `deterministic`, and otherwise let cuDNN search for the fastest.
+
+    An operation that has no such kernel raises an `InputError` with its name.
+    """
     before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
@@ -196,6 +247,14 @@ def kernel_choice(deterministic: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(True)
     try:
         yield
+    except RuntimeError as error:
+        operation, refused, _ = str(error).partition(" does not have a deterministic implementation")
+        if not (deterministic and refused):
+            raise
+        raise InputError(
+            f"system/deterministic is on, but the task uses {operation}, which has no deterministic kernel on this "
+            "device. Replace that operation, or set system/deterministic=false."
+        ) from error
     finally:
         torch.backends.cudnn.benchmark = before[1]
         if deterministic:

@@ -4,14 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from runner.config.intervals import Interval
 from runner.config.merged import Config
 from runner.config.settings import Settings
 from runner.engine import seeding
-from runner.engine.devices import Placement, cache_bytes
+from runner.engine.devices import Placement, cache_bytes, kernel_choice
 from runner.engine.loading.datasets import Split, open_split
+from runner.engine.loading.loader import Fetcher
+from runner.engine.loading.sampler import training_indices
+from runner.engine.losses import as_terms
+from runner.engine.optim.freezing import train_mode
 from runner.engine.resolve import ResolvedConfig
 from runner.engine.task import Task, defines
+from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.logs import Logging
 from runner.store.directory import RunDirectory
@@ -67,3 +74,24 @@ class TaskAndData:
         """Let the task load its pretrained weights, with the generators seeded alike on every rank."""
         seeding.seed_all(self.resolved.config.train.seed, "pretrained")
         self.task.load_pretrained()
+
+    def require_deterministic_kernels(self, info: dict[str, Any], placement: Placement) -> None:
+        """Under `system/deterministic`, refuse a task with an operation that has no such kernel on the `placement`.
+
+        A spare copy of the task, built with `info`, takes one micro-batch forward and backward.
+        """
+        config = self.config
+        if not config.system.deterministic or placement.kind == "cpu":
+            return
+        device, task = placement.device(0), self.resolved.build(info)
+        first = next(training_indices(Timeline.of(config.train, self.train.size), 0, task, 0, placement.processes))
+        with kernel_choice(deterministic=True):
+            train_mode(task.to(device), config.train.freeze)
+            indices, _ = first.micro_batches[0]
+            first = first._replace(micro_batches=[(indices * 2 if len(indices) == 1 else indices, 1.0)])  # BatchNorm
+            (micro_batch,) = Fetcher(self.train, self.task.collate, config.train.seed).fetch(first)
+            with placement.autocast():
+                terms = [term for term in as_terms(task(micro_batch.on(device))).values() if term.requires_grad]
+            torch.autograd.backward(terms)
+        task.cpu()
+        torch.get_device_module(device).empty_cache()

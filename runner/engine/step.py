@@ -1,8 +1,9 @@
 """One optimizer step: forward and backward over the micro-batches, clip, check, update."""
 
 import functools
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.ramps import Ramp
 from runner.engine import seeding
+from runner.engine.autocast import needs_fallbacks
 from runner.engine.devices import Placement, apply_memory_format, map_tensors
 from runner.engine.distributed.group import Group
 from runner.engine.loading.loader import MicroBatch
@@ -20,10 +22,12 @@ from runner.engine.metrics import Metrics, reduce_metrics
 from runner.engine.optim.freezing import freeze, train_mode
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.optim.schedules import lr_factor
-from runner.engine.randomness.tasks import generators_of, preserved_state
+from runner.engine.randomness.tasks import generators_of, names_in_forward, preserved_state
 from runner.engine.resolve import ResolvedConfig
 from runner.engine.task import Task
 from runner.engine.timeline import Timeline
+
+log = logging.getLogger(__name__)
 
 _Outputs = list[tuple[float, dict[str, Any]]]  # each micro-batch's weight, and its losses and logged values
 
@@ -64,6 +68,8 @@ class TrainStep:
         """The latest step's metrics, as far as it got. A dump records them if the step fails."""
         self._parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
         self._generators, self._is_first = generators_of(task), True
+        self._clashes: set[str] = set()
+        self._fallbacks = placement.precision != "fp32" and needs_fallbacks(task, names_in_forward(task))
         self.train_mode()
 
     def __call__(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
@@ -129,16 +135,26 @@ class TrainStep:
         for micro_batch in micro_batches:
             with self._gradient_sync(enabled=micro_batch is micro_batches[-1]):
                 logged = self.task._logged = {}  # what `Task.log` writes into
-                with self.placement.autocast():
+                with self.placement.autocast(self._fallbacks):
                     terms = as_terms(self.model(micro_batch.on(self.device)))
                     loss = weighted_sum(terms, self.loss_weights)
                 self.task._logged = None
                 weight = micro_batch.weight * self.group.world_size  # DDP divides by the world size
                 self.scaler.scale(loss if weight == 1 else loss * weight).backward()
+            self._warn_of_clashes(terms.keys(), logged.keys())
             values = {"loss": loss, **logged, **terms}
             values["loss"] = loss  # the total keeps its name, also where a term or a logged value has the same
             outputs.append((micro_batch.weight, values))
         return outputs
+
+    def _warn_of_clashes(self, terms: Set[str], logged: Set[str]) -> None:
+        """A metric has one value, so say once which of the task's `terms` and `logged` values are not recorded."""
+        clashes = {*(terms & {"grad_norm", "lr"}), *(logged & {*terms, "loss", "grad_norm", "lr"})}
+        if "loss" in terms and len(terms) > 1:  # alone, it is the total
+            clashes.add("loss")
+        for name in sorted(clashes - self._clashes) if self.group.is_main else ():
+            log.warning("The task's %r is not recorded, since train/%s is another metric. Rename it.", name, name)
+        self._clashes |= clashes
 
     def _gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         """Ranks exchange gradients once in a step, after its last micro-batch."""

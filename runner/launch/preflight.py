@@ -124,6 +124,7 @@ def check(
     record.total_steps = timeline.total_steps
     _check_schedules(config, timeline)
     _check_patterns_and_callbacks(built)
+    built.require_deterministic_kernels(info, placement)
     if not has_weights:
         Optimizers(resolved.optimizer_classes, config, built.task)  # only to see that they can be built
         _dry_run(built, info, placement)

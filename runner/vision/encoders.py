@@ -39,6 +39,21 @@ class EncoderModel(BackboneModel):
     """The last feature map is averaged in this many cells a side. Above 1 the head sees where things are."""
 
 
+def grid_average(maps: Tensor, grid: int) -> Tensor:
+    """Average `maps`, (batch, channels, rows, columns), in `grid` cells a side, as `adaptive_avg_pool2d` does.
+
+    That function's gradient has no deterministic kernel on a GPU. Where one is asked for, each cell is a slice's mean.
+    """
+    if maps.is_cpu or not torch.are_deterministic_algorithms_enabled():
+        return F.adaptive_avg_pool2d(maps, grid)
+    means = maps.float()
+    for axis in (2, 3):
+        size = means.shape[axis]
+        edges = [(cell * size // grid, -(-(cell + 1) * size // grid)) for cell in range(grid)]  # cells may overlap
+        means = torch.stack([means.narrow(axis, start, end - start).mean(axis) for start, end in edges], axis)
+    return means.to(maps.dtype)
+
+
 class SmallEncoder(SmallBackbone):
     """The `small` backbone of `width` channels, with its last map averaged in `grid` cells a side."""
 
@@ -48,7 +63,7 @@ class SmallEncoder(SmallBackbone):
 
     def features(self, images: Tensor) -> Tensor:
         """Return the features of `images`, (batch, `length`): the last map, averaged in `grid` cells a side."""
-        return F.adaptive_avg_pool2d(self(images)[-1], self.grid).flatten(1)
+        return grid_average(self(images)[-1], self.grid).flatten(1)
 
 
 class GridEncoder(TimmBackbone):
@@ -60,7 +75,7 @@ class GridEncoder(TimmBackbone):
 
     def features(self, images: Tensor) -> Tensor:
         """Return the features of `images`, (batch, `length`): the last map, averaged in `grid` cells a side."""
-        return F.adaptive_avg_pool2d(self(images)[-1], self.grid).flatten(1)
+        return grid_average(self(images)[-1], self.grid).flatten(1)
 
 
 class TimmEncoder(Backbone):

@@ -43,6 +43,8 @@ def _parts(value: Any, depth: int) -> Iterator[bytes]:
     elif isinstance(value, np.ndarray) or hasattr(type(value), "__array_interface__"):  # such as a PIL image
         array = np.asarray(value)
         yield repr(array.shape).encode() + array.tobytes()
+    elif hasattr(type(value), "to_numpy"):  # such as a row of a pandas table
+        inner = [value.to_numpy()]
     elif isinstance(value, Mapping):
         inner = value.items()
     elif isinstance(value, list | tuple):

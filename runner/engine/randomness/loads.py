@@ -20,6 +20,7 @@ FIRST_LOADS = 32  # a draw with two outcomes, such as a flip, gives itself away 
 _CHECK_SECONDS = 1.0
 _SEARCHED_OBJECTS = 10_000
 _MOST_RELOADS = 16
+_IN_DOUBT = "This run may not be exact"
 _CAUSES = (
     "It may make a generator without a seed, as `np.random.default_rng()` does, read the clock, count its calls, or "
     "change its data in place."
@@ -50,13 +51,13 @@ class RepeatCheck:
 
     def compare(self, loaded: Any, reload: Callable[[], Any], states: Callable[[], Any]) -> None:
         """Warn unless `reload` gives what was just `loaded`, and leaves the generators in the same `states`."""
-        began, expected, expected_states = time.monotonic(), digest(loaded), states()
+        began, expected_states = time.monotonic(), states()
         try:
-            again = reload()
+            expected, again = digest(loaded), digest(reload())
         except Exception as error:  # the first load worked, so the run can go on
-            self.warn(f"fails when the same load is repeated ({type(error).__name__}: {error}).")
+            self.warn(f"could not be loaded twice and compared ({type(error).__name__}: {error}).", _IN_DOUBT)
             return
-        if digest(again) != expected:
+        if again != expected:
             self.warn(f"gives something else when the same load is repeated under the same seeds. {_CAUSES}")
         elif states() != expected_states:
             self._shared[2] += 1
@@ -98,7 +99,7 @@ class SeededLoads:
         self._replaced: set[str] = set()  # the paths at which each load puts a new generator
         self._process = self._loads = self._searched_loads = self._visited = 0
         if found.unseedable:
-            check.warn(f"holds {found.unseedable}.", "This run may not be exact")
+            check.warn(f"holds {found.unseedable}.", _IN_DOUBT)
 
     def load(self, labels: Labels, prepare: Callable[[], Any], finish: Callable[[Any], T]) -> T:
         """Return `finish(prepare())`. `prepare` also seeds the global generators; the owner's follow from `labels`."""
@@ -157,7 +158,7 @@ class SeededLoads:
         if lasting and self._searched_loads < self._loads - 1:
             self.check.warn(
                 f"made a generator (at {lasting[0].path}) too late for it to be seeded in time. Make it in `__init__`.",
-                "This run may not be exact",
+                _IN_DOUBT,
             )
         return [held for held in further if held.path not in paths]
 

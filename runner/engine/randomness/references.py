@@ -38,7 +38,6 @@ _WRAPPED = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
 def is_atom(kind: type) -> bool:
     """Whether objects of this `kind` lead nowhere that a sample could draw from."""
     return issubclass(kind, (*_ATOMS, logging.Logger))
@@ -92,7 +91,7 @@ def attributes_of(value: Any, packages: Collection[str], hidden: Collection[str]
         for wrapper, names in _WRAPPED.items():
             if issubclass(kind, wrapper):
                 yield from ((f".{name}", getattr(wrapper, name).__get__(value)) for name in names)
-        if kind is type(is_atom):  # `functools.cache` shows its results in no other way
+        if kind is type(_is_project_file):  # `functools.cache` shows its results in no other way
             yield from (("()", item) for item in gc.get_referents(value))
         yield from _named(own_attributes(value))
         yield "", kind
@@ -163,7 +162,6 @@ def _is_project_file(file: str) -> bool:
     return not (installed or path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(PACKAGE))
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> list[MemberDescriptorType]:
     classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [slot for base in classes for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]

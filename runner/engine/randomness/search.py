@@ -87,7 +87,9 @@ class Search:
             value, path = (data if in_data else code).popleft()
             yield value, path
             kind = type(value)
-            if issubclass(kind, seeding.Generator) or issubclass(value if kind is type else kind, self.ends_at):
+            if issubclass(kind, seeding.Generator) or issubclass(
+                value if issubclass(kind, type) else kind, self.ends_at
+            ):
                 continue
             items = references.items_of(value, by_position)
             attributes = list(references.attributes_of(value, self.packages, self.hidden))
@@ -123,7 +125,8 @@ def _data_test(in_data: bool, is_long: bool) -> Callable[[type], bool]:
 def _global_generators() -> list[Any]:
     """These are seeded already. Code reaches them through a bound method such as `random.choice`, or through SciPy."""
     of_python = random.random.__self__  # type: ignore[attr-defined]
-    return [of_python, np.random.get_bit_generator(), torch.default_generator, *torch.cuda.default_generators]
+    of_numpy = np.random.rand.__self__  # type: ignore[attr-defined]
+    return [of_python, of_numpy, torch.default_generator, *torch.cuda.default_generators]
 
 
 def _core(generator: Any) -> object:

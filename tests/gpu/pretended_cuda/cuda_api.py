@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import os
+import types
 
 import torch
 
@@ -9,6 +11,7 @@ from pretended_cuda import generators, memory, streams
 from pretended_cuda.driver import driver
 
 NAME = "Pretended GPU"
+ARCH_LIST = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
 
 
 def install():
@@ -21,7 +24,9 @@ def install():
         set_device=_set_device,
         device=_on_device,
         get_device_name=_answer(NAME),
-        get_device_capability=_answer((8, 0)),
+        get_device_capability=_capability,
+        get_device_properties=_properties,
+        get_arch_list=lambda: os.environ.get("PRETENDED_ARCH_LIST", ARCH_LIST).split(),
         is_bf16_supported=lambda including_emulation=True: True,
         max_memory_allocated=_answer(0),
         empty_cache=lambda: None,
@@ -45,6 +50,7 @@ def install():
         synchronize=streams.synchronize,
     )
     torch.Tensor.record_stream = memory.record_stream  # the real one refuses our streams before a mode hears of it
+    torch.compiler.set_stance("force_eager")  # torchvision compiles its deterministic RoIAlign
     _group_by_pretended_device()
 
 
@@ -55,6 +61,18 @@ def _answer(value):
         return value
 
     return ask
+
+
+def _capability(device=None):
+    """PRETENDED_CAPABILITIES gives one for each GPU, as in `8.0 6.1`."""
+    driver.start()
+    listed = os.environ.get("PRETENDED_CAPABILITIES", "8.0 " * driver.count).split()
+    return tuple(map(int, listed[driver.chosen(device)].split(".")))
+
+
+def _properties(device=None):
+    major, minor = _capability(device)
+    return types.SimpleNamespace(name=NAME, major=major, minor=minor)
 
 
 def _set_device(device):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pretended_cuda import autocast, generators, memory, mixing, trace, transfers
+from pretended_cuda import autocast, determinism, generators, memory, mixing, trace, transfers
 from pretended_cuda.driver import device_name, driver
 from pretended_cuda.streams import stream_of
 
@@ -54,7 +54,8 @@ def _run_on(gpu, function, name, arguments, options):
     call = functools.partial(function, *arguments, **options)
     if generators.DRAWS.match(name):
         call = functools.partial(generators.draw_on, gpu, call, options.get("generator"))
-    result = autocast.as_on_cuda(name, call)
+    with determinism.as_on_cuda():
+        result = autocast.as_on_cuda(name, call)
     if mixing.writes_in_place(name):
         for allocation in _allocations(memory.tensors_in(arguments[:1])):
             allocation.write()
