@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from gpu_runs import assert_identical, logged
-from pretended_cuda.determinism import REFUSED
 from test_gpu_built_in_tasks import COMMON, MODELS, write_boxes
 
 CARELESS = """
@@ -91,11 +90,13 @@ def test_an_operation_without_a_deterministic_kernel_is_refused_before_anything_
     assert not list(machine.folder.glob("runs/*/run.json"))
 
 
-def test_the_pretence_refuses_all_that_torch_documents():
+@pytest.mark.slow
+def test_the_pretence_refuses_all_that_torch_documents(machine):
     listed = torch.use_deterministic_algorithms.__doc__.split("will throw a")[2].split("In addition")[0]
     documented = set(re.findall(r"\* :\w+:`[\w.]*\.(\w+)`", listed))
-    assert "AdaptiveAvgPool2d" in documented and documented <= REFUSED.keys()
-    assert all(hasattr(torch.ops.aten, operator) for operators in REFUSED.values() for operator in operators)
+    refused = machine.python("import json, pretended_cuda; print(json.dumps(pretended_cuda.determinism.REFUSED))").json
+    assert "AdaptiveAvgPool2d" in documented and documented <= refused.keys()
+    assert all(hasattr(torch.ops.aten, operator) for operators in refused.values() for operator in operators)
 
 
 @pytest.mark.slow

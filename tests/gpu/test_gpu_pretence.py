@@ -119,7 +119,8 @@ def test_a_mistake_in_a_task_fails_the_run(gpus, case):
     task = machine.folder / "stripes.py"
     assert right in task.read_text()
     task.write_text(task.read_text().replace(right, wrong))
-    assert message in machine.run("train", "-m", "system/processes=1", code=1, self_launch=True).stderr
+    settings = "system/processes=1", "train/precision=fp32"  # in half precision, the runner mends `.numpy()`
+    assert message in machine.run("train", "-m", *settings, code=1, self_launch=True).stderr
 
 
 def test_a_saved_gpu_tensor_does_not_open_without_a_gpu(gpus, tmp_path):
