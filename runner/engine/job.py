@@ -1,5 +1,6 @@
 """What each rank needs to train: the job that it is handed, and the task that it builds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from runner.engine.timeline import Timeline
 from runner.errors import InputError
 from runner.logs import Logging
 from runner.store.directory import RunDirectory
+from runner.store.provenance import CodeFile
 from runner.store.record import Record
 
 
@@ -41,6 +43,8 @@ class Job:
     """When to pause."""
     logging: Logging
     profile: bool = False
+    code: Sequence[CodeFile] = ()
+    """The user's files as the launch recorded them."""
 
 
 @dataclass(frozen=True)

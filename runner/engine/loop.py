@@ -10,6 +10,7 @@ from runner import logs
 from runner.config.intervals import Interval
 from runner.engine.checkpoint.checkpointer import Checkpointer
 from runner.engine.checkpoint.format import State, load_checkpoint
+from runner.engine.code.pinning import pinned
 from runner.engine.devices import kernel_choice
 from runner.engine.distributed.group import Group
 from runner.engine.evaluation import Evaluator
@@ -40,6 +41,11 @@ def train_job(job: Job, group: Group, stop: StopRequest, built: TaskAndData | No
 
     The process that checked the launch passes the task that it `built` for that. Any other builds its own.
     """
+    with pinned(job.directory, job.code):
+        return _train(job, group, stop, built)
+
+
+def _train(job: Job, group: Group, stop: StopRequest, built: TaskAndData | None) -> int:
     if built is None:
         with logs.muted(logging.WARNING):  # the checks have reported the data's problems already
             built = TaskAndData.of(resolve_config(job.settings), job.info)

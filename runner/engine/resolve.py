@@ -23,13 +23,14 @@ from runner.config.validation import Schema, effective, validate, written_text
 from runner.engine import seeding
 from runner.engine.callback import Callback
 from runner.engine.code import importer
-from runner.engine.code.changes import imported_files
+from runner.engine.code.run_code import RunCode
 from runner.engine.optim import optimizers
 from runner.engine.optim.freezing import modules_in_eval_mode
 from runner.engine.serialization import to_serializable
 from runner.engine.task import Task, defines, score_mode
 from runner.errors import InputError, suggest
-from runner.store.provenance import CodeFile
+from runner.store.directory import RunDirectory
+from runner.store.provenance import CodeFile, sources
 
 BUILT_IN = {
     "centernet": "runner.tasks.centernet:CenterNet",
@@ -52,8 +53,8 @@ class ResolvedConfig:
     """By section: `optim`, and each `optim.GROUP`."""
     callback_classes: Mapping[str, type[Callback]]
     """By their label under `[callbacks]`."""
-    callback_modules: frozenset[str]
-    """The modules that only the callbacks brought in. They are no part of the run's code."""
+    code: RunCode
+    """The user's code behind those classes."""
 
     def describe(self) -> dict[str, Any]:
         """Call the task's `describe` with the arguments that it asks for, and return the result as it is saved."""
@@ -77,7 +78,8 @@ class ResolvedConfig:
             elif name in arguments and not isinstance(default, FieldInfo) and _same(arguments[name], default):
                 del arguments[name]  # a subclass that passes **kwargs on may be setting this one itself
         seeding.seed_all(self.config.train.seed, "build")
-        task = self.task_class(**arguments)
+        with self.code.building():
+            task = self.task_class(**arguments)
         task._built_in_eval_mode = tuple(modules_in_eval_mode(task))
         if lazy := [name for name, weight in task.named_parameters() if isinstance(weight, UninitializedParameter)]:
             raise InputError(
@@ -98,19 +100,16 @@ class ResolvedConfig:
             to_serializable(callback.state_dict(), f"The state of callbacks/{label}")
         return built
 
-    def task_files(self, earlier: set[str]) -> list[CodeFile]:
-        """The code of a user's task: its module, and the project's modules that it imports, however late.
+    def task_files(self, earlier: set[str], run: RunDirectory | None = None) -> list[CodeFile]:
+        """The user's code behind the task and the optimizers, with the project's modules that it imports, however late.
 
-        Loaded modules that are not among the `earlier` ones count too, since they were imported by a computed name.
+        `earlier` names the modules that were loaded before the task's. What the `run` has imported before counts too.
         """
-        if self.config.task.name in BUILT_IN:
-            return []
-        return imported_files(self.task_class, sorted(sys.modules.keys() - earlier - self.callback_modules))
+        return self.code.files(list(sources(run).values()) if run else [], sys.modules.keys() - earlier)
 
     def project_files(self) -> list[CodeFile]:
-        """All of the project's code that the run may import, for its callbacks and optimizers too."""
-        modules = sorted(sys.modules.keys() - {"__main__", "__mp_main__"})
-        return imported_files(self.task_class, modules, is_built_in=self.config.task.name in BUILT_IN)
+        """All of the project's code that the run may import, for its callbacks too."""
+        return self.code.with_callbacks()
 
     def _arguments(self, strict: bool) -> dict[str, Any]:
         plain = {key: value for key, value in self.config.located("task", strict) if key not in ("name", "version")}
@@ -127,10 +126,11 @@ def resolve_config(settings: Settings) -> ResolvedConfig:
             f"No task is named{hint}. Give a config with -c (`runner init` writes one), or set task/name to "
             f"{', '.join(BUILT_IN)} or file.py:Class."
         )
-    task = _task_class(name, settings)
-    by_section, loaded = _optimizer_classes(settings), set(sys.modules)
+    importer.begin()
+    task, by_section = _task_class(name, settings), _optimizer_classes(settings)
+    code = RunCode([task, *by_section.values()])
     callbacks = _callback_classes(settings)
-    callback_modules = frozenset(sys.modules.keys() - loaded)
+    code.note_callbacks()
     named: dict[str, Any] = {
         section: signatures.optimizer_section(
             cls, standard.OptimSection if section == "optim" else standard.GroupSection
@@ -149,7 +149,7 @@ def resolve_config(settings: Settings) -> ResolvedConfig:
         functools.partial(score_mode, task),
         task.loss_weights,
     )
-    return ResolvedConfig(validate(settings, schema), task, by_section, callbacks, callback_modules)
+    return ResolvedConfig(validate(settings, schema), task, by_section, callbacks, code)
 
 
 def _optimizer_classes(settings: Settings) -> dict[str, type[Optimizer]]:

@@ -125,7 +125,8 @@ def rebuild(path: Path, run: RunDirectory | None, settings: Settings, trust: boo
             "If you trust it, add --trust (from Python, trust=True)."
         )
     resolved = resolve_config(overlay(from_stored(config, str(path), bases), settings))
-    edited = changes.code_changes(record.code, changes.digests(resolved.task_files(set(sys.modules)))) if record else []
+    files = resolved.task_files(set(sys.modules), run)
+    edited = changes.since(run, record, files, optimizers=False) if run and record else []
     if record and edited:
         log.warning("Since run %s was trained, %s, so its results may differ.", record.id, " and ".join(edited))
     try:

@@ -13,7 +13,7 @@ from runner import logs
 from runner.engine.checkpoint import recovery
 from runner.engine.checkpoint.checkpointer import Checkpointer, best_needs_rescoring
 from runner.engine.checkpoint.format import save_checkpoint, weights_state
-from runner.engine.code import changes, snapshot
+from runner.engine.code import changes, pinning, snapshot
 from runner.engine.devices import threads_within
 from runner.engine.distributed import environment
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
@@ -154,6 +154,7 @@ def _attempt(
         with logs.also_to(directory.log_file, checked.logged):
             job = _begin(request, options, checked)
             afterwards.enter_context(mirror.following(directory, tracking))
+            afterwards.callback(request.resolved.code.excuse_own_changes)
             try:
                 messages.start(directory, checked)
                 with signals.watched() as watchdog, watchdog.before_exit(record_failure):
@@ -161,6 +162,7 @@ def _attempt(
             except BaseException as error:
                 record_failure(error)
                 raise
+            pinning.record_late_imports(directory)
             if (record := directory.read()).status == "running":  # the ranks were signalled as they started
                 record.status = "paused"
                 directory.write(record)
@@ -202,6 +204,7 @@ def _begin(request: Request, options: Options, checked: PreflightResult) -> Job:
         options.until,
         options.logging,
         options.profile,
+        checked.code,
     )
 
 

@@ -63,7 +63,7 @@ class PreflightResult:
     logged: list[logging.LogRecord]
     """What was logged during the checks, to be copied into train.log."""
     code: list[CodeFile]
-    """The files of a user's task."""
+    """The user's files behind the task and the optimizers."""
 
 
 def check(
@@ -98,22 +98,22 @@ def check(
         info = _stored_info(directory) if has_weights else forked["info"] if forked else resolved.describe()
         built = TaskAndData.of(resolved, info)
         data = {split.name: fingerprint(built.task, split, config) for split in (built.train, built.val) if split}
-    files = resolved.task_files(modules)
-    snapshot.require_recorded(files[:1])
+    files = resolved.task_files(modules, directory if old else None)
+    snapshot.require_recorded([file for file in files if file.certain])
     code = changes.digests(files)
     changed = (
-        data_changes(old.fingerprints, data) + changes.code_changes(old.code, code) if old and old.fingerprints else []
+        data_changes(old.fingerprints, data) + changes.since(directory, old, files) if old and old.fingerprints else []
     )
     if changed and not has_weights and not any(read_metrics(directory.metrics_file)):
         keeps, old, changed = False, None, []  # it failed before it recorded anything, so there is nothing to mix
     _require_accepted(changed, config, options)
 
     record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.public_identity)
-    record.fingerprints, record.code = data, (record.code if has_weights else {}) | code
+    record.fingerprints, record.code = data, code
     record.scoring = as_json(built.task.configure_scoring())
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
-        record.best_is_stale |= record.best is not None and bool(old and changes.code_changes(old.code, code))
+        record.best_is_stale |= record.best is not None and bool(old and changes.since(directory, old, files))
     if record.status == "finished":
         return PreflightResult(built, info, placement, record, changed, None, False, lines, files)
 
@@ -153,8 +153,8 @@ def _placement(resolved: ResolvedConfig, old: Record | None, has_weights: bool, 
     config, finished = resolved.config, old is not None and old.status == "finished"
     precision = "fp32" if finished else old.precision if old and has_weights else config.train.precision
     placement = choose_placement(config.system, precision, processes)
-    if placement.processes > 1 and not processes and resolved.task_class.__module__ == "__main__":
-        raise InputError("Other processes cannot import a task from __main__. Move it to a file, or use one process.")
+    if placement.processes > 1 and not processes and resolved.code.in_main:
+        raise InputError("Other processes cannot import a class from __main__. Move it to a file, or use one process.")
     return placement
 
 

@@ -61,15 +61,14 @@ def _summary(diff: Path) -> str:
 
 
 def _patch(a: RunDirectory, b: RunDirectory) -> str:
-    """A unified diff of the source files that both runs' tasks have."""
-    first, second = provenance.sources(a), provenance.sources(b)
+    """A unified diff of the two runs' source files. It is empty if only one of them has any."""
+    first, second = ({name: file.source for name, file in provenance.sources(run).items()} for run in (a, b))
     return "".join(
         f"{line}\n"
-        for name in first
-        if name in second
+        for name in (first | second if first and second else ())
         for line in difflib.unified_diff(
-            first[name].source.splitlines(),
-            second[name].source.splitlines(),
+            first.get(name, "").splitlines(),
+            second.get(name, "").splitlines(),
             f"{a.path.name}/{name}",
             f"{b.path.name}/{name}",
             lineterm="",

@@ -44,15 +44,15 @@ def reproduce_command(directory: RunDirectory) -> str:
     Running the command changes none of the project's files.
     """
     record = directory.read()
-    command = [
-        "runner",
-        *_command(directory, record),
-        *(["--code-of", str(directory.path)] if provenance.sources(directory) else []),
-    ]
+    modules = {file.module for file in provenance.sources(directory).values()}
+    code = ["--code-of", str(directory.path)] if modules and "__main__" not in modules else []
+    command = ["runner", *_command(directory, record), *code]
     line = shlex.join([*command, "--root", str(directory.root)])
     # Relative paths start where the command was first given, wherever it was resumed from.
     for place, _ in Counter(record.bases.values()).most_common(1):
         line = f"{shlex.join(['cd', place])} && {line}"
+    if "__main__" in modules:
+        line += "  # its classes were defined in a notebook or a script, so run that instead"
     if record.source and not Path(_source(directory, record)).exists():
         line += "  # the weights that it began from are gone"
     return line

@@ -1,15 +1,20 @@
 """Record what a hash of the config cannot see: the command, the code, the packages and the machine."""
 
 import importlib.metadata
+import io
 import json
+import logging
 import os
 import platform
+import re
 import shlex
 import socket
 import subprocess
 import sys
 import time
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,28 +23,61 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from runner.config.secrets import redact
+from runner.config.secrets import masked, redact
 from runner.store.directory import RunDirectory
 from runner.system import atomic
 from runner.system.machine import usable_cores
 
-MAX_DIFF_CHARACTERS = 5_000_000
+log = logging.getLogger(__name__)
+
+MAX_DIFF_BYTES = 5_000_000
+GIT_SECONDS = 20
+MAIN = Path("__main__")
+"""The path of the `CodeFile` that stands for what a notebook or a script has defined in memory."""
 _MANIFEST = "modules.json"
+_VERBATIM = b"verbatim"  # the comment of a code.zip whose files are byte for byte the user's
 
 
 class CodeFile(NamedTuple):
-    """One source file of a user's task: its `module` name, its `path` and its `source` text."""
+    """One source file of the user's: its `module` name, its `path` and its `source` text.
+
+    `module` is empty for a file that is run by its path. `prefix` tells it from another file of the same name. It is
+    not `certain` if the run may or may not use it.
+    """
 
     module: str
     path: Path
     source: str
+    prefix: str = ""
+    certain: bool = True
 
     @property
     def label(self) -> str:
         """The file's path within the project, which is the same on every machine."""
         if self.path.name == "__init__.py":
-            return f"{self.module.replace('.', '/')}/__init__.py"
-        return f"{self.module.replace('.', '/')}.py" if "." in self.module else self.path.name
+            return f"{self.prefix}{self.module.replace('.', '/') or self.path.parent.name}/__init__.py"
+        return self.prefix + (f"{self.module.replace('.', '/')}.py" if "." in self.module else self.path.name)
+
+    @property
+    def key(self) -> str:
+        """What a process knows it by: its module's name, or else its path."""
+        return self.module or str(self.path)
+
+    @property
+    def folder(self) -> Path:
+        """The folder from which it is imported, which holds its top-level package."""
+        depth = self.module.count(".") + (self.path.name == "__init__.py")
+        return self.path.parents[min(depth, len(self.path.parents) - 1)]
+
+    @property
+    def content(self) -> bytes:
+        """The file's bytes, in the encoding that it declares."""
+        return self.source.encode(_encoding(self.source[:1000].encode(errors="replace")), "surrogateescape")
+
+
+def decode(content: bytes) -> str:
+    """The text of a Python file with this `content`. Its line ends and byte order mark are kept."""
+    return content.decode(_encoding(content), "surrogateescape")
 
 
 @dataclass(frozen=True)
@@ -58,13 +96,14 @@ class Origin:
         """Capture this process's command line, and the state of the repository that holds the folder `project`."""
         program = Path(sys.argv[0])
         command = shlex.join(redact(["runner" if program.name == "__main__.py" else program.name, *sys.argv[1:]]))
-        found = _git(project, "rev-parse", "--show-toplevel", "HEAD", "--abbrev-ref", "HEAD").splitlines()
+        output = _git(project, "rev-parse", "--show-toplevel", "HEAD", "--abbrev-ref", "HEAD")
+        found = (output or "").splitlines()
         if len(found) != 3:
             return cls(command, None, "")
         top, commit, branch = found
-        diff = _git(project, "diff", "HEAD", "--no-color", "--no-ext-diff")
-        git = {"commit": commit, "branch": "" if branch == "HEAD" else branch, "dirty": bool(diff), "top": top}
-        return cls(command, git, redact(diff[:MAX_DIFF_CHARACTERS]))
+        diff = _diff(Path(top))
+        git = {"commit": commit, "branch": "" if branch == "HEAD" else branch, "dirty": diff != "", "top": top}
+        return cls(command, git, diff or "")
 
 
 def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: Sequence[CodeFile]) -> dict[str, Any]:
@@ -74,7 +113,7 @@ def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: S
         directory: The run.
         number: Which launch of the run this is, counted from 1.
         origin: The command line and the git state.
-        code: The source files of a user's task.
+        code: The user's source files that the run uses.
     """
     packages = _packages()
     _save_if_changed(
@@ -82,12 +121,12 @@ def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: S
     )
     if origin.git:
         _save_if_changed(directory, "git.diff", number, origin.diff)
-    files = {file.label: file._replace(source=redact(file.source)) for file in code}
-    if files != sources(directory):
-        with atomic.replacing(directory.artifacts / "code.zip") as output, zipfile.ZipFile(output, "w") as archive:
-            archive.writestr(_MANIFEST, json.dumps({label: [f.module, str(f.path)] for label, f in files.items()}))
-            for label, file in files.items():
-                archive.writestr(label, file.source, zipfile.ZIP_DEFLATED)
+    files, earlier = [file._replace(certain=True) for file in code], list(sources(directory).values())
+    if set(files) != set(earlier) or (files and is_masked(directory)):
+        if not {(f.label, f.source) for f in earlier} <= {(f.label, f.source) for f in files}:
+            with atomic.replacing(directory.artifacts / f"code-before-{number}.zip") as output:
+                output.write((directory.artifacts / "code.zip").read_bytes())
+        write_sources(directory, files)
     return {
         "time": time.time(),
         "command": origin.command,
@@ -96,6 +135,7 @@ def record_attempt(directory: RunDirectory, number: int, origin: Origin, code: S
         "pid": os.getpid(),
         "job": os.environ.get("SLURM_JOB_ID"),
         "git": origin.git,
+        "code": [file.label for file in files],
         "python": platform.python_version(),
         "packages": {
             name: packages[name] for name in ("runner", "torch", "torchvision", "timm", "numpy") if name in packages
@@ -113,18 +153,52 @@ def artifact_at_launch(directory: RunDirectory, name: str, number: int) -> Path 
 
 
 def sources(directory: RunDirectory) -> dict[str, CodeFile]:
-    """The source files of a user's task at the latest launch of the run in `directory`, by label."""
-    with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
-        places = json.loads(archive.read(_MANIFEST)).items()
-        return {label: CodeFile(module, Path(path), archive.read(label).decode()) for label, (module, path) in places}
-    return {}
+    """The user's source files at the latest launch of the run in `directory`, by label."""
+    path = directory.artifacts / "code.zip"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            found = {}
+            for label, (module, place) in json.loads(archive.read(_MANIFEST)).items():
+                content = archive.read(label)
+                file = CodeFile(module, Path(place), decode(content) if archive.comment else content.decode())
+                found[label] = file._replace(prefix=label.removesuffix(file.label))
+            return found
+    except FileNotFoundError:
+        return {}
+    except (OSError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        log.warning("%s cannot be read (%s), so the run's code is known only by its digests.", path, error)
+        return {}
+
+
+def write_sources(directory: RunDirectory, files: Sequence[CodeFile]) -> None:
+    """Replace the code.zip of the run in `directory` with these `files`, byte for byte."""
+    with atomic.replacing(directory.artifacts / "code.zip") as output, zipfile.ZipFile(output, "w") as archive:
+        archive.comment = _VERBATIM
+        archive.writestr(_MANIFEST, json.dumps({file.label: [file.module, str(file.path)] for file in files}))
+        for file in files:
+            archive.writestr(file.label, file.content, zipfile.ZIP_DEFLATED)
+
+
+def is_masked(directory: RunDirectory) -> bool:
+    """Whether the code.zip in `directory` is of the first release, which masked what looked like passwords in it."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(directory.artifacts / "code.zip") as archive:
+        return archive.comment != _VERBATIM
+    return False
+
+
+def _encoding(content: bytes) -> str:
+    try:
+        return tokenize.detect_encoding(io.BytesIO(content).readline)[0].removesuffix("-sig")
+    except SyntaxError:  # importing the file will say so
+        return "utf-8"
 
 
 def _save_if_changed(directory: RunDirectory, name: str, number: int, text: str) -> None:
     """Save `text` in a numbered file for this launch, unless it equals that of the launch before."""
-    latest = artifact_at_launch(directory, name, number)
-    if latest is None or latest.read_bytes() != text.encode(errors="backslashreplace"):
-        atomic.write_text(_numbered(directory, name, number), text)
+    latest, content = artifact_at_launch(directory, name, number), text.encode(errors="surrogateescape")
+    if latest is None or latest.read_bytes() != content:
+        with atomic.replacing(_numbered(directory, name, number)) as output:
+            output.write(content)
 
 
 def _numbered(directory: RunDirectory, name: str, number: int) -> Path:
@@ -144,10 +218,45 @@ def _packages() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def _git(project: Path, *arguments: str) -> str:
+def _diff(top: Path) -> str | None:
+    """The uncommitted changes in the repository at `top`, as a patch that `git apply` takes, or None if git fails.
+
+    Passwords are masked in config files only, as they are in the run's own config.
+    """
+    plain = ["--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/", "--unified=3"]
+    diff = _git(top, "diff", "HEAD", "--binary", "--submodule=short", *plain)
+    if diff is None:
+        log.warning("git could not list the uncommitted changes in %s, so git.diff lacks them.", top)
+        return None
+    patches = re.split(r"^(?=diff --git )", diff, flags=re.MULTILINE)[1:]
+    kept, size = set(), 0
+    for patch in sorted(patches, key=len):
+        if (size := size + len(patch)) <= MAX_DIFF_BYTES:
+            kept.add(patch)
+    notes = [f"Left out for its size: {patch.splitlines()[0]}\n" for patch in patches if patch not in kept]
+    if notes:
+        log.warning("The uncommitted changes are too large, so git.diff leaves out %d of the files.", len(notes))
+    safe = [_without_passwords(patch) for patch in patches if patch in kept]
+    return "".join([*notes, *sorted(safe, key=lambda patch: not patch.startswith("#"))])  # git skips a preamble
+
+
+def _without_passwords(patch: str) -> str:
+    """If a line is masked that git would have to find in the file, the patch becomes a comment, so the rest applies."""
+    lines = patch.removesuffix("\n").split("\n")
+    if not re.search(r'\.(ini|cfg|conf|ya?ml|toml|env)"?$', lines[0], re.IGNORECASE) or "GIT binary patch" in lines:
+        return patch
+    safe = [line[:1] + masked(line[1:]) for line in lines]
+    applies = all(new == old or old.startswith(("+", "@")) for new, old in zip(safe, lines, strict=True))
+    return "".join(f"{'' if applies else '# '}{line}\n" for line in safe)
+
+
+def _git(project: Path, *arguments: str) -> str | None:
     command = ["git", "--no-optional-locks", "-C", str(project), *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=20, start_new_session=True, check=True)
+        done = subprocess.run(command, capture_output=True, timeout=GIT_SECONDS, start_new_session=True, check=True)
+    except subprocess.TimeoutExpired:
+        log.warning("git %s gave no answer in %d s, so the run does not record it.", arguments[0], GIT_SECONDS)
+        return None
     except (OSError, subprocess.SubprocessError):  # no git, no repository or no commit yet
-        return ""
-    return done.stdout.decode(errors="replace")
+        return None
+    return done.stdout.decode(errors="surrogateescape")

@@ -1,105 +1,105 @@
-"""Find the user's code and hash it, so that an edit under a run's id is noticed."""
+"""Compare the user's code with what a run recorded, so that an edit under the run's id is noticed."""
 
-import ast
-import hashlib
-import importlib.util
+import platform
 import sys
-import sysconfig
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from importlib.machinery import PathFinder
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from runner.engine.code import snapshot
-from runner.resources import PACKAGE
-from runner.store.provenance import CodeFile
-
-
-def imported_files(task_class: type, modules: Iterable[str], is_built_in: bool = False) -> list[CodeFile]:
-    """The project's files behind these loaded `modules` and behind `task_class`, with all that they import.
-
-    Imports are read from the source, so one inside a function counts before it has run. Unless the task
-    `is_built_in`, its own file counts wherever it lies, and comes first.
-    """
-    roots = [sys.modules[task_class.__module__], *map(sys.modules.get, modules)]
-    waiting = deque((str(vars(m).get("__name__", "")), Path(file)) for m in roots if (file := _source_file(m)))
-    own_file = waiting[0][1] if _source_file(roots[0]) and not is_built_in else None
-    found: dict[Path, CodeFile] = {}
-    while waiting:
-        name, path = waiting.popleft()
-        if path in found or not (path == own_file or _is_project_file(path)):
-            continue
-        try:
-            tree = ast.parse(source := snapshot.read_source(path))
-        except (OSError, SyntaxError, ValueError):
-            continue
-        found[path] = CodeFile(name, path, source)
-        package = name if path.name == "__init__.py" else name.rpartition(".")[0]
-        waiting += [module for target in _imports(tree, package) for module in _find(target)]
-    return list(found.values())
+from runner.engine.code import graph, locations
+from runner.engine.code.digest import digest
+from runner.store import provenance
+from runner.store.directory import RunDirectory
+from runner.store.provenance import MAIN, CodeFile
+from runner.store.record import Record
 
 
 def project_folder(task_class: type) -> Path:
     """Where the git commit is looked up: beside the file of a user's `task_class`, else in the working directory."""
-    file = _source_file(sys.modules[task_class.__module__])
-    return Path(file).parent if file and _is_project_file(Path(file)) else Path.cwd()
-
-
-def code_changes(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    """Say in words which of the `current` digests, by file, differ from the `recorded` ones."""
-    # A module that comes or goes does so through an edit to one that stays.
-    return [f"the code in {file} changed" for file, digest in current.items() if recorded.get(file, digest) != digest]
+    path = locations.module_file(sys.modules.get(task_class.__module__))
+    return path.parent if path and locations.is_project_file(path) and not locations.is_installed(path) else Path.cwd()
 
 
 def digests(files: Iterable[CodeFile]) -> dict[str, str]:
     """A digest of each of `files`, by its label. Comments, docstrings and layout do not count."""
-    found = (
-        (file.label, hashlib.sha256(_without_prose(ast.parse(file.source)).encode()).hexdigest()[:16]) for file in files
-    )
-    return dict(sorted(found))
+    return dict(sorted((file.label, digest(file)) for file in files))
 
 
-def _source_file(module: object) -> str | None:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return file if isinstance(file, str) and file.endswith(".py") else None
+def code_changes(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """Say in words which of the `current` digests, by file, differ from the `recorded` ones."""
+    now = {_module(label): value for label, value in current.items() if label not in recorded}
+    return [
+        f"the code in {label} changed"
+        for label, value in recorded.items()
+        if current.get(label, now.get(_module(label), value)) != value
+    ]
 
 
-def _is_project_file(path: Path) -> bool:
-    if {"site-packages", "dist-packages"} & set(path.parts) or not path.is_absolute():
-        return False
-    return not (path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(PACKAGE))
+def since(directory: RunDirectory, record: Record, files: Collection[CodeFile], optimizers: bool = True) -> list[str]:
+    """Say in words how these `files` differ from the code of the run in `directory`, whose record is `record`.
+
+    A file that only moved is no change. Without `optimizers`, the code that only they used is left out.
+    """
+    stored, current = provenance.sources(directory), digests(files)
+    recorded = recorded_digests(record, stored)
+    if not optimizers:
+        skipped = _of_optimizers(record, stored, files)
+        recorded, current = ({k: v for k, v in one.items() if k not in skipped} for one in (recorded, current))
+    # The first release looked for fewer files, and kept the digests of those that an accepted change had removed.
+    is_complete = bool(record.attempts) and "code" in record.attempts[-1]
+    if not is_complete:  # it also kept one digest for two files of the same name
+        namesakes = [file._replace(prefix="") for file in files if file.prefix]
+        current |= {file.label: digest(file) for file in namesakes if recorded.get(file.label) == digest(file)}
+    gone = _unmatched(recorded, current) if stored else []  # only code.zip says where to look for a late import
+    new = sorted({file.label for file in files if file.certain}.intersection(_unmatched(current, recorded)))
+    if not is_complete:
+        home = next(iter(stored.values())).folder if stored and not record.accepted else None
+        gone, new = [label for label in gone if home and label in stored and stored[label].folder == home], []
+    return [
+        *code_changes(recorded, current),
+        *(f"the code in {label} is gone" for label in gone),
+        *(f"the code in {label} is new" for label in new),
+    ]
 
 
-def _without_prose(tree: ast.Module) -> str:
-    """The code without comments, docstrings or layout."""
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [s for s in body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
-    return ast.unparse(tree)
+def recorded_digests(record: Record, stored: Mapping[str, CodeFile]) -> dict[str, str]:
+    """The digests in `record`, completed from the files that its code.zip has `stored`.
+
+    A file that was first imported during training reaches code.zip at once, and the record only when the launch ends.
+    """
+    if not record.attempts or (record.accepted and record.accepted[-1]["time"] > record.attempts[-1]["time"]):
+        return record.code  # what was accepted since the last launch stands
+    if record.attempts[-1]["python"].split(".")[:2] != list(platform.python_version_tuple()[:2]):
+        # Another Python writes the same code out in another way, so the stored text is hashed again.
+        return record.code | digests(file for file in stored.values() if "***" not in file.source)
+    return digests(file for label, file in stored.items() if label not in record.code) | record.code
 
 
-def _imports(tree: ast.Module, package: str) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+def _of_optimizers(record: Record, stored: Mapping[str, CodeFile], files: Collection[CodeFile]) -> set[str]:
+    """The labels of the `stored` files that the run's optimizers use, and the task, with its `files`, does not."""
+    names = [values.get("name") or "" for section, values in record.config.items() if section.startswith("optim")]
+    places = {name.rpartition(":")[0] for name in names} - {""}
+    roots = [f for f in stored.values() if f.module in places or f.path.name in {Path(p).name for p in places}]
+    found = {file.label for file in graph.walk(roots, {file.module: file for file in stored.values()}.get)}
+    own = {file.label: file for file in files if file.certain}
+    if (now := own.get(MAIN.name)) and (
+        then := stored.get(MAIN.name)
+    ):  # one file stands for both, a line for each name
+        used = {line for line in now.source.splitlines() if not line.startswith("#")}
+        if used <= set(then.source.splitlines()):
+            del own[MAIN.name]
+    return found - own.keys()
 
 
-def _find(dotted: str) -> Iterator[tuple[str, Path]]:
-    """The files that importing this name would run, found without running them."""
-    parts, search = dotted.split("."), None
-    for length in range(1, len(parts) + 1):
-        name = ".".join(parts[:length])
-        try:
-            spec = importlib.util.find_spec(name) if search is None else PathFinder.find_spec(name, search)
-            search = list(spec.submodule_search_locations or ()) if spec else []
-        except (ImportError, ValueError, KeyError):
-            return
-        if spec and spec.origin and spec.origin.endswith(".py"):
-            yield name, Path(spec.origin)
-        if not search:
-            return
+def _unmatched(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """The labels of `first` that `second` lacks, under that name, as a package, and as the same code elsewhere."""
+    others = {label: value for label, value in second.items() if label not in first}
+    modules = set(map(_module, others))
+    return [
+        label
+        for label, value in first.items()
+        if label not in second and _module(label) not in modules and value not in others.values()
+    ]
+
+
+def _module(label: str) -> str:
+    return label.removesuffix("/__init__.py").removesuffix(".py")

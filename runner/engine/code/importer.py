@@ -9,13 +9,26 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-import psutil
-
 from runner.config.paths import locate
-from runner.engine.code import snapshot
-from runner.errors import InputError, suggest
+from runner.engine.code import graph, interactive, locations, refresh, snapshot, tracker
+from runner.errors import InputError, abridge, suggest
+from runner.resources import PACKAGE
+from runner.store.provenance import CodeFile
 
-_SOURCE = "__runner_source__"
+_in_use: dict[str, CodeFile] = {}
+collectors: list[list[CodeFile]] = []
+"""Each of these lists is given the files behind every class that is imported."""
+
+
+def begin() -> None:
+    """Start on another config. Its classes are imported as a new process would import them."""
+    refresh.leave_project()
+    _in_use.clear()
+
+
+def in_use() -> list[CodeFile]:
+    """The user's files behind the classes that were imported since `begin`, with all that their source imports."""
+    return list(_in_use.values())
 
 
 def normalise(reference: str) -> str:
@@ -31,9 +44,9 @@ def import_class(reference: str, base: Path, key: str) -> type:
     `key`.
     """
     where, _, name = reference.rpartition(":")
-    snapshot.current()  # a cluster job imports the code that was submitted
     try:
-        module = _import_file(locate(where, base, key), key) if where.endswith(".py") else _import_module(where, base)
+        is_file = where.endswith(".py")
+        module = _import_file(locate(where, base, key), key) if is_file else _import_module(where, name, base, key)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -42,15 +55,34 @@ def import_class(reference: str, base: Path, key: str) -> type:
     if not isinstance(found, type):
         classes = [label for label, value in vars(module).items() if isinstance(value, type)]
         raise InputError(f"{key} = {reference}: {where} has no class {name}. {suggest(name, classes)}")
+    if found.__module__ != "__main__" and (path := locations.module_file(sys.modules.get(found.__module__))):
+        locations.claim(path, key == "task/name")
+    names = [found.__module__, module.__name__, *(base.__module__ for base in found.__mro__)]
+    roots = [graph.as_loaded(name) for name in dict.fromkeys(names) if name != "__main__"]
+    for file in graph.walk(filter(None, roots), graph.as_loaded):
+        _in_use.setdefault(file.key, file)
+        for collector in collectors:
+            collector.append(file)
     return found
 
 
-def _import_module(name: str, base: Path) -> ModuleType:
+def _import_module(name: str, class_name: str, base: Path, key: str) -> ModuleType:
     for folder in (base, Path.cwd()):
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
+        refresh.add_folder(str(folder), at_front=False)
+    if name.partition(".")[0] == PACKAGE.name:
+        return importlib.import_module(name)
+    tracker.install()
     importlib.invalidate_caches()
-    return importlib.import_module(name)
+    if name == "__main__":
+        _refresh_for_main(getattr(sys.modules[name], class_name, None))
+        return sys.modules[name]
+    if path := graph.source_path(name):
+        locations.claim(path, key == "task/name")
+    # A file that only imports it stands for the config, so that its packages are looked at too.
+    forgotten = refresh.forget_outdated([CodeFile("", Path(key), f"import {name}")], _in_use)
+    module = importlib.import_module(name)
+    _import_held(forgotten)
+    return module
 
 
 def _import_file(path: Path, key: str) -> ModuleType:
@@ -58,38 +90,63 @@ def _import_file(path: Path, key: str) -> ModuleType:
         source = snapshot.read_source(path)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise InputError(f"{key}: there is no file {path}. A relative path starts at the working directory.") from None
-    for folder in (path.parent, Path.cwd()):  # as for a script, its neighbours can be imported
-        if str(folder) not in sys.path:
-            sys.path.insert(0 if folder == path.parent else len(sys.path), str(folder))
+    refresh.add_folder(str(path.parent), at_front=True)  # as for a script, its neighbours can be imported
+    refresh.add_folder(str(Path.cwd()), at_front=False)
+    tracker.install()
     importlib.invalidate_caches()
+    locations.claim(path, key == "task/name")
     name = _module_name(path)
-    if name not in sys.modules or not _is_current(sys.modules[name], path, source):
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec
+    if name in _in_use and name in sys.modules:
+        return sys.modules[name]
+    forgotten = refresh.forget_outdated([CodeFile(name, path, source)], _in_use.keys() - {name})
+    if name not in sys.modules:
+        spec = tracker.spec_for(name, path)
+        assert spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:  # compiled here, because cached bytecode misses an edit that keeps the size and the second
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        try:
+            spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
-        vars(module)[_SOURCE] = source
+    _import_held(forgotten)
     return sys.modules[name]
 
 
 def _module_name(path: Path) -> str:
     """The name that `import` would give the file, unless that belongs to another module."""
-    with suppress(ImportError, ValueError, OSError):
-        spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
-        if spec and spec.origin and path.samefile(spec.origin):
-            return path.stem
-    return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    name = path.stem
+    with suppress(OSError):
+        found = graph.source_path(name) if name.isidentifier() else None
+        taken = _in_use[name].path if name in _in_use else None
+        if graph.is_library(name):
+            taken = locations.module_file(sys.modules[name]) or PACKAGE
+        if found and all(other == path or other.samefile(path) for other in (found, taken or path)):
+            return name
+    return f"{name.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
-def _is_current(module: ModuleType, path: Path, source: str) -> bool:
-    """In a notebook, the file may have been edited since it was imported."""
-    if _SOURCE in vars(module):
-        return bool(vars(module)[_SOURCE] == source)
-    return path.stat().st_mtime < psutil.Process().create_time()
+def _refresh_for_main(cls: object) -> None:
+    """A class of `__main__` cannot be imported anew, so it is refused if it holds parts of a file as that once was."""
+    if not isinstance(cls, type):
+        return
+    used = interactive.Definitions([cls])
+    file = used.as_file()
+    tracker.watch(file.source)
+    forgotten = refresh.forget_outdated([file], _in_use)
+    _import_held(forgotten)
+    if outdated := sorted(set(interactive.outdated_parts(used.borrowed))):
+        raise InputError(
+            f"{cls.__name__} uses {abridge(outdated)}, whose file has changed since it was imported. "
+            f"Run the imports and the definition of {cls.__name__} again, or restart Python."
+        )
+
+
+def _import_held(forgotten: list[str]) -> None:
+    """Put back the modules that the user has imported too, so that `importlib.reload` and pickle still find them."""
+    for name in reversed(forgotten):
+        if name in tracker.reusable and graph.source_path(name) == tracker.reusable[name][0]:
+            with suppress(Exception):  # if the run needs it, the run's own import will fail and say why
+                importlib.import_module(name)
 
 
 def _cause(error: BaseException) -> str:
@@ -97,7 +154,7 @@ def _cause(error: BaseException) -> str:
         return f"{error.msg} in {error.filename}, line {error.lineno}. Mend that line."
     frames = traceback.extract_tb(error.__traceback__)
     frames = traceback.StackSummary.from_list(
-        [f for f in frames if f.filename != __file__ and "importlib" not in f.filename]
+        [f for f in frames if Path(f.filename).parent != Path(__file__).parent and "importlib" not in f.filename]
     )
     place = f" in {frames[0].filename}, line {frames[0].lineno}" if frames else ""
     remedy = (
