@@ -8,6 +8,7 @@ from torch import nn
 
 from runner.engine.checkpoint.format import State
 from runner.engine.checkpoint.transfer import WeightsFile, transfer
+from runner.engine.code import changes
 from runner.engine.job import TaskAndData
 from runner.engine.timeline import Timeline
 from runner.errors import InputError, abridge
@@ -68,8 +69,7 @@ def start_from(
     assert record.source
     if record.is_fork:
         assert file.own
-        then = record.source.get("code", {})
-        if edited := [name for name, digest in record.code.items() if then.get(name, digest) != digest]:
+        if edited := changes.edited(record.source.get("code", {}), record.code):
             log.warning(
                 "The code in %s is not the parent's. --code-of %s would import that.", abridge(edited), record.parent
             )

@@ -26,12 +26,13 @@ def digests(files: Iterable[CodeFile]) -> dict[str, str]:
 
 def code_changes(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
     """Say in words which of the `current` digests, by file, differ from the `recorded` ones."""
+    return [f"the code in {label} changed" for label in edited(recorded, current)]
+
+
+def edited(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """The labels of the `recorded` digests that differ from the `current` ones. A module may have become a package."""
     now = {_module(label): value for label, value in current.items() if label not in recorded}
-    return [
-        f"the code in {label} changed"
-        for label, value in recorded.items()
-        if current.get(label, now.get(_module(label), value)) != value
-    ]
+    return [label for label, value in recorded.items() if current.get(label, now.get(_module(label), value)) != value]
 
 
 def since(directory: RunDirectory, record: Record, files: Collection[CodeFile], optimizers: bool = True) -> list[str]:

@@ -267,7 +267,7 @@ def _encloses(wrapper: Any, function: Any) -> bool:
 
 
 def _unhooked(member: Any) -> Any:
-    return member.__wrapped__ if isinstance(member, FunctionType) and vars(member).get("hooked") else member
+    return vars(member)["__wrapped__"] if isinstance(member, FunctionType) and vars(member).get("hooked") else member
 
 
 def _short(text: str) -> str:

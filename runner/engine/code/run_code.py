@@ -73,7 +73,8 @@ class RunCode:
     @contextmanager
     def building(self) -> Iterator[None]:
         """The task is built inside the block. The code of a trained task that it loads, such as a teacher, counts."""
-        importer.collectors.append(loaded := [])
+        loaded: list[CodeFile] = []
+        importer.collectors.append(loaded)
         try:
             yield
         finally:

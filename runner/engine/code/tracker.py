@@ -9,7 +9,7 @@ import itertools
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -51,7 +51,7 @@ class Execution:
     """What it added to `sys.path`, and whether at the front."""
 
 
-clock = itertools.count(1)
+clock: Iterator[int] = itertools.count(1)
 last_gathered = 0
 """The `clock` when the files of a run were last gathered to be hashed."""
 executed: dict[str, Execution] = {}

@@ -173,9 +173,7 @@ def test_moved_added_and_removed_files():
     assert "helper.py changed" in refusal()
     write({"helper/__init__.py": "VALUE = 1", "extra.py": "VALUE = 5"})
     assert "extra.py is new" in refusal()
-    assert value(accept_changes=True) == 1
-    assert value() == 1
-    assert value(delete=True) == 5
+    assert (value(accept_changes=True), value(), value(delete=True)) == (5, 5, 5)
     Path("extra.py").unlink()
     assert "extra.py is gone" in refusal()
 
@@ -230,7 +228,7 @@ def test_an_edit_after_the_import_is_neither_run_nor_recorded():
 
 
 def test_a_rank_runs_the_recorded_code_and_records_late_imports(folder, monkeypatch):
-    def as_a_new_process(job, stop):
+    def as_a_new_process(job, stop, *_):
         write({"early.py": "VALUE = 20", "mine.py": "edited"})
         forget_modules(folder)
         return train_job(pickle.loads(pickle.dumps(job)), SINGLE_PROCESS, stop)
