@@ -79,7 +79,7 @@ class _Entry:
         """The unpacked folder, if the cache has it from this very link or file."""
         known = _digests(self.pointer)
         if not known and isinstance(self.archive, str) and (known := _digests(self._pointer(self.archive))):
-            # An earlier release named the pointer after the link alone, and kept no link that had a password or token.
+            # An earlier release named the pointer after the link alone, with any password or token masked.
             if self.sha256 and (self.sets / self.sha256).is_dir():  # that release listed only the latest
                 known.insert(0, self.sha256)
             if _has_garbled_names(self.sets / (self.sha256 or known[-1])) and not secrets.is_masked(self.archive):
@@ -101,6 +101,8 @@ class _Entry:
             folder = self._unpack(self.archive if isinstance(self.archive, Path) else self._download(self.archive))
         except transfer.FetchError as error:
             if not (self.sha256 and (self.sets / self.sha256).is_dir()):
+                if _digests(self._pointer(secrets.hashable(self.archive))):
+                    error.add_note("For a run of an earlier release, `runner resume RUN` uses what that one fetched.")
                 raise
             log.warning("%s For now, the cached archive that has its data/sha256 is used.", error)
             return self.sets / self.sha256

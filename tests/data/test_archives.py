@@ -218,6 +218,10 @@ def test_what_the_last_release_fetched_is_found(server, user_cache, query):
     (pointer,) = (path for path in user_cache.glob("fetched/*") if not path.suffix)
     pointer.rename(pointer.with_name(hashlib.sha256(link.encode()).hexdigest()[:32]))
     assert is_whole(link) and is_whole(sealed(link)) and len(server.requests) == 1
+    if "***" in link:  # which token that was is not known
+        server.refusals = [(403, {})]
+        with pytest.raises(InputError, match="runner resume"):
+            opened(link.replace("***", "SECRET"))
 
 
 @pytest.mark.parametrize("min_age", [-1, 3600])
