@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runner.config.intervals import Interval
 from runner.config.layers import Modifications, default_files, read_layers
+from runner.deploy.overrides import LOADED, refuse_unused
 from runner.engine.task import Task
 from runner.engine.trained import open_trained
 from runner.errors import InputError
@@ -67,8 +68,10 @@ def load(
         run_or_file: A run, its id, name or directory, or a checkpoint file.
         root: The folder of runs. The default is `RUNNER_ROOT`, or else ./runs.
         at: A checkpoint's step, or `last`. The default is the best weights.
-        modify: Settings to lay over the stored config, as for `train`.
+        modify: Settings to lay over the stored config, as for `train`. One that would have no effect is refused.
         trust: Load a checkpoint that lies outside its run although it names a user's task, which runs that task's code.
     """
     reference = run_or_file.dir if isinstance(run_or_file, Run) else run_or_file
-    return open_trained(resolve_root(root), reference, at, read_layers((), modify), trust).task
+    trained = open_trained(resolve_root(root), reference, at, read_layers((), modify), trust)
+    refuse_unused(trained, "load", LOADED)
+    return trained.task

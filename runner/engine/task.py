@@ -178,10 +178,11 @@ class Task(nn.Module):
         """Return one unlabelled sample from the file at `path`, for `runner predict`. By default it opens an image and
         calls `read_image`.
         """
-        from PIL import Image, ImageOps
+        from PIL import Image
 
-        with Image.open(path) as image:
-            return self.read_image(ImageOps.exif_transpose(image).convert("RGB"), str(path))
+        from runner.data import images
+
+        return self.read_image(Image.fromarray(images.read_image(path, formats=images.readable_formats())), str(path))
 
     def read_image(self, image: "Image", name: str) -> Any:
         """Return the sample of an upright RGB `image`, whose file is called `name`.

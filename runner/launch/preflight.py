@@ -29,10 +29,9 @@ from runner.engine.monitoring.statistics import watched_parameters
 from runner.engine.optim.freezing import freeze
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.resolve import ResolvedConfig, missing_paths_explained
-from runner.engine.serialization import as_json
 from runner.engine.timeline import Timeline
 from runner.errors import InputError
-from runner.launch import fork_state
+from runner.launch import fork_state, task_settings
 from runner.launch.options import Options
 from runner.launch.parent import note_parent, open_source, start_from
 from runner.launch.request import Request
@@ -110,7 +109,7 @@ def check(
 
     record = Record.from_dict(old.to_dict()) if old else Record(config.id, config.values, config.public_identity)
     record.fingerprints, record.code = data, code
-    record.scoring = as_json(built.task.configure_scoring())
+    record.scoring = task_settings.scoring(built.task, config)
     if changed:
         record.accepted.append({"time": time.time(), "step": record.step, "changes": changed})
         record.best_is_stale |= record.best is not None and bool(old and changes.since(directory, old, files))
@@ -125,6 +124,7 @@ def check(
     _check_schedules(config, timeline)
     _check_patterns_and_callbacks(built)
     built.require_deterministic_kernels(info, placement)
+    task_settings.warn_of_unused(built.task, config)
     if not has_weights:
         Optimizers(resolved.optimizer_classes, config, built.task)  # only to see that they can be built
         _dry_run(built, info, placement)

@@ -95,6 +95,32 @@ def test_each_command_refuses_by_name(project, runs):
     assert not Path("export").exists()
 
 
+def test_load_refuses_what_the_task_cannot_apply(runs):
+    assert runner.load(runs["yolo2"], modify=["augment/hue=0.1"]).augment.hue == 0.1
+    with pytest.raises(runner.InputError, match="model/anchor_count, system/device"):
+        runner.load(runs["yolo2"], modify=["model/anchor_count=2", "system/device=cuda"])
+
+
+def test_training_names_the_settings_that_it_ignores(module_project, runs):
+    settings = ["task/name=centernet", *TINY, *MODELS["centernet"], "augment/blur_sigma=3", "augment/hue=0.1"]
+    assert "no effect but on the id: augment/blur_sigma." in module_project("train", "-q", "-m", *settings).stderr
+    more = ["data/root=set/photos", "data/val_share=0.5"]
+    assert "data/val_share has no effect" in module_project("train", "-m", "task/name=classify", *TINY, *more).stderr
+
+
+def test_losses_that_are_defined_differently_are_not_ranked_together(module_project, runs):
+    for setting in ("optim/lr=0.1", "optim/lr=0.2", "model/label_smoothing=0.1", "loss/class=2"):
+        module_project.train("task/name=classify", *TINY, *MODELS["classify"], "eval/metric=loss", setting)
+    assert sum(run["best"]["metric"] == "loss" for run in module_project.json("best")) == 3
+
+
+def test_read_opens_an_image_as_predict_does(project, runs):
+    image = Image.new("RGBA", (64, 64))
+    image.paste("black", (0, 0, 32, 64))
+    image.save("a.png")
+    assert runner.load(runs["classify"]).read(Path("a.png"))["image"].unique().tolist() == [0, 114]
+
+
 def test_the_settings_of_the_loss_apply_once_it_is_computed(project, runs):
     def loss(*settings):
         return project.json("eval", runs["classify"], "-m", "eval/metric=loss", *settings)["metrics"]["loss"]

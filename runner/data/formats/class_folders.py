@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from runner import InputError
 from runner.data.formats.files import Disk
-from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name
+from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name, unused_shares
 from runner.data.formats.validate import report
 from runner.data.images import SUFFIXES
 from runner.data.labels import ImageFiles, digest, size_or_problem
@@ -51,6 +51,7 @@ def list_images(data: FolderData) -> Listing:
             f"data/root {root} has no class folders with images ({' '.join(SUFFIXES)}). "
             "Put each class's images in a folder of its name, as in ROOT/cat/1.jpg."
         )
+    notes += unused_shares(splits, data.test_share, data.val_share)
     if "train" in splits and "val" not in splits:
         test_share = 0 if "test" in splits else data.test_share
         divided = _split_each_class(splits["train"], test_share, data.val_share)

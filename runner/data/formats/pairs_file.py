@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from runner import InputError
 from runner.data.formats.files import Disk, locate_images, read_text
-from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name
+from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name, unused_shares
 from runner.data.images import SUFFIXES
 from runner.data.labels import size_or_problem
 from runner.data.section import SPLITS
@@ -79,6 +79,7 @@ def split_pairs(path: Path, test_share: float, val_share: float) -> PairTable:
     splits: dict[str, list[Pair]] = {}
     for pair in written:
         splits.setdefault(pair.split or "train", []).append(pair)
+    notes += unused_shares(splits, test_share, val_share)
     if "train" in splits and "val" not in splits:
         splits |= _hold_out(splits.pop("train"), 0 if "test" in splits else test_share, val_share, notes)
     splits = {

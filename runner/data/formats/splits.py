@@ -8,7 +8,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from runner import InputError
 from runner.data.formats.files import Disk
 from runner.data.labels import Labels
-from runner.data.section import SPLITS
+from runner.data.section import SPLITS, FolderData
 from runner.errors import abridge, suggest
 
 UNNAMED_SUBSET = "all"  # the name of a subset whose path gives it none
@@ -132,6 +132,17 @@ def validation_mask(labels: Labels) -> NDArray[np.bool_]:
     # In a very small data set the threshold moves, so that both splits have objects.
     threshold = min(max(VAL_SHARE, labelled.min()), np.nextafter(labelled.max(), 0))
     return np.asarray(hashes <= threshold)
+
+
+def unused_shares(splits: Collection[str], test_share: float, val_share: float) -> list[str]:
+    """A note on each of `test_share` and `val_share` that was changed in vain, for data that comes with `splits`."""
+    holds_out = "train" in splits and "val" not in splits
+    shares = {"test_share": (test_share, holds_out and "test" not in splits), "val_share": (val_share, holds_out)}
+    return [
+        f"data/{key} has no effect, as the data has its own {abridge(splits)}"
+        for key, (share, is_used) in shares.items()
+        if not is_used and share != FolderData.model_fields[key].default
+    ]
 
 
 def split_by_name(names: Sequence[str], test_share: float, val_share: float) -> list[str]:
