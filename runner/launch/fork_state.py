@@ -61,12 +61,16 @@ def inherit_state(state: State, source: dict[str, Any], built: TaskAndData, time
 
     inherited = source["inherited"]
     config_then = {name: keys for name, keys in inherited["config"].items() if not name.startswith("callbacks")}
+    for name, secrets in config.secret_values.items():  # the parent's task may need a link that was given again whole
+        if then := config_then.get(name):
+            config_then[name] = then | {
+                key: url for key, url in secrets.items() if then.get(key) == config.values[name][key]
+            }
     parent = resolve_config(from_stored(config_then, "the parent", inherited["bases"]))
     optimizers = Optimizers(resolved.optimizer_classes, config, task)
     if "optimizer" in state:
-        parent_task = parent.build(
-            state["info"], needs_data=False
-        )  # an optimizer's state names no weight, only its place
+        # An optimizer's state names no parameter, only its place, so the parent's task must tell which is which.
+        parent_task = parent.build(state["info"], needs_data=False)
         freeze(parent_task, parent.config.train.freeze)
         theirs = Optimizers(parent.optimizer_classes, parent.config, parent_task)
         if fresh := _adopt_optimizer_state(optimizers, task, theirs, parent_task, state):

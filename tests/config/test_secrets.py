@@ -145,6 +145,20 @@ def test_a_users_task_never_gets_a_masked_url(project, server):
     assert not leaks(project.root)
 
 
+def test_a_task_that_fetches_as_it_is_built_can_be_forked(project, server):
+    fetching = """
+class Fetching(Linked):
+    def __init__(self, data: Data, url: str):
+        super().__init__(data, url)
+        assert "SECRET" in url
+"""
+    Path("linked.py").write_text(LINKED + fetching)
+    link = f"task/url={server.url}"
+    run = project.train("task/name=linked.py:Fetching", link, flags=["--until", "4 steps"])
+    assert project.json("fork", run["id"], "-m", link, "optim/lr=0.01")["status"] == "finished"
+    assert not leaks(project.root)
+
+
 def test_a_run_of_the_last_release_resumes_and_loses_its_key(project, server):
     Path("linked.py").write_text(LINKED)
     url = server.url.partition("&")[0]
