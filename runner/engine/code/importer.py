@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import logging
 import sys
 import traceback
 from contextlib import suppress
@@ -15,13 +16,19 @@ from runner.errors import InputError, abridge, suggest
 from runner.resources import PACKAGE
 from runner.store.provenance import CodeFile
 
+log = logging.getLogger(__name__)
+
 _in_use: dict[str, CodeFile] = {}
+configs = 0
+"""How many configs this process has begun on."""
 collectors: list[list[CodeFile]] = []
 """Each of these lists is given the files behind every class that is imported."""
 
 
 def begin() -> None:
     """Start on another config. Its classes are imported as a new process would import them."""
+    global configs
+    configs += 1
     refresh.leave_project()
     _in_use.clear()
 
@@ -79,7 +86,7 @@ def _import_module(name: str, class_name: str, base: Path, key: str) -> ModuleTy
     if path := graph.source_path(name):
         locations.claim(path, key == "task/name")
     # A file that only imports it stands for the config, so that its packages are looked at too.
-    forgotten = refresh.forget_outdated([CodeFile("", Path(key), f"import {name}")], _in_use)
+    forgotten = _forget_outdated(CodeFile("", Path(key), f"import {name}"))
     module = importlib.import_module(name)
     _import_held(forgotten)
     return module
@@ -98,7 +105,7 @@ def _import_file(path: Path, key: str) -> ModuleType:
     name = _module_name(path)
     if name in _in_use and name in sys.modules:
         return sys.modules[name]
-    forgotten = refresh.forget_outdated([CodeFile(name, path, source)], _in_use.keys() - {name})
+    forgotten = _forget_outdated(CodeFile(name, path, source))
     if name not in sys.modules:
         spec = tracker.spec_for(name, path)
         assert spec.loader
@@ -132,13 +139,20 @@ def _refresh_for_main(cls: object) -> None:
     used = interactive.Definitions([cls])
     file = used.as_file()
     tracker.watch(file.source)
-    forgotten = refresh.forget_outdated([file], _in_use)
+    forgotten = _forget_outdated(file)
     _import_held(forgotten)
     if outdated := sorted(set(interactive.outdated_parts(used.borrowed))):
         raise InputError(
-            f"{cls.__name__} uses {abridge(outdated)}, whose file has changed since it was imported. "
+            f"{cls.__name__} uses {abridge(outdated)} as it was before your code was edited or reloaded. "
             f"Run the imports and the definition of {cls.__name__} again, or restart Python."
         )
+
+
+def _forget_outdated(root: CodeFile) -> list[str]:
+    forgotten = refresh.forget_outdated([root], _in_use.keys() - {root.module})
+    if held := sorted(tracker.reusable.keys() & forgotten):
+        log.warning("Importing %s anew, to run the files as they are now. What you set there is reset.", abridge(held))
+    return forgotten
 
 
 def _import_held(forgotten: list[str]) -> None:

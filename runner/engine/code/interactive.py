@@ -232,7 +232,7 @@ class Definitions:
 
 
 def outdated_parts(borrowed: Iterable[Any]) -> Iterator[str]:
-    """The names of those `borrowed` classes, functions and modules that their files no longer define that way."""
+    """The names of those `borrowed` classes, functions and modules that are left over from an earlier import."""
     for value in borrowed:
         if isinstance(value, ModuleType):
             if locations.module_file(value) and sys.modules.get(value.__name__) is not value:
@@ -242,14 +242,23 @@ def outdated_parts(borrowed: Iterable[Any]) -> Iterator[str]:
         home = value.__globals__.get("__name__", "") if is_function else value.__module__
         name = value.__code__.co_qualname if is_function else value.__qualname__
         namespace = vars(sys.modules[home]) if home in sys.modules else {}
-        members = [value] if is_function else [one for one in vars(value).values() if isinstance(one, FunctionType)]
-        if any(one.__globals__.get("__name__") == home and one.__globals__ is not namespace for one in members):
+        if _is_outdated(value, name, home, namespace):
             yield f"{home}.{name}"
-        elif name.isidentifier() and (now := namespace.get(name)) is not value:
-            hasher = Definitions((), home)
-            inner = inspect.unwrap(now) if is_function and callable(now) else now  # a decorator holds the function
-            if hasher.digest(value) not in (hasher.digest(now), hasher.digest(inner)) and not _encloses(now, value):
-                yield f"{home}.{name}"
+
+
+def _is_outdated(value: Any, name: str, home: str, namespace: dict[str, Any]) -> bool:
+    if isinstance(value, FunctionType) and value.__globals__ is not namespace:
+        return True
+    if not name.isidentifier() or any(value is other for other in namespace.values()):
+        return False
+    if name not in namespace:
+        return home in tracker.replaced
+    now = namespace[name]
+    if isinstance(value, type):  # even with the same text, its bases may be old, and `super(Class, self)` would fail
+        return isinstance(now, type) and not issubclass(now, value)
+    hasher, inner = Definitions((), home), inspect.unwrap(now) if callable(now) else now
+    is_same = hasher.digest(value) in (hasher.digest(now), hasher.digest(inner))
+    return isinstance(inner, FunctionType) and not is_same and not _encloses(now, value)
 
 
 def _is_users(module: object) -> bool:

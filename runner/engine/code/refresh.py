@@ -154,6 +154,7 @@ def _is_current(key: str, file: CodeFile | None) -> bool:
     if file is None or not _is_same_file(file.path, path) or not _ran_as_it_is(file):
         return False
     tracker.executed[key] = tracker.Execution(file, module, started=0)
+    tracker.watch(file.source)
     return True
 
 
@@ -167,8 +168,10 @@ def _is_same_file(first: Path, second: Path) -> bool:
 
 def _ran_as_it_is(file: CodeFile) -> bool:
     """Whether a module that was imported before the runner watched can only have come from this text."""
-    if tracker.LOADS_BY_PATH.search(file.source) or not file.path.exists() or not predates_process(file.path):
+    if not file.path.exists() or not predates_process(file.path):
         return False
+    if tracker.LOADS_BY_PATH.search(file.source) and file.folder in project_folders(()):
+        return False  # only running it again shows which files it loads
     if snapshot.current() and file.content != file.path.read_bytes():
         return False
     with suppress(OSError):

@@ -23,7 +23,7 @@ class RunCode:
         in_main = [cls for cls in dict.fromkeys(classes) if interactive.is_interactive(cls)]
         self.in_main = interactive.Definitions(in_main) if in_main else None
         self._main = [*_script(), self.in_main.as_file()] if self.in_main else []
-        self._began, self._path = next(tracker.clock), list(sys.path)
+        self._began, self._path, self._number = next(tracker.clock), list(sys.path), importer.configs
 
     def note_callbacks(self) -> None:
         """Take the files that have been imported since as the callbacks'."""
@@ -55,11 +55,11 @@ class RunCode:
             loaded = filter(None, map(graph.as_loaded, sorted(others)))
             return [*(one.file for one in graph.observed(file, folders)), *loaded]
 
-        sure = list(graph.walk(roots, _locate, surely))
+        sure = list(graph.walk(roots, self._locate, surely))
         unseen = set(graph.loaded_within(folders)).intersection(later) - tracker.executed.keys()
         unseen -= {callback.module for callback in self.callbacks}
-        found = list(graph.walk([*sure, *filter(None, map(graph.as_loaded, sorted(unseen)))], _locate, perhaps))
-        found = list(graph.walk([*found, *_still_there(recorded, found)], _locate))
+        found = list(graph.walk([*sure, *filter(None, map(graph.as_loaded, sorted(unseen)))], self._locate, perhaps))
+        found = list(graph.walk([*found, *_still_there(recorded, found)], self._locate))
         return labelled([*sure, *(file._replace(certain=False) for file in found[len(sure) :])])
 
     def with_callbacks(self) -> list[CodeFile]:
@@ -68,7 +68,7 @@ class RunCode:
         folders = refresh.project_folders(files)
         if any(graph.COMPUTES_NAMES.search(file.source) for file in files):
             files += _neighbours(files)
-        return list(graph.walk(files, _locate, lambda file: [one.file for one in graph.observed(file, folders)]))
+        return list(graph.walk(files, self._locate, lambda file: [one.file for one in graph.observed(file, folders)]))
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -87,6 +87,13 @@ class RunCode:
         refresh.own_folders(entry for entry, _ in tracker.added_folders(self._path))
         if self.in_main:
             self.in_main.excuse_changes()
+
+    def _locate(self, name: str) -> CodeFile | None:
+        if self._number != importer.configs:  # as in a sweep, the name may by now mean another config's module
+            for file in (*self.imported, *self.callbacks):
+                if file.module == name:
+                    return self._as_it_ran(file)
+        return _locate(name)
 
     def _as_it_ran(self, file: CodeFile) -> CodeFile:
         execution = tracker.executed.get(file.key)

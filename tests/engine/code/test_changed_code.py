@@ -178,8 +178,16 @@ def test_moved_added_and_removed_files():
     assert "extra.py is gone" in refusal()
 
 
-@pytest.mark.parametrize("name", ["mine.py:Mine", "mine:Mine"])
-@pytest.mark.parametrize("layout", ["at the top", "from a namespace package", "through sys.path", "by a computed name"])
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        ("at the top", "mine:Mine"),
+        ("from a namespace package", "mine.py:Mine"),
+        ("through sys.path", "mine:Mine"),
+        ("through sys.path, late", "mine.py:Mine"),
+        ("by a computed name", "mine.py:Mine"),
+    ],
+)
 def test_two_projects_in_one_process(folder, monkeypatch, layout, name):
     helper, source = LAYOUTS[layout]
     for number in (1, 2):
@@ -252,6 +260,15 @@ def test_a_late_import_is_remembered_through_a_kill_and_a_move(folder, monkeypat
     assert "helper.py changed" in refusal()
     write({"helper.py": "VALUE = 1"})
     assert value() == 1
+
+
+def test_configs_that_are_resolved_together_keep_their_own_files():
+    for name in "ab":
+        write({f"{name}/mine.py": task("import helper"), f"{name}/helper.py": f"VALUE = {name!r}"})
+    both = {name: resolve_config(read_layers(["config.ini"], [f"task/name={name}/mine.py:Mine"])) for name in "ab"}
+    for name, resolved in both.items():
+        for files in (resolved.task_files(set()), resolved.project_files()):
+            assert [file.path for file in files] == [Path(name, one).absolute() for one in ("mine.py", "helper.py")]
 
 
 def test_the_code_of_a_teacher_counts():
@@ -340,6 +357,8 @@ def test_a_notebook_that_holds_parts_of_an_edited_file_is_refused(folder, monkey
     notebook.run(cell)
     assert "mine.py changed" in refusal(IN_MAIN[0])
     assert value(IN_MAIN[0], delete=True) == 2
+    write({"helper.py": "VALUE = 2"})
+    assert "Run the imports" in refusal(IN_MAIN[0])
 
 
 def test_a_script_is_recorded_as_python_read_it(folder, monkeypatch):
