@@ -17,9 +17,10 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from runner.engine.code import locations, snapshot
+from runner.engine.code.digest import digest
 from runner.errors import InputError
 from runner.resources import PACKAGE
-from runner.store.provenance import MAIN, CodeFile
+from runner.store.provenance import MAIN, CodeFile, decode
 
 LOADS_BY_PATH = re.compile(r"spec_from_file_location|SourceFileLoader|run_path|load_source|\bexec\(")
 """Matches source that may run a file without importing it by name."""
@@ -223,10 +224,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     path, caller = Path(name).absolute(), _caller(frame)
     if caller.path and caller.by_runner and not caller.by_library and locations.is_project_file(path) and path.exists():
         file = CodeFile("", path, snapshot.read_source(path))
-        if code is None:
-            is_same = path.read_bytes() == file.content
+        if code and frame.f_globals.get("__name__", "").startswith("importlib"):  # it may be cached bytecode
+            is_same = code == compiled(file)
         else:
-            is_same = code.co_name != "<module>" or code == compiled(file)
+            is_same = digest(file._replace(source=decode(path.read_bytes()))) == digest(file)
         if not is_same:
             raise InputError(
                 f"{caller.path} loads {path} by its path, and gets other code than the run records. If the file was "

@@ -140,7 +140,7 @@ def test_an_edited_helper_is_noticed_and_runs(folder, monkeypatch, layout):
     assert "helper.py changed" in refusal()
 
 
-@pytest.mark.parametrize("key", ["optim/name=own.py:Own", "optim/name=own:Own"])
+@pytest.mark.parametrize("key", ["optim/name=own.py:Own", "optim.backbone/name=own:Own"])
 def test_an_optimizer_counts_with_a_built_in_task(project, key):
     write({"own.py": OPTIMIZER, "rates.py": "FACTOR = 1"})
     tiny = ["task/name=centernet", "data/root=shapes", "model/backbone=small", key]
@@ -233,6 +233,14 @@ def test_an_edit_after_the_import_is_neither_run_nor_recorded():
     write({"mine.py": source, "early.py": "VALUE = 10", "late.py": "VALUE = 100"})
     assert value() == 110
     assert (stored()["early.py"], stored()["late.py"]) == (b"VALUE = 10", b"VALUE = 100")
+
+
+@pytest.mark.parametrize("layout", ["by its path", "by exec"])
+def test_a_file_that_is_run_by_its_path_stops_the_run_if_it_was_edited_meanwhile(layout):
+    load = BY_PATH if layout == "by its path" else "exec((HERE / 'lib/helper.py').read_text())"
+    edit = "(HERE / 'lib/helper.py').write_text('VALUE = 20')"
+    write({"mine.py": task(load, late=f"{edit}; {load}", value="1"), "lib/helper.py": "VALUE = 1"})
+    assert "other code than the run records" in refusal()
 
 
 def test_a_rank_runs_the_recorded_code_and_records_late_imports(folder, monkeypatch):
@@ -396,6 +404,16 @@ def test_code_is_stored_byte_for_byte(project):
     assert stored("code-before-2.zip")["helper.py"] == helper
     git("apply", "--whitespace=nowarn", str(diff))
     assert Path("helper.py").read_bytes() == helper
+
+
+def test_code_that_the_first_release_masked_is_not_run(project):
+    write({"mine.py": task(value="len('x://me:pw@host')")})
+    run = project.train()
+    with zipfile.ZipFile(Path(run["dir"], "artifacts/code.zip"), "w") as archive:
+        archive.writestr("modules.json", json.dumps({"mine.py": ["mine", str(Path("mine.py").absolute())]}))
+        archive.writestr("mine.py", task(value="len('x://me:***@host')"))
+    assert "masked" in project.refuses("train", "--code-of", run["id"])
+    assert project.train() == run
 
 
 def test_a_run_of_the_first_release_knows_fewer_files(project):
