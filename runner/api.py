@@ -37,7 +37,7 @@ def train(
         root: The folder of runs. The default is `RUNNER_ROOT`, or else ./runs.
         until: Pause at this step, epoch or elapsed time, such as `2 epochs`.
         delete: Delete the run and start it over.
-        accept_changes: Go on although the data or the task's code has changed.
+        accept_changes: Go on although the data or your code has changed.
         quiet: Show only warnings and errors.
     """
     try:

@@ -36,7 +36,7 @@ def launch_options(function: Function) -> Function:
         "--profile", is_flag=True, help="Profile some steps, and say whether data or compute limits the speed."
     )
     @click.option("-d", "--delete", is_flag=True, help="Delete the run and start it over.")
-    @click.option("--accept-changes", is_flag=True, help="Resume even though the data or the task's code has changed.")
+    @click.option("--accept-changes", is_flag=True, help="Resume even though the data or your code has changed.")
     @click.option(
         "--code-of",
         metavar="RUN",
