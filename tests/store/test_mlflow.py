@@ -439,6 +439,17 @@ def test_a_plugins_scheme_is_taken_once_it_is_installed(run, proxy, client, tmp_
     run.check()
 
 
+def test_a_database_with_options_is_remembered(project, tracked):
+    shutil.copy(Path(tracked["dir"]).parent / "mlflow/mlflow.db", "team.db")
+    uri = f"sqlite:///{project.path}/team.db?timeout=1234&isolation_level=DEFERRED"
+    client = mlflow_client(uri.partition("?")[0])  # under the same URI, a forked mirror would share its connection
+    client.create_experiment("team", (project.path / "bucket").as_uri())
+    paused = project.train(ON + uri, "train/seed=3", "run/experiment=team", flags=["--until", "2 steps"])
+    finished = project.json("resume", paused["id"])
+    assert project.json("sync")[0]["to"] == uri
+    assert_mirrored(finished, client)
+
+
 @pytest.mark.parametrize(
     ("given", "without_secrets"),
     [
