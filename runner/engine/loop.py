@@ -120,6 +120,7 @@ class Loop:
         self.log_trigger = Trigger(config.log.scalars, timeline, at_the_end=bool(config.log.scalars))
         self.save_trigger = Trigger(config.save.every, timeline, at_the_end=True)
         self.place_trigger = Trigger(Interval(1, "second"), timeline, at_the_end=False)
+        self.awaits_step = False
         self.signal, self.seconds, self.started, self.throughput = 0, 0.0, time.monotonic(), Throughput()
 
     def run(self, batches: Iterator[list[MicroBatch]]) -> int:
@@ -149,8 +150,8 @@ class Loop:
 
     def save_while_stuck(self) -> None:
         """Save from another thread, while this one is stuck in loading a batch and the process is about to end."""
-        if self.checkpointer and not (self.validator and self.validator.pending and self.average.count):
-            self._save()  # but not while the task holds the averaged weights for an evaluation
+        if self.checkpointer and (self.awaits_step or not self.average.count):
+            self._save()  # but not while the task may hold the averaged weights, as in an evaluation
             self.checkpointer.writer.wait()
 
     def _next_batch(self, batches: Iterator[list[MicroBatch]]) -> list[MicroBatch] | None:
@@ -158,7 +159,7 @@ class Loop:
 
         The ranks agree on a pause after loading, so that none enters a step for which another has no batch.
         """
-        micro_batches = None
+        micro_batches, self.awaits_step = None, True
         try:
             try:
                 if not (self.stop.number or self._should_pause()):
@@ -169,6 +170,7 @@ class Loop:
         except Exception:
             self._save()  # the steps since the last checkpoint are not at fault
             raise
+        self.awaits_step = False
         return None if self._should_pause() else micro_batches
 
     def _take_step(self, micro_batches: list[MicroBatch]) -> Metrics:

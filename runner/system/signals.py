@@ -74,7 +74,7 @@ def watched() -> Iterator[Watchdog]:
         with _handled_by(watchdog.interrupt, [POKE]), ExitStack() as running:
             with blocked():
                 watchdog.start(STOPPING)
-                running.callback(lambda: _watchdogs and _watchdogs.pop().stop())
+                running.callback(_stop_the_watchdog)
                 _watchdogs.append(watchdog)
             yield watchdog
 
@@ -121,6 +121,11 @@ def _handled_by(handler: Callable[[int, FrameType | None], None], numbers: Itera
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+def _stop_the_watchdog() -> None:
+    if _watchdogs:  # a forked child has none
+        _watchdogs.pop().stop()
 
 
 def _leave_the_watchdog_behind() -> None:

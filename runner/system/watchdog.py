@@ -40,7 +40,11 @@ class Interrupted(SystemExit):
 
 
 class WaitAbandoned(Interrupted):
-    """A wait gave way to a first signal. Nothing is half done, so the caller may save."""
+    """The wait for `subject` gave way to a first signal, `number`. Nothing is half done, so the caller may save."""
+
+    def __init__(self, number: int, subject: str) -> None:
+        super().__init__(number)
+        self.subject = subject
 
 
 class _Raise(BaseException):
@@ -50,6 +54,7 @@ class _Raise(BaseException):
 @dataclass
 class _Wait:
     limit: float
+    subject: Callable[[], str]
     overdue: Callable[[], RunFailedError]
     seconds: float = 0.0
     seconds_since_signal: float = 0.0
@@ -93,14 +98,17 @@ class Watchdog:
             self._sentinel.kill()
             self._thread.join()
 
-    def wait_for(self, result: Callable[[], T], limit: float, overdue: Callable[[], RunFailedError]) -> T:
+    def wait_for(
+        self, result: Callable[[], T], subject: Callable[[], str], limit: float, overdue: Callable[[], RunFailedError]
+    ) -> T:
         """Return `result()`, or after `limit` seconds raise the error that `overdue` makes.
 
-        Raises `WaitAbandoned` if a stopping signal has come, and the result does not follow soon.
+        Raises `WaitAbandoned` if a stopping signal has come, and the result does not follow soon. `subject` gives
+        the words for what was awaited.
         """
         if not hasattr(self, "_thread"):
             return result()
-        wait = self._wait = _Wait(limit, overdue)
+        wait = self._wait = _Wait(limit, subject, overdue)
         try:
             value = result()
         except (_Raise, Exception):
@@ -191,7 +199,7 @@ class Watchdog:
             number = self._signal or self.relayed()
             wait.seconds_since_signal += POLL_SECONDS if number else 0
             if wait.seconds_since_signal > PATIENCE_SECONDS:
-                wait.error = WaitAbandoned(number)
+                wait.error = WaitAbandoned(number, wait.subject())
             elif wait.seconds > wait.limit + POLL_SECONDS:
                 wait.error = wait.overdue()
         return wait.error
@@ -213,6 +221,8 @@ class Watchdog:
         speaker = threading.Thread(target=say_last_words, daemon=True)
         speaker.start()
         speaker.join(LAST_WORDS_SECONDS)
+        if isinstance(cause, WaitAbandoned):
+            _tell(f"Warning: Stopped waiting for {cause.subject}.")
         if isinstance(cause, Interrupted):
             _tell(f"Stopped by {signal.Signals(cause.number).name}, inside a call that did not return.")
             os._exit(128 + cause.number)

@@ -221,7 +221,8 @@ def test_a_first_signal_gives_up_on_a_hung_batch_and_saves(project, start, unbro
         case.send(SIGTERM)
     for case, step in cases.items():
         assert case.outcome() == (143, "paused", step), case
-        assert step == 6 or "Stopped waiting for sample 13 of the val split" in case.ranks[-1].stderr
+        subject = "the batch with the samples" if step == 6 else "sample 13 of the val split"
+        assert f"Stopped waiting for {subject}" in case.ranks[-1].stderr
     for case in cases:
         assert_same_run(case.resumed(), unbroken if len(case.ranks) == 1 else unbroken_on_two)
 
@@ -232,6 +233,7 @@ def test_a_wait_has_a_limit_and_ends_with_its_cause(project, start):
     cases = {
         Case(project, start, "val:sleep:0", load_limit): (4, sample),
         Case(project, start, "val:c:0", load_limit): (4, sample),
+        Case(project, start, "val:c:0", load_limit, "train/ema=0.9"): (0, sample),  # the task holds the average
         Case(project, start, "val:gil:0", load_limit, "system/workers=1"): (4, sample),
         Case(project, start, "collate:c:1", load_limit, ranks=2): (6, "(system/load_timeout) for the batch with the"),
         Case(project, start, "forward:sleep:1", collective_limit, ranks=2): (4, f"Rank 0 {others}"),

@@ -33,7 +33,11 @@ def local_rank(rank: int, all_gather: Callable[[Any], list[Any]]) -> int:
     That is LOCAL_RANK. Where the launcher sets none, the ranks that see the same GPUs are numbered in order. The
     result is put into the environment, as torchrun would have done.
     """
-    own = None if "LOCAL_RANK" in os.environ else (socket.gethostname(), _visible_gpus())
+    own = None if "LOCAL_RANK" in os.environ else (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    places = all_gather(own)
+    if own is not None and places.count(own) > 1 and torch.cuda.is_available() and torch.cuda.device_count() == 1:
+        # A scheduler may give each rank a GPU of its own, and call each of them number 0.
+        own = own[0], str(torch.cuda.get_device_properties(0).uuid)
     places = all_gather(own)
     if own is not None:
         os.environ["LOCAL_RANK"] = str(places[:rank].count(own))
@@ -48,10 +52,3 @@ def require_processes(wanted: int | str, world_size: int) -> None:
             f"system/processes is {wanted}, but a launcher has set WORLD_SIZE={world_size}. Add "
             "-m system/processes=auto to go by the launcher, or unset WORLD_SIZE to let the runner start the processes."
         )
-
-
-def _visible_gpus() -> str:
-    """A scheduler may give each rank a single GPU of its own, and call each of them number 0. Their UUIDs differ."""
-    if torch.cuda.is_available() and torch.cuda.device_count() == 1:
-        return str(torch.cuda.get_device_properties(0).uuid)
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "")

@@ -69,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
     """Reads what one of this process's own workers wrote to `memory`. `copy` takes each tensor out of it."""
 
     def __init__(self, memory: mmap.mmap, copy: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(memory)  # type: ignore[arg-type]
+        super().__init__(memory)
 
         def tensor(dtype: torch.dtype, position: int, count: int, *layout: Any) -> Tensor:
             return copy(torch.frombuffer(memory, dtype=dtype, count=count, offset=position)).as_strided(*layout)

@@ -151,17 +151,20 @@ def load_batches(
     with signals.watched() as watchdog:
 
         def batches(source: _ThisProcess | Workers) -> Iterator[list[MicroBatch]]:
+            def subject() -> str:
+                return _describe(fetcher.split, source.awaited())
+
             def overdue() -> RunFailedError:
                 return RunFailedError(
-                    f"Waited {timeout} (system/load_timeout) for {_describe(fetcher.split, source.awaited())}. "
+                    f"Waited {timeout} (system/load_timeout) for {subject()}. "
                     "Check that the data can be read, or raise the limit."
                 )
 
             while source.has_more:
                 try:
-                    micro_batches = watchdog.wait_for(source.receive, timeout.amount, overdue)
-                except WaitAbandoned:
-                    log.warning("Stopped waiting for %s.", _describe(fetcher.split, source.awaited()))
+                    micro_batches = watchdog.wait_for(source.receive, subject, timeout.amount, overdue)
+                except WaitAbandoned as abandoned:
+                    log.warning("Stopped waiting for %s.", abandoned.subject)
                     raise
                 if fetcher.drew:
                     fetcher.warn_of_wrong_mark()
