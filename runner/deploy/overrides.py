@@ -76,11 +76,11 @@ def _standard_keys_read(trained: Trained, command: str, stored_metric: str) -> s
     if command in ("eval", "predict", "extract"):
         keys |= {"system/device", "system/deterministic", "train/precision", "eval/batch_size"}
     if command in ("eval", "extract"):
-        keys |= {"system/workers", "train/seed"}
+        keys |= {"system/workers", "system/load_timeout", "train/seed"}
         if trained.config.eval.batch_size is None:  # these give its default
             keys |= {"train/batch_size", "train/accumulate"}
     if command == "extract":
-        keys.add("system/processes")
+        keys |= {"system/processes", "system/collective_timeout"}
     if command == "eval":
         keys.add("log/images")
         if computes_loss(trained):

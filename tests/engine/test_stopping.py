@@ -213,9 +213,9 @@ def test_a_first_signal_gives_up_on_a_hung_batch_and_saves(project, start, unbro
         Case(project, start, "collate:sleep:0"): 6,
         Case(project, start, "collate:swallow:0"): 6,
         Case(project, start, "collate:c:0"): 6,
-        Case(project, start, "val:gil:0", "system/workers=2"): 4,
+        Case(project, start, "val:gil:0", "eval/batch_size=21", "system/workers=2"): 4,
         Case(project, start, "collate:sleep:1", ranks=2): 6,
-        Case(project, start, "val:sleep:1", "eval/batch_size=4", "system/workers=1", ranks=2): 4,
+        Case(project, start, "val:sleep:1", "eval/batch_size=12", "system/workers=1", ranks=2): 4,
     }
     for case in cases:
         case.send(SIGTERM)
