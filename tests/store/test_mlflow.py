@@ -271,6 +271,19 @@ def test_a_slow_upload_is_progress_and_a_stalled_one_ends(run, proxy, monkeypatc
     assert "large.bin" in run.artifacts()
 
 
+def test_a_paused_job_does_not_spend_its_grace_on_an_upload(run, proxy, monkeypatch, caplog):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr(mirror, "REQUEUE_SECONDS", 0.5)
+    monkeypatch.setattr(mirror, "STALL_SECONDS", 60)
+    record = run.directory.read()
+    record.status = "paused"
+    run.directory.write(record)
+    proxy.pace = lambda request: proxy.closed.wait()
+    with mirror.following(run.directory, run.target):
+        pass
+    assert "the copy was interrupted" in caplog.text
+
+
 def test_what_is_refused_is_named_and_blocks_nothing_else(run, proxy, client):
     for name in ("a.bin", "b.bin", "c#d.txt", "z.bin"):
         (run.directory.artifacts / name).write_bytes(b"x")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -14,6 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
+from runner.errors import InputError
+from runner.store import slurm_queue
 from runner.store.directory import RunDirectory
 from runner.store.mlflow.target import MLFLOW_ENVIRONMENT, Target, is_behind
 from runner.store.record import Record
@@ -30,6 +33,8 @@ RATE_LIMIT_SECONDS = 15.0
 """Added to either limit while the server answers 429, which shows that it is alive."""
 WORK_SECONDS = 600.0
 """The limit for a mirror that uses the CPU, but reports no progress."""
+REQUEUE_SECONDS = 20.0
+"""The whole wait of a paused cluster job, which must requeue itself before its time is up."""
 
 # MLflow's client then retries after the server's Retry-After, or else within a second. Its default takes 4 minutes.
 _QUICK_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0"}
@@ -89,13 +94,16 @@ class Mirror:
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
-    def finish(self, stall_seconds: float) -> None:
-        """Ask for a final copy and wait for the process to end. It is killed if it stalls for `stall_seconds`."""
+    def finish(self, stall_seconds: float, most_seconds: float = math.inf) -> None:
+        """Ask for a final copy and wait for the process to end.
+
+        It is killed if it stalls for `stall_seconds`, or has not ended after `most_seconds`.
+        """
         self._follow = False
         self._send("finish")
         try:
             with suppress(psutil.Error):  # it has ended
-                self._wait(stall_seconds)
+                self._wait(stall_seconds, time.monotonic() + most_seconds)
         finally:
             self.stop()
 
@@ -115,10 +123,10 @@ class Mirror:
         with suppress(OSError):
             self._process.stdin.close()
 
-    def _wait(self, stall_seconds: float) -> None:
+    def _wait(self, stall_seconds: float, deadline: float) -> None:
         watched = psutil.Process(self._process.pid)
         reports, cpu, idle, working = self._reports, 0.0, 0.0, 0.0
-        while self._process.poll() is None:
+        while self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(_TICK)
             working += _TICK
             # A mirror that waits for its turn on the processor is not waiting for MLflow. Only Linux tells them apart.
@@ -189,9 +197,15 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
         mirror.stop()
         raise
     finally:
-        mirror.finish(STALL_SECONDS)
+        mirror.finish(STALL_SECONDS, REQUEUE_SECONDS if _is_paused_job(directory) else math.inf)
         if failure := mirror.failure(str(directory.path)):
             log.warning("MLflow at %s does not have all of this run: %s. %s", target, *failure)
+
+
+def _is_paused_job(directory: RunDirectory) -> bool:
+    with suppress(InputError):  # the run may have been removed
+        return slurm_queue.in_job() and directory.read().status == "paused"
+    return False
 
 
 def copy_runs(target: Target, directories: Sequence[RunDirectory], stall_seconds: float) -> Mirror:
