@@ -22,7 +22,7 @@ from runner.engine.distributed.group import SINGLE_PROCESS
 from runner.engine.evaluation import Evaluator
 from runner.engine.job import TaskAndData
 from runner.engine.loading.fingerprints import data_changes, fingerprint
-from runner.engine.loading.loader import Fetcher
+from runner.engine.loading.loader import Fetcher, load_batches
 from runner.engine.loading.sampler import training_indices
 from runner.engine.losses import as_terms, check_names
 from runner.engine.monitoring.statistics import watched_parameters
@@ -30,7 +30,7 @@ from runner.engine.optim.freezing import freeze
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.resolve import ResolvedConfig, missing_paths_explained
 from runner.engine.timeline import Timeline
-from runner.errors import InputError
+from runner.errors import InputError, RunFailedError
 from runner.launch import fork_state, task_settings
 from runner.launch.options import Options
 from runner.launch.parent import note_parent, open_source, start_from
@@ -201,14 +201,20 @@ def _dry_run(built: TaskAndData, info: dict[str, Any], placement: Placement) -> 
     if check_terms:
         timeline = Timeline.of(config.train, built.train.size)
         first = next(training_indices(timeline, 0, task, world_size=placement.processes))
-        micro_batch = Fetcher(built.train, task.collate, config.train.seed).fetch(first)[0]
+        fetcher = Fetcher(built.train, task.collate, config.train.seed)
+        with load_batches(fetcher, [first], 0, False, config.system.load_timeout) as batches:
+            micro_batch = next(batches)[0]
         with placement.autocast():
             check_names(config.loss, as_terms(task(to_device(micro_batch.batch, device))))
     if check_metric and built.val:
         evaluator = Evaluator(task, built.val, config, placement, SINGLE_PROCESS)
         scores = {}
-        with suppress(Exception):  # a score may need the whole split
+        try:
             scores = evaluator.score(evaluator.batch_size)
+        except RunFailedError:
+            raise
+        except Exception:
+            log.debug("The task cannot score one batch alone, so the whole split is tried.", exc_info=True)
         if config.eval.metric not in scores:
             require_metric(config.eval.metric, evaluator.score(config.eval.limit))
     if placement.kind == "cuda":
