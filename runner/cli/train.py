@@ -41,7 +41,7 @@ def launch_options(function: Function) -> Function:
         "--code-of",
         metavar="RUN",
         shell_complete=options.complete_run,
-        help="Use your task's code as this run recorded it, instead of the current files.",
+        help="Use your code as this run recorded it, instead of the current files.",
     )
     @click.option("-q", "--quiet", is_flag=True, help="Show only warnings, errors and the result.")
     @click.option(
