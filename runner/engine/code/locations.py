@@ -60,13 +60,25 @@ def module_file(module: object) -> Path | None:
 
 
 def _installed(path: Path) -> tuple[Path, str] | None:
-    """The site-packages folder that holds `path`, and the top-level package in it."""
+    """The folder of installed packages that holds `path`, and the top-level package in it."""
     for depth in range(len(path.parts) - 1, 0, -1):
         if path.parts[depth - 1] in ("site-packages", "dist-packages"):
             folder = Path(*path.parts[:depth])
             if _holds_libraries(folder):
                 return folder, path.parts[depth].removesuffix(".py")
+    for entry in sys.path:  # such as a folder that `pip install --target` filled
+        if entry and str(path).startswith(prefix := entry.rstrip("/") + "/"):
+            package = str(path).removeprefix(prefix).partition("/")[0].removesuffix(".py")
+            if package in _recorded_packages(Path(entry)):
+                return Path(entry), package
     return None
+
+
+@functools.cache
+def _recorded_packages(folder: Path) -> frozenset[str]:
+    """The top-level packages that an installer has put into `folder`. The user's own files may lie beside them."""
+    records = folder.glob("*.dist-info/RECORD")
+    return frozenset().union(*(_top_level(importlib.metadata.PathDistribution(file.parent)) for file in records))
 
 
 @functools.cache

@@ -309,6 +309,15 @@ def test_a_project_in_site_packages(folder, is_installed):
     assert "pack/helper.py changed" in refusal("task/name=pack.mine:Mine")
 
 
+def test_a_library_in_a_folder_on_the_path_is_not_the_users(folder):
+    libraries = folder / "wheels"
+    write({libraries / "lib/__init__.py": "X = 1", libraries / "lib-1.dist-info/RECORD": "lib/__init__.py,,"})
+    write({libraries / "helper.py": "import lib\nVALUE = lib.X", "mine.py": task("import helper")})
+    sys.path.append(str(libraries))
+    assert value() == 1
+    assert set(stored()) == {"mine.py", "helper.py"}
+
+
 class Notebook:
     """A new `__main__`, whose cells have no file, and other names and line numbers each time."""
 
