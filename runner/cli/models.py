@@ -34,9 +34,11 @@ def model_options(function: Function) -> Function:
     @functools.wraps(function)
     def wrapper(root: Path, reference: str, at: str | None, trust: bool, modify: tuple[str, ...], **rest: Any) -> None:
         from runner.config.layers import read_layers
+        from runner.config.settings import Setting
 
-        threshold = rest.pop("threshold", None)
-        settings = read_layers((), [*modify, *([f"model/threshold={threshold}"] if threshold is not None else [])])
+        settings = read_layers((), modify)
+        if (threshold := rest.pop("threshold", None)) is not None:
+            settings["model/threshold"] = Setting(threshold, "--threshold")
         from runner.engine.devices import kernel_choice
         from runner.engine.trained import open_trained
 

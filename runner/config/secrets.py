@@ -31,6 +31,7 @@ _SCHEME = r"(?<![\w+.-])(?:[a-z][\w+.-]{0,40}://|https?:/)"  # a URL that was re
 _URL = re.compile(rf"""{_SCHEME}(?:[^\s"<>?#]*(?: [^\s"<>?#:]+){{1,4}}(?=\?[\w.-]+=))?[^\s"<>]*""", re.IGNORECASE)
 _PATH_AND_QUERY = re.compile(r"""(?<![^\s'"(=])/[^\s"<>?]{0,2048}\?[\w.%-]+=[^\s"<>]*""")  # as urllib3 quotes a URL
 _PASSWORD_WITH_SLASH = re.compile(r"(://[^\s/:@\[]{1,256}:)(?![\d{$%*]*[/?#]|[{$])[^\s@]{1,256}@(?=[\w\[])")
+_PASSWORD_IN_A_PATH = re.compile(r"(\b(?:https?|ftp|s3):/[^\s/:]{0,256}:)[^\s/]{1,1024}@", re.IGNORECASE)
 _TOKEN_AS_USER = re.compile(
     r"(https?://?)(?:[^\s/:?#]{1,2048}:?(?=@[^@/\s]*(?:/|\s|$))|[^\s/:?#@]{20,2048}(?=:\*\*\*@))", re.IGNORECASE
 )
@@ -147,6 +148,7 @@ def _mask(text: str) -> str:
     if seal := _SEAL.search(text):
         return _mask(text[: seal.start()]) + seal[0]
     text = _PASSWORD_WITH_SLASH.sub(rf"\g<1>{MASK}@", _without_passwords(text))
+    text = _PASSWORD_IN_A_PATH.sub(rf"\g<1>{MASK}@", text)
     return _URL.sub(_mask_match, _TOKEN_AS_USER.sub(rf"\g<1>{MASK}", text))
 
 

@@ -91,10 +91,16 @@ class DetectionData(Section):
         return digest and digest.lower()
 
 
+def _no_url(root: object) -> object:
+    if re.match(r"https?://", str(root), re.IGNORECASE):
+        raise ValueError("only the detectors download their data. Unpack the archive, and give its folder")
+    return root
+
+
 class FolderData(Section):
     """Where the images are, which of them are held out, and how the network sees them."""
 
-    root: Path
+    root: Annotated[Path, BeforeValidator(_no_url)]
     """A folder that holds a folder of images for each class, or `train`, `val` and `test` folders that each do."""
     size: Sides = (224, 224)
     """The network's input in pixels, width first: `224`, `144 192` or `144x192`."""

@@ -1,5 +1,6 @@
 """Run a trained task over files, and write its records and annotated copies."""
 
+import errno
 import itertools
 import json
 import logging
@@ -135,9 +136,16 @@ class Predictor:
             annotated = self.task.annotate(image, record, self.scores)
         if annotated is not None:
             is_jpeg = name.suffix.lower() in (".jpg", ".jpeg")
-            with atomic.replacing(self.output / (name if is_jpeg else name.with_suffix(".png"))) as file:
-                annotated.save(file, "JPEG" if is_jpeg else "PNG", quality=92)
-            self.summary.copies += 1
+            try:
+                with atomic.replacing(self.output / (name if is_jpeg else name.with_suffix(".png"))) as file:
+                    annotated.save(file, "JPEG" if is_jpeg else "PNG", quality=92)
+                self.summary.copies += 1
+            except atomic.WriteError as error:
+                if error.errno != errno.ENAMETOOLONG:
+                    raise
+                self._fail(
+                    still.path, InputError(f"{still.path} gets no annotated copy, whose name would be too long.")
+                )
 
     def _video(self, path: Path, name: Path) -> Iterator[tuple[Path, Record]]:
         with ExitStack() as stack:

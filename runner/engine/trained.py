@@ -12,7 +12,7 @@ from runner.config.merged import Config
 from runner.config.settings import Settings, flatten, from_stored, overlay
 from runner.config.validation import written_text
 from runner.config.values import differences
-from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, scored_weights
+from runner.engine.checkpoint.format import DamagedError, State, is_best_of, load_checkpoint, scored_weights
 from runner.engine.code import changes
 from runner.engine.devices import Placement, choose_placement
 from runner.engine.loading.datasets import Split, open_split
@@ -185,15 +185,17 @@ def weights_path(run: RunDirectory, at: str | int | None, for_fork: bool = False
 
 def _best_path(run: RunDirectory, record: Record, required: bool) -> Path | None:
     """best.pt, or the checkpoint with the same weights. None if there is no best, and the last weights will do."""
-    if run.best_file.exists() and not _is_outdated(run.best_file, record):
+    if run.best_file.exists() and not _is_another(run.best_file, record):
         return run.best_file
     if record.best and (same := run.checkpoint_file(record.best.step)).exists():
-        log.warning("%s is gone or outdated, so the best weights are read from %s.", run.best_file, same.name)
+        log.warning(
+            "%s is gone or holds other weights, so the best weights are read from %s.", run.best_file, same.name
+        )
         return same
     if record.best:
         raise InputError(
             f"The best weights of run {record.id}, of step {record.best.step}, are gone: {run.best_file} is missing or "
-            "outdated. Put the right file there, or choose other weights with --at last."
+            "holds others. Put the right file there, or choose other weights with --at last."
         )
     is_validated = "val" in record.fingerprints
     if required or (is_validated and record.status == "finished"):
@@ -203,10 +205,10 @@ def _best_path(run: RunDirectory, record: Record, required: bool) -> Path | None
     return None
 
 
-def _is_outdated(best_file: Path, record: Record) -> bool:
-    """Whether the run has had better weights since, as when only some of its files were copied again."""
+def _is_another(best_file: Path, record: Record) -> bool:
+    """Whether the file holds other weights than the run's best, as when only some files were copied again."""
     with suppress(DamagedError):  # which loading it reports
-        return record.best is not None and load_checkpoint(best_file, verify=False)["step"] < record.best.step
+        return not is_best_of(load_checkpoint(best_file, verify=False), record)
     return False
 
 

@@ -16,7 +16,7 @@ from runner.engine.trained import names_foreign_code, run_holding, weights_path
 from runner.errors import InputError
 from runner.launch.request import Request, Source, request_for, request_in
 from runner.store import lock
-from runner.store.directory import RunDirectory
+from runner.store.directory import RunDirectory, is_intact
 from runner.store.index import queries
 from runner.store.index.filters import Filter
 
@@ -43,6 +43,8 @@ def finetuning(root: Path, reference: str | None, settings: Settings, has_files:
         path = weights_path(run, None)
     if run and lock.is_held(run.path):
         raise InputError(f"Run {run.path.name} is still training, so its weights may change. Wait for it, or stop it.")
+    if run and not is_intact(path):
+        raise InputError(f"{path} is damaged. `runner resume {run.path.name}` restores what it can.")
     file = WeightsFile.read(path, averaged=True)
     inherited: dict[str, Any] = {"config": {}, "bases": {}}
     if run:

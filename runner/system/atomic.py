@@ -10,6 +10,7 @@ from typing import IO, Any
 
 PARTIAL = ".partial"
 """The suffix of a temporary file that is still being written."""
+_MOST_NAME_BYTES = 200  # of the 255 that a file name may have, so that the temporary name fits too
 
 
 class WriteError(OSError):
@@ -23,7 +24,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     Missing folders are created. The data is flushed to the disk before the rename, so it also survives a power cut.
     Raises WriteError if the file cannot be written.
     """
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    name = os.fsdecode(os.fsencode(path.name)[:_MOST_NAME_BYTES])
+    partial = path.with_name(f".{name}.{os.getpid()}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -32,6 +34,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             flush_to_disk(file.fileno())
         partial.replace(path)
         _flush_folder(path.parent)
+    except WriteError:  # of another file, which the block writes
+        raise
     except OSError as error:
         raise WriteError(error.errno, error.strerror, str(path)) from error
     finally:

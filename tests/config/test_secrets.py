@@ -81,6 +81,14 @@ def test_harmless_text_stays(text):
     assert not secrets.is_masked(text)
 
 
+def test_a_url_where_a_path_belongs_keeps_its_password_hidden(project):
+    url = "http://me:SECRET@127.0.0.1:9/d.zip"
+    assert "SECRET" not in secrets.redact(f"{Path(url).absolute()} is no folder")
+    for task in ("classify", "siamese", "keypoints"):
+        message = project.refuses("train", "-m", f"task/name={task}", f"data/root={url}")
+        assert "only the detectors download" in message and "SECRET" not in message
+
+
 def test_a_url_without_its_host_is_masked_in_messages_only():
     message = "Max retries exceeded with url: /a.zip?k=hunter2 (Caused by NewConnectionError)"
     assert secrets.redact(message) == message.replace("hunter2", "***")

@@ -173,6 +173,17 @@ def test_predict_takes_or_names_all_that_a_folder_holds(project, run):
     assert len(Path("predictions/left-out.txt").read_text().splitlines()) == 35
 
 
+@pytest.mark.slow
+def test_a_long_name_costs_no_record(project, run):
+    Path("photos").mkdir()
+    image = Image.new("RGB", (64, 64))
+    image.save(f"photos/{'x' * 250}.png")
+    image.save(f"photos/{'y' * 250}.tif", save_all=True, append_images=[image])  # its second copy's name is longer
+    assert "gets no annotated copy" in project("predict", run["dir"], "photos", "-o", "out", code=2).stderr
+    assert len(json.loads(Path("out/predictions.json").read_text())) == 3
+    assert Path(f"out/{'x' * 250}.png").exists()
+
+
 def test_a_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch):
     def iterdir(folder, real=Path.iterdir):  # permissions do not bind root
         if folder.name == "locked":

@@ -54,7 +54,7 @@ def test_a_head_for_other_classes_is_a_warning_whatever_the_source(project, kind
     if kind == "export":
         project("export", run["id"], "-o", source)
     elif kind != "run":
-        named = {"state_dict": weights(run), "names": {0: "cat", 1: "dog"}}
+        named = {"state_dict": weights(run), "names": {1: "dog", 0: "cat"}}
         torch.save({"best.pt": load(run["best"]["path"]), "names": named, "bare": weights(run)}[kind], source)
     says = "does not say which classes" if kind == "bare" else "other classes (cat, dog)"
     assert says in finetune(project, source, task, "task/names=dog cat", "--ignore", "backbone.0.bias")

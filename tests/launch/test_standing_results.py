@@ -77,12 +77,18 @@ def test_a_missing_best_is_read_from_its_checkpoint_or_refused(project):
     assert project.json("eval", run["id"], "--at", "last")["step"] == 12
 
 
-def test_an_outdated_best_is_not_taken_for_the_best(project):
+@pytest.mark.parametrize("until", ["10 steps", "off"])
+def test_no_other_file_is_taken_for_the_best(project, until):
     earlier = Path(project.train(HUMP, flags=["--until", "4 steps"])["best"]["path"]).read_bytes()
-    run = project.train(HUMP)
-    Path(run["best"]["path"]).write_bytes(earlier)
-    assert project.json("eval", run["id"])["step"] == 8
-    assert load(project.train(HUMP)["best"]["path"])["step"] == 8
+    foreign = Path(project.train(HUMP, "train/seed=1")["best"]["path"]).read_bytes()
+    run = project.train(HUMP, flags=["--until", until])
+    file = Path(run["best"]["path"])
+    best = load(file)["model"]
+    for other in (earlier, foreign, Path(run["checkpoint"]).read_bytes()):
+        file.write_bytes(other)
+        assert_identical(runner.load(run["dir"]).state_dict(), best)
+        project.train(HUMP, flags=["--until", until])
+        assert_identical(load(file)["model"], best)
 
 
 def test_a_run_that_is_not_scored_yet_has_no_best(project):

@@ -90,6 +90,21 @@ def scored_weights(state: State) -> dict[str, Any]:
     return model
 
 
+def is_best_of(state: State, record: Record) -> bool:
+    """Whether `state`, read from best.pt, is the best of the run of `record`, and no other file that was put there.
+
+    A run that is training, or was killed, may have a later best than its record knows of.
+    """
+    if state.get("id") != record.id or "optimizer" in state:
+        return False
+    is_settled = record.status in ("finished", "paused")
+    return (
+        record.best is None
+        or state["step"] == record.best.step
+        or (state["step"] > record.best.step and not is_settled)
+    )
+
+
 def save_best(path: Path, state: State, best: Best) -> None:
     """Write best.pt to `path`: the scored weights of the checkpoint `state`, the scores in `best`, and no optimizer."""
     kept = {key: state[key] for key in ("step", "progress", "id", "config", "bases", "info")}

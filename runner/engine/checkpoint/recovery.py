@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from runner.engine.checkpoint.checkpointer import evaluation_metrics, open_metrics_log
-from runner.engine.checkpoint.format import DamagedError, State, load_checkpoint, save_best
+from runner.engine.checkpoint.format import DamagedError, State, is_best_of, load_checkpoint, save_best
 from runner.engine.checkpoint.rollback import withdraw_results
 from runner.errors import InputError
 from runner.store.directory import RunDirectory, is_intact
@@ -51,18 +51,21 @@ def recover_best(directory: RunDirectory, record: Record) -> None:
         save_best(directory.best_file, load_checkpoint(directory.checkpoint_file(record.best.step)), record.best)
     except DamagedError:
         log.warning(
-            "best.pt is damaged or gone, and so is its checkpoint. The weights of step %d are lost.", record.best.step
+            "best.pt is damaged, gone or another's, and its checkpoint is gone. The weights of step %d are lost.",
+            record.best.step,
         )
         record.best = None
         directory.best_file.unlink(missing_ok=True)
     else:
-        log.warning("best.pt was damaged or gone, and is restored from the checkpoint of step %d.", record.best.step)
+        log.warning(
+            "best.pt was damaged, gone or another's, and is restored from the checkpoint of step %d.", record.best.step
+        )
 
 
 def best_is_intact(directory: RunDirectory, record: Record) -> bool:
-    """Whether the best.pt in `directory` opens and is up to date, or `record` says that there is none yet."""
+    """Whether the best.pt in `directory` opens and is the run's, or `record` says that there is none yet."""
     try:
-        return record.best is None or load_checkpoint(directory.best_file)["step"] >= record.best.step
+        return record.best is None or is_best_of(load_checkpoint(directory.best_file), record)
     except DamagedError:
         return False
 
@@ -104,7 +107,9 @@ def _newest_whole(directory: RunDirectory, record: Record) -> tuple[Path | None,
 def _recover_best(directory: RunDirectory, newest: State) -> Best | None:
     expected, stored = _best_of(newest), None
     try:
-        stored = _best_of(load_checkpoint(directory.best_file))
+        if (state := load_checkpoint(directory.best_file)).get("id") != newest["id"] or "optimizer" in state:
+            raise DamagedError(f"{directory.best_file} is not this run's best.")
+        stored = _best_of(state)
     except DamagedError as error:
         if expected and (expected.step != newest["step"] or directory.best_file.exists()):
             log.warning("%s Looking for its weights among the checkpoints.", error)

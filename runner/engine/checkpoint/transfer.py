@@ -2,9 +2,11 @@
 
 import argparse
 import difflib
+import errno
 import hashlib
 import json
 import logging
+import os
 import pickle
 import re
 import shlex
@@ -152,7 +154,8 @@ def _described(path: Path, content: Any) -> dict[str, Any]:
         return {}
     for key in ("classes", "class_names", "names"):
         found = content.get(key)
-        found = list(found.values()) if isinstance(found, Mapping) else found
+        if isinstance(found, Mapping):  # by each class's number, as an int or as text
+            found = [found.get(number, found.get(str(number))) for number in range(len(found))]
         if isinstance(found, list | tuple) and all(isinstance(name, str) for name in found):
             return {"classes": list(found)}
     return {}
@@ -182,7 +185,7 @@ def _unpack(path: Path) -> Any:
                 "load it yourself and save only its state dict."
             ) from None
         reason = (
-            error.strerror
+            os.strerror(error.errno or errno.ENOENT)  # safetensors gives no number
             if isinstance(error, FileNotFoundError | PermissionError)
             else "it is damaged, or no checkpoint"
         )

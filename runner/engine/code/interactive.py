@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
+from runner.engine import seeding
 from runner.engine.code import locations, tracker
 from runner.store.provenance import MAIN, CodeFile
 
@@ -122,6 +123,8 @@ class Definitions:
                 str(value.shape),
                 self._hash(value.tolist() if value.dtype.hasobject else value.tobytes()),
             ]
+        if isinstance(value, seeding.Generator):  # the runner seeds it, so neither its seed nor its draws matter
+            return []
         if isinstance(value, ModuleType):
             if _is_users(value) and not _is_imported(value.__name__):  # it was loaded by its path
                 return [repr(definitions(vars(value)))]
@@ -142,6 +145,8 @@ class Definitions:
         reduced: Any = copyreg.dispatch_table.get(type(value), lambda thing: thing.__reduce_ex__(4))(value)
         if isinstance(reduced, str):
             return [reduced]
+        if any(base.__module__.startswith("albumentations.") for base in type(value).__mro__):
+            reduced = [_without_last_call(part) for part in reduced]
         return [self._hash(list(part) if isinstance(part, Iterator) else part) for part in reduced]
 
     def _class(self, cls: type) -> Iterator[str]:
@@ -259,6 +264,11 @@ def _is_outdated(value: Any, name: str, home: str, namespace: dict[str, Any]) ->
     hasher, inner = Definitions((), home), inspect.unwrap(now) if callable(now) else now
     is_same = hasher.digest(value) in (hasher.digest(now), hasher.digest(inner))
     return isinstance(inner, FunctionType) and not is_same and not _encloses(now, value)
+
+
+def _without_last_call(state: Any) -> Any:
+    """A transform of albumentations keeps what it last drew in `params`, which looking at a sample changes."""
+    return {name: value for name, value in state.items() if name != "params"} if type(state) is dict else state
 
 
 def _is_users(module: object) -> bool:

@@ -361,6 +361,25 @@ def test_a_notebook_is_hashed_as_it_is_in_memory(project, monkeypatch):
         assert "__main__ changed" in refusal(*IN_MAIN), old
 
 
+def test_the_draws_of_a_notebooks_generators_and_transforms_are_no_edit(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    cells = [
+        "import random, albumentations as A, numpy as np, torch, runner",
+        "generators = np.random.default_rng(), np.random.RandomState(), random.Random(), torch.Generator()",
+        "augment = A.Compose([A.HorizontalFlip(), A.OneOf([A.RandomBrightnessContrast(), A.GaussNoise()], p=1)])",
+        task(value="len(generators) + len(augment)"),
+    ]
+    look = "augment(image=np.ones((8, 8, 3), 'uint8')); generators[0].random(); torch.rand(1, generator=generators[3])"
+    notebook = Notebook(monkeypatch, *cells)
+    assert value(IN_MAIN[0]) == 6
+    notebook.run(look)
+    assert value(IN_MAIN[0]) == 6
+    Notebook(monkeypatch, *cells)
+    assert value(IN_MAIN[0]) == 6
+    Notebook(monkeypatch, *(cell.replace("Flip()", "Flip(p=0.1)") for cell in cells))
+    assert "__main__ changed" in refusal(IN_MAIN[0])
+
+
 def test_a_notebook_that_holds_parts_of_an_edited_file_is_refused(folder, monkeypatch):
     write({"mine.py": task("import helper").replace("super()", "super(Mine, self)"), "helper.py": "VALUE = 1"})
     sys.path.insert(0, str(folder))
