@@ -22,7 +22,7 @@ from runner.data.formats.class_folders import ClassFolders, find_classes, list_i
 from runner.data.formats.pairs_file import PairTable, split_pairs
 from runner.data.formats.validate import report
 from runner.data.labels import UNLABELLED, ImageFiles, digest
-from runner.data.section import FolderData
+from runner.data.section import FolderData, LocalPath
 from runner.errors import suggest
 
 Rows = NDArray[np.int64]
@@ -32,7 +32,7 @@ Rows = NDArray[np.int64]
 class PairData(FolderData):
     """Where the images are, how they are paired, and how the network sees them."""
 
-    root: Path
+    root: LocalPath
     """Class folders as for `classify`, or a pairs file with a line such as `a.jpg,b.jpg,1` for each pair."""
     partners: Annotated[int, Field(ge=1, le=1000)] = 5
     """With class folders, each scored image is paired with this many of its own class, and as many of others."""

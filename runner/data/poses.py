@@ -29,7 +29,7 @@ from runner.data.formats.splits import assign_splits, split_by_name
 from runner.data.formats.validate import report
 from runner.data.images import Sizes, read_image
 from runner.data.labels import Corners, digest
-from runner.data.section import Names, Sides, SplitSubsets
+from runner.data.section import LocalPath, Names, Sides, SplitSubsets
 from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
 from runner.errors import abridge, suggest
 
@@ -39,7 +39,7 @@ VAL_SHARE = 0.2  # of the training images, held out where the set has no `val`
 class PoseData(Section):
     """Where the images and keypoints are, and how the network sees each object."""
 
-    root: Path
+    root: LocalPath
     """A COCO keypoints folder, or one JSON file of it."""
     size: Sides = (128, 128)
     """The crop in pixels, width first: `128`, `192 256` or `192x256`."""

@@ -97,10 +97,14 @@ def _no_url(root: object) -> object:
     return root
 
 
+LocalPath = Annotated[Path, BeforeValidator(_no_url)]
+"""The `root` of a task that does not download its data."""
+
+
 class FolderData(Section):
     """Where the images are, which of them are held out, and how the network sees them."""
 
-    root: Annotated[Path, BeforeValidator(_no_url)]
+    root: LocalPath
     """A folder that holds a folder of images for each class, or `train`, `val` and `test` folders that each do."""
     size: Sides = (224, 224)
     """The network's input in pixels, width first: `224`, `144 192` or `144x192`."""

@@ -49,7 +49,7 @@ def evaluate_trained(trained: Trained, split_name: str, predictions: Path | None
         try:
             # An evaluation that is pending in training is for training to put in the metrics log.
             pending = split_name == "val" and trained.state.get("owes_evaluation")
-            evaluations.record(trained.run, result | {"data": data}, in_metrics_log=not pending)
+            evaluations.record(trained.run, result, data, in_metrics_log=not pending)
             if config.log.images and split_name != "val":
                 images = trained.task.draw_scores(evaluation.records)
                 save_images(trained.run, step, {f"{split_name}_{name}": image for name, image in images.items()})
@@ -72,8 +72,7 @@ def _data_changes(run: RunDirectory, name: str, data: Fingerprint) -> str | None
     """How the split differs from the one that the run trained with, or else from the one first scored."""
     record, since = run.read(), "was trained"
     if (before := record.fingerprints.get(name)) is None:
-        earlier = (found.get("data") for found in evaluations.recorded(run) if found["split"] == name)
-        before, since = next(filter(None, earlier), data), "was first scored on it"
+        before, since = evaluations.scored_data(run, name) or data, "was first scored on it"
     changes = data_changes({name: before}, {name: data})
     return f"Since run {record.id} {since}, {changes[0]}" if changes else None
 

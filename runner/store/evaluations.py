@@ -11,12 +11,14 @@ from runner.store.metrics import append_evaluation
 from runner.system import atomic
 
 
-def record(directory: RunDirectory, result: dict[str, Any], in_metrics_log: bool) -> None:
-    """Save `result` among the artifacts in `directory`. It holds `split`, `step`, `metrics` and `data`, a fingerprint.
+def record(directory: RunDirectory, result: dict[str, Any], data: dict[str, Any], in_metrics_log: bool) -> None:
+    """Save `result` among the artifacts in `directory`. It holds `split`, `step` and `metrics`.
 
-    With `in_metrics_log`, its scores are also appended to the metrics log, from which MLflow gets them.
+    With `in_metrics_log`, its scores are also appended to the metrics log, from which MLflow gets them. `data` is
+    the fingerprint of the split that was scored.
     """
-    split, step = re.sub(r"\W+", "_", result["split"]), result["step"]
+    split, step = _file_name(result["split"]), result["step"]
+    atomic.write_json(directory.path / "fingerprints" / f"{split}.json", data)
     atomic.write_json(directory.artifacts / "evaluations" / f"{split}-{step:08d}.json", result)
     if in_metrics_log:
         prefix = "train_set" if split == "train" else split  # train/… belongs to the steps
@@ -31,6 +33,17 @@ def recorded(directory: RunDirectory) -> list[dict[str, Any]]:
         with suppress(OSError, ValueError):
             results.append(json.loads(path.read_bytes()))
     return results
+
+
+def scored_data(directory: RunDirectory, split: str) -> dict[str, Any] | None:
+    """The fingerprint of `split` as the evaluations in `directory` found it, or None if there are none."""
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads((directory.path / "fingerprints" / f"{_file_name(split)}.json").read_bytes()))
+    return None
+
+
+def _file_name(split: str) -> str:
+    return re.sub(r"\W+", "_", split)
 
 
 def files_after(directory: RunDirectory, step: int) -> list[Path]:
