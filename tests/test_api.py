@@ -110,6 +110,7 @@ def test_the_optional_parts(project):
     assert "data changed" in project.refuses("train", "-m", *settings)
 
 
+@pytest.mark.slow
 def test_eval_on_a_split(project):
     run = project.train("eval/metric=hump", "eval/limit=5")
     test = project.json("eval", run["id"], "--split", "test")
@@ -123,6 +124,7 @@ def test_eval_on_a_split(project):
     assert "do not fit" in project.refuses("eval", run["id"], "-m", "task/width=3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "says"),
     [
@@ -176,6 +178,7 @@ def test_a_tied_weight_is_ignored_under_all_its_names(project):
     assert not torch.equal(*(load(run["best"]["path"])["model"]["head.weight"] for run in (parent, child)))
 
 
+@pytest.mark.slow
 def test_a_score_that_the_task_says_should_fall_is_minimised(project):
     edit_toys(('    metric = "accuracy"\n', '    metric = "accuracy"\n    lower_is_better = ("hump",)\n'))
     far, _ = (project.train(f"train/steps={steps}", "eval/every=off") for steps in (2, 7))
@@ -195,6 +198,7 @@ def test_a_finetune_warns_of_other_classes_and_takes_another_tasks_metric(projec
     assert json.loads(result.stdout)["best"]["metric"] == "hump"
 
 
+@pytest.mark.slow
 def test_runs_on_other_paths_are_not_compared(project):
     edit_toys(("data: Data,", "data: Data, folder: Path = Path('a'),"))
     for modification in ("task/width=4", "task/width=5", "task/folder=b"):

@@ -54,6 +54,7 @@ def test_mlflow_follows_tag_and_rm(project):
     assert not list(project.root.rglob("*.pt"))
 
 
+@pytest.mark.slow
 def test_rm_says_what_it_frees_and_asks(project):
     run, other = project.train(), project.train("train/seed=1")
     before = snapshot(run["dir"])

@@ -140,6 +140,7 @@ def test_a_run_finds_its_id_and_its_data_without_the_secret(project, server, use
     assert "another run" in project.refuses("resume", run["id"], "-m", link.replace("SECRET1", "OTHER"))
 
 
+@pytest.mark.slow
 def test_a_users_task_never_gets_a_masked_url(project, server):
     Path("linked.py").write_text(LINKED)
     link = f"task/url={server.url}"
@@ -179,6 +180,7 @@ def test_a_run_of_the_last_release_resumes_and_loses_its_key(project, server):
     assert not leaks(Path(run["dir"]))
 
 
+@pytest.mark.slow
 def test_no_output_shows_a_secret(project):
     Path("linked.py").write_text(LINKED)
     sweep = ["sweep", "-n", "-r", "links", "-m", "task/name=linked.py:Linked", "--grid"]

@@ -56,6 +56,7 @@ def test_a_rotated_box_fits_the_outline_that_filled_it(degrees):
         assert sample.boxes.tolist() == [pytest.approx(painted(sample.image[0]), abs=1.3)]
 
 
+@pytest.mark.slow
 def test_rotation_keeps_the_middle_of_the_image_in_the_middle():
     random.seed(0)
     sample = replace(white_box(), boxes=torch.tensor([[30.0, 35, 70, 45]]))

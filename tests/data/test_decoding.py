@@ -151,6 +151,7 @@ def test_a_reduced_image_covers_exactly_what_the_whole_one_does(tmp_path, orient
         assert centre == pytest.approx(np.reshape(BOX, (2, 2)).mean(0), abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "reduction"),
     [

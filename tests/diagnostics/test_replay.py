@@ -6,6 +6,7 @@ import pytest
 from checks import load, only_run
 
 
+@pytest.mark.slow
 def test_replay_names_the_first_module(project):
     project("train", code=1, TOY_FAULT="forward:5:nan")
     run = only_run(project)

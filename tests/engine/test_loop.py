@@ -107,6 +107,7 @@ def test_torch_optimizers(project, name):
     assert losses[4] < losses[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sparseadam", "muon", "torch.optim:RMSprop"])
 def test_optimizers_with_needs_of_their_own(project, name):
     Path("table.py").write_text(
@@ -167,6 +168,7 @@ def test_intervals_in_steps_epochs_and_time(project):
     assert not Path(run["dir"], "artifacts/images").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "step"), [("max", 8), ("min", 4)])
 def test_best_is_replaced_only_by_a_better_score(project, mode, step):
     settings = ["eval/metric=hump", f"eval/mode={mode}", "save/keep=1"]

@@ -61,6 +61,7 @@ def test_a_sample_that_fails_to_load_is_named(project, workers):
     assert "the toy broke" in message
 
 
+@pytest.mark.slow
 def test_skipped_steps_change_nothing_and_are_counted(project):
     settings, fault = [*NORM, "train/nonfinite=skip", "save/keep=20"], {"TOY_FAULT": "forward:2,3,9:nan"}
     run = project.train(*settings, **fault)

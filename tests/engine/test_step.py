@@ -55,6 +55,7 @@ def test_a_sparse_gradient_is_clipped_like_a_dense_one(project):
     assert found[1].norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_fused_and_plain_optimizers(project, monkeypatch):
     expected = project.train(flags=["--root", "plain"])
     for fused, until in ((False, 4), (True, 8), (False, 12)):

@@ -32,6 +32,7 @@ def test_ignored_weights_start_afresh_and_the_rest_come_from_the_best(project):
     assert project.json("finetune", "--ignore", "head.*", *STILL) == child
 
 
+@pytest.mark.slow
 def test_the_default_source_is_the_best_finished_run_that_is_no_finetune(project):
     assert "no finished" in project.refuses("finetune")
     project.train("eval/metric=hump", "train/steps=4")
@@ -128,6 +129,7 @@ def test_a_shape_mismatch_proposes_an_ignore_that_works(project, source):
     assert "No layer" in project.refuses("finetune", "-f", "a.pt", "-m", "task/width=4")
 
 
+@pytest.mark.slow
 def test_bad_patterns_and_sources(project, source):
     project.train()
     assert "head.bias" in project.refuses("finetune", "-i", "haed.*")
@@ -146,6 +148,7 @@ def test_bad_patterns_and_sources(project, source):
     assert "damaged" in project.refuses("finetune", "-f", "a.pt")
 
 
+@pytest.mark.slow
 def test_names_that_differ_by_a_prefix_get_a_renaming_that_works(project, source):
     torch.save({"state_dict": {f"model.{name}": value for name, value in source.items()}}, "outer.ckpt")
     torch.save({name.removeprefix("backbone."): source[name] for name in list(source)[:2]}, "inner.pth")

@@ -28,6 +28,7 @@ def first_weights(project):
     return load(Path(project.json("ls")[0]["dir"], "checkpoints/step-00000000.pt"))["model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", ["backbone._orig_mod.", "backbone.module.", "module.backbone._orig_mod.module."])
 def test_a_submodule_that_was_compiled_or_wrapped_loads(project, wrapped):
     source = weights(project.train())
@@ -36,6 +37,7 @@ def test_a_submodule_that_was_compiled_or_wrapped_loads(project, wrapped):
     assert_identical(first_weights(project), source)
 
 
+@pytest.mark.slow
 def test_most_weights_missing_is_a_warning_with_the_renaming(project):
     source = weights(project.train())
     torch.save({name.replace("backbone.", "net.backbone."): tensor for name, tensor in source.items()}, "theirs.pt")
@@ -45,6 +47,7 @@ def test_most_weights_missing_is_a_warning_with_the_renaming(project):
     assert finetune(project, "theirs.pt", "--ignore", "backbone") == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["run", "best.pt", "export", "names", "bare"])
 def test_a_head_for_other_classes_is_a_warning_whatever_the_source(project, kind):
     Path("named.py").write_text(NAMED)

@@ -33,6 +33,7 @@ def test_an_unchanged_fork_of_an_earlier_step_ends_like_its_parent(project):
     assert_identical(weights(fork(project, parent, flags=["--at", 4])), weights(parent))
 
 
+@pytest.mark.slow
 def test_the_new_settings_apply_to_the_old_state(project):
     parent = project.train()
     result = project("fork", parent["id"], "-m", "train/steps=13", "optim/lr=0.5", "optim/weight_decay=0.3")
@@ -52,6 +53,7 @@ def test_state_follows_a_weight_into_another_group(project):
     assert {tuple(s["exp_avg"].shape): int(s["step"]) for s in states} == {(2, 16): 13, (16,): 1, (2,): 13}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["optim/name=sgd", "optim/amsgrad=true"])
 def test_an_optimizer_without_the_parents_state_starts_afresh(project, change):
     assert "starts afresh" in project("fork", project.train()["id"], "-m", "train/steps=14", change).stderr
@@ -86,6 +88,7 @@ def test_the_same_command_resumes_the_fork_whatever_became_of_the_parent(project
     assert fork(project, parent, "optim/lr=0.01", flags=["--at", 4])["id"] == early["id"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_forked(project):
     parent = project.train()["id"]
     assert "train/steps=24" in project.refuses("fork", parent)
@@ -97,6 +100,7 @@ def test_what_cannot_be_forked(project):
     assert "runner fork" in project.refuses("train", "-c", f"{child['dir']}/config.yaml", "--root", "elsewhere")
 
 
+@pytest.mark.slow
 def test_a_fork_is_a_source_for_finetune_unless_it_is_a_finetunes(project):
     parent = project.train("eval/metric=hump", "train/steps=3")
     longer = fork(project, parent, "train/steps=7")

@@ -42,6 +42,7 @@ def test_pausing_and_resuming_equals_an_unbroken_run(project):
     assert min(int(line.split()[0]) for line in Path("trace").read_text().splitlines()) >= 7  # a seek, no replay
 
 
+@pytest.mark.slow
 def test_a_run_is_used_from_anywhere(project):
     run = project.train(flags=["--until", "4 steps"])
     Path("elsewhere").mkdir()
@@ -131,6 +132,7 @@ def test_a_change_before_the_first_checkpoint_never_mixes_two_runs(project):
     assert "from 51 to 50" in project.refuses("train")
 
 
+@pytest.mark.slow
 def test_accepted_validation_data_rescores_the_best_weights(project):
     project.train("eval/metric=hump", flags=["--until", "8 steps"])
     run = project.train("eval/metric=hump", flags=["--accept-changes"], TOY_MORE_val="4")
@@ -138,6 +140,7 @@ def test_accepted_validation_data_rescores_the_best_weights(project):
     assert run["best"]["scores"] == project.json("eval", run["id"], TOY_MORE_val="4")["metrics"]
 
 
+@pytest.mark.slow
 def test_changed_code_is_refused_but_comments_and_layout_are_not(project):
     Path("parts").mkdir()
     files = {

@@ -25,6 +25,7 @@ def test_a_finished_run_is_scored_again_on_accepted_validation_data(project):
     assert snapshot(run["dir"]) == files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("until", ["10 steps", "off"])
 def test_the_best_is_scored_again_by_accepted_code(project, until):
     project.train(HUMP, flags=["--until", until])
@@ -43,6 +44,7 @@ def test_a_run_that_is_past_its_end_on_less_data_is_still_scored(project):
     assert "only 6 steps" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [lambda path: path.write_bytes(b"cut short"), Path.unlink], ids=["damaged", "gone"])
 def test_a_finished_run_makes_its_last_checkpoint_again(project, harm):
     expected, run = project.train(HUMP, flags=["--root", "whole"]), project.train(HUMP)
@@ -51,6 +53,7 @@ def test_a_finished_run_makes_its_last_checkpoint_again(project, harm):
     assert_same_run(project.json("resume", run["id"]), expected)
 
 
+@pytest.mark.slow
 def test_a_finished_run_whose_checkpoints_were_cleared_away_is_left_alone(project):
     run = project.train()
     shutil.rmtree(Path(run["dir"], "checkpoints"))
@@ -58,6 +61,7 @@ def test_a_finished_run_whose_checkpoints_were_cleared_away_is_left_alone(projec
     assert project.json("eval", run["id"])["step"] == run["best"]["step"]
 
 
+@pytest.mark.slow
 def test_a_missing_best_is_read_from_its_checkpoint_or_refused(project):
     run = project.train(HUMP)
     best = load(run["best"]["path"])["model"]
@@ -77,6 +81,7 @@ def test_a_missing_best_is_read_from_its_checkpoint_or_refused(project):
     assert project.json("eval", run["id"], "--at", "last")["step"] == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("until", ["10 steps", "off"])
 def test_no_other_file_is_taken_for_the_best(project, until):
     earlier = Path(project.train(HUMP, flags=["--until", "4 steps"])["best"]["path"]).read_bytes()
@@ -97,6 +102,7 @@ def test_a_run_that_is_not_scored_yet_has_no_best(project):
     assert "no scored weights" in project.refuses("eval", run["id"], "--at", "best")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["train", "val", "test"])
 def test_eval_notices_changed_data_and_records_nothing(project, split):
     run = project.train("log/images=off")
@@ -122,6 +128,7 @@ def test_runs_are_ranked_together_only_under_the_same_scoring(project):
     assert keys[0] == keys[1] != keys[2]
 
 
+@pytest.mark.slow
 def test_a_finetune_starts_from_the_average_of_a_run_that_was_never_scored(project):
     parent = project.train("data/val=0", "train/ema=0.9")
     child = project.json("finetune", "-f", parent["id"], "-m", "tracking/mlflow=off", "--until", "1 step")
@@ -144,6 +151,7 @@ class Mover(runner.Callback):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", ["away", "and replace"])
 def test_a_run_that_is_moved_while_it_trains_stops_and_resumes_there(project, move):
     Path("mover.py").write_text(MOVER)

@@ -58,6 +58,7 @@ def test_variables_give_defaults_and_never_overrule(project, command):
     assert Path(run_script().strip()).name == "submission.json"  # even if nothing is exported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [TIMED_OUT, "exec sleep 60", "echo"])
 def test_a_job_that_was_queued_without_an_answer_is_found_and_can_start(project, command, monkeypatch, failure):
     monkeypatch.setattr(slurm, "SBATCH_SECONDS", 1 if "sleep" in failure else 60)
@@ -95,6 +96,7 @@ def run_job(monkeypatch):
         signal.signal(number, handler)
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_job_and_none_of_its_files(project, command, run_job):
     with Path("toys.py").open("a") as file:
         file.write("class Linked(Toy):\n    def __init__(self, data: Data, url: str):\n")

@@ -16,6 +16,7 @@ def failing_fsync(monkeypatch, number, only_folders):
     monkeypatch.setattr(os, "fsync", fsync)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only_folders", [True, False])
 def test_a_file_system_that_cannot_sync_trains_all_the_same(project, monkeypatch, only_folders):
     expected = project.train(flags=["--root", "local"])

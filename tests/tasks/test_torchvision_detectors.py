@@ -95,6 +95,7 @@ def test_a_traced_faster_rcnn_takes_any_number_of_regions():
     assert detection_errors(task.detect(image)[0], list(map(torch.tensor, outputs))).median() < 1e-5
 
 
+@pytest.mark.slow
 def test_a_published_model_finds_what_torchvisions_own_finds():
     from torchvision.models import get_model
 

@@ -85,6 +85,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [truncate, flip_a_bit, Path.unlink])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, unbroken, harm):
     harm(Path(project.train(*NOISY, flags=["--until", "8 steps"])["checkpoint"]))
@@ -103,6 +104,7 @@ def test_with_no_whole_checkpoint_the_run_is_refused(project, harm):
     assert {path: data for path, (_, data) in snapshot(folder).items()} == {p: data for p, (_, data) in before.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("until", ["10 steps", "off"])
 def test_a_damaged_best_is_restored_from_its_checkpoint(project, unbroken, until):
     run = project.train(*NOISY, flags=["--until", until])
@@ -111,6 +113,7 @@ def test_a_damaged_best_is_restored_from_its_checkpoint(project, unbroken, until
     assert_same_run(project.train(*NOISY), unbroken)
 
 
+@pytest.mark.slow
 def test_a_passing_read_error_condemns_no_checkpoint(project, monkeypatch):
     def stale(*arguments, **options):
         raise OSError(errno.ESTALE, "Stale file handle")

@@ -43,6 +43,7 @@ def lines(run):
     return Path(run["dir"], "metrics.jsonl").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_steps_that_come_out_the_same_keep_their_first_records(project):
     fail(project)
     before = lines(project.json("ls")[0])
@@ -51,12 +52,14 @@ def test_steps_that_come_out_the_same_keep_their_first_records(project):
     assert "differently" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_pause_within_redone_steps_records_none_twice(project):
     fail(project)
     project.train(*TASK, flags=["--until", "5 steps"])
     assert_same_run(project.train(*TASK), unbroken(project))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause", ["off", "5 steps"])
 @pytest.mark.parametrize("scalars", ["1 step", "3 steps"])
 def test_steps_that_come_out_differently_are_recorded_anew(project, scalars, pause):
@@ -68,6 +71,7 @@ def test_steps_that_come_out_differently_are_recorded_anew(project, scalars, pau
     assert_same_run(json.loads(result.stdout), unbroken(project, *settings))
 
 
+@pytest.mark.slow
 def test_an_image_of_a_withdrawn_step_is_drawn_again(project):
     fail(project, DRIFT="300", DRIFT_FROM="4")
     image = "artifacts/images/weights/00000006.png"
@@ -76,6 +80,7 @@ def test_an_image_of_a_withdrawn_step_is_drawn_again(project):
     assert stale != ours == expected
 
 
+@pytest.mark.slow
 def test_accepted_code_withdraws_the_steps_that_it_will_redo_at_once(project):
     fail(project, "eval/every=off")
     Path("drifting.py").write_text(DRIFTING.replace("term * drift", "term * drift * 2"))
@@ -92,6 +97,7 @@ def lose_a_lucky_checkpoint(project, **environment):
     Path(run["checkpoint"]).write_bytes(b"cut short")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", ["1", "3"], ids=["only the score differs", "the weights differ"])
 def test_a_best_of_weights_that_no_longer_stand_is_set_aside(project, drift):
     lose_a_lucky_checkpoint(project, DRIFT=drift, DRIFT_FROM="5")

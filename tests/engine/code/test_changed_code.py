@@ -121,6 +121,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_edited_helper_is_noticed_and_runs(folder, monkeypatch, layout):
     monkeypatch.setattr(sys, "dont_write_bytecode", layout == "by its path")
@@ -162,6 +163,7 @@ def test_an_optimizer_counts_for_training_and_a_callback_never(project):
     assert "changed" not in project("eval", run["id"]).stderr
 
 
+@pytest.mark.slow
 def test_moved_added_and_removed_files():
     optional = "import helper\ntry: import extra as helper\nexcept ImportError: pass"
     write({"mine.py": task(optional), "helper.py": "VALUE = 1"})
@@ -178,6 +180,7 @@ def test_moved_added_and_removed_files():
     assert "extra.py is gone" in refusal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
@@ -197,6 +200,7 @@ def test_two_projects_in_one_process(folder, monkeypatch, layout, name):
         assert value(f"task/name={name}", delete=True) == number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["import helper", COMPUTED])
 def test_a_module_that_the_user_imported_and_reloads(folder, how):
     write({"mine.py": task(f"{how}\nVALUE = helper.VALUE", value="VALUE"), "helper.py": "VALUE = 1"})
@@ -210,6 +214,7 @@ def test_a_module_that_the_user_imported_and_reloads(folder, how):
     assert value(delete=True) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imported_before", [False, True])
 def test_stale_bytecode_is_not_run(folder, monkeypatch, imported_before):
     write({"mine.py": task("import helper"), "helper.py": "VALUE = 1"})
@@ -279,6 +284,7 @@ def test_configs_that_are_resolved_together_keep_their_own_files():
             assert [file.path for file in files] == [Path(name, one).absolute() for one in ("mine.py", "helper.py")]
 
 
+@pytest.mark.slow
 def test_the_code_of_a_teacher_counts():
     write({"old/mine.py": task("import helper"), "old/helper.py": "VALUE = 1", "helper.py": "VALUE = 10"})
     teacher = runner.train(modify=["task/name=old/mine.py:Mine"], root="teachers", quiet=True)
@@ -344,6 +350,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_notebook_is_hashed_as_it_is_in_memory(project, monkeypatch):
     notebook = Notebook(monkeypatch, *CELLS)
     assert value(*IN_MAIN) == 5
@@ -361,6 +368,7 @@ def test_a_notebook_is_hashed_as_it_is_in_memory(project, monkeypatch):
         assert "__main__ changed" in refusal(*IN_MAIN), old
 
 
+@pytest.mark.slow
 def test_the_draws_of_a_notebooks_generators_and_transforms_are_no_edit(monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     cells = [
@@ -410,6 +418,7 @@ def test_a_script_is_recorded_as_python_read_it(folder, monkeypatch):
         run("Path(__file__).write_text('X = 1'); train()")
 
 
+@pytest.mark.slow
 def test_code_is_stored_byte_for_byte(project):
     def git(*arguments):
         subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@localhost", *arguments], check=True)

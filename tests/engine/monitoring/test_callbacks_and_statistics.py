@@ -8,6 +8,7 @@ from checks import assert_same_run, calls, curve, metrics_log, weights
 from PIL import Image
 
 
+@pytest.mark.slow
 def test_callbacks_observe_at_their_own_intervals_and_change_nothing(project):
     noisy = ["task/dropout=0.3", "task/norm=true"]
     plain = project.train(*noisy, flags=["--root", "plain"])

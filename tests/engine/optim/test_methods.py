@@ -56,6 +56,7 @@ def test_ema_equals_torchs_and_is_what_is_scored_and_kept(project):
         assert project.json("eval", run["id"], "--at", at)["metrics"]["accuracy"] == curve(run, "val/accuracy")[step]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("val", [21, 0])
 def test_swa_equals_torchs_with_its_batchnorm_update(project, val):
     settings = [*EACH_STEP, "train/swa=4 steps", "train/swa_every=3 steps", f"data/val={val}"]
@@ -67,6 +68,7 @@ def test_swa_equals_torchs_with_its_batchnorm_update(project, val):
     torch.testing.assert_close(runner.load(run["id"], at="last").state_dict(), expected.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ramp", "expected"),
     [
