@@ -236,6 +236,7 @@ def _write_outputs(made: "Results", tracks: Path | None, video: Path | None) -> 
 
 
 def _require_outputs(outputs: list[Path | None], inputs: list[Path | None], video: Path | None) -> None:
+    from runner.data.video import library
     from runner.sequences.footage import Footage
 
     if video and video.suffix.lower() != ".mp4":
@@ -249,3 +250,5 @@ def _require_outputs(outputs: list[Path | None], inputs: list[Path | None], vide
         raise InputError(f"{video} is named for both the tracks and the video. Choose another name.")
     if same := [path for path in outputs if path and path.expanduser().resolve() in read]:
         raise InputError(f"{same[0]} is an input too, and would be replaced. Choose another name.")
+    if video:
+        library("--video")  # the video is written last, so its lack would show only after all the work

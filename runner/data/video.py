@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from runner.errors import InputError, abridge
-from runner.system import atomic
+from runner.system import atomic, extras
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def frames(path: Path) -> Iterator[Frame]:
 
     Decoding goes on past damage. After the last frame, an `InputError` says what was left out, if anything was.
     """
-    av = _library()
+    av = library(f"The video {path}")
     try:
         # Given an open file, FFmpeg takes no name for a URL; with no protocols, it follows none from a playlist.
         options = {"protocol_whitelist": "none"}
@@ -119,14 +119,14 @@ class _Decoder:
                     self._end = max(self._end, float((time + (packet.duration or 0)) * packet.time_base))
                 if is_own and packet.size:
                     yield packet
-        except _library().FFmpegError as error:
+        except library().FFmpegError as error:
             self.failure = error.strerror
         yield None
 
     def _decode(self, packet: Any) -> list[Any]:
         try:
             decoded, failed = self.stream.decode(packet), False
-        except _library().FFmpegError:
+        except library().FFmpegError:
             decoded, failed = [], True
         if packet is None or packet.is_discard:  # an edit has cut it out
             pass
@@ -204,7 +204,7 @@ class Writer:
             self._stream = self._container.add_stream("h264", rate=frame.rate.limit_denominator(1001))
             self._stream.width, self._stream.height = image.size
             self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", TICK
-        encoded = _library().VideoFrame.from_image(image)
+        encoded = library().VideoFrame.from_image(image)
         encoded.pts = self._last = max(round(frame.seconds / TICK), self._last + 1)
         encoded.time_base = TICK
         self._container.mux(self._stream.encode(encoded))
@@ -218,15 +218,16 @@ class Writer:
 @contextmanager
 def writing(path: Path) -> Iterator[Writer]:
     """Write an MP4 file at `path`, atomically. It has the source's timing, and no sound."""
-    with atomic.replacing(path) as file, _library().open(file, "w", format="mp4") as container:
+    with atomic.replacing(path) as file, library().open(file, "w", format="mp4") as container:
         writer = Writer(container)
         yield writer
         writer.flush()
 
 
-def _library() -> Any:
+def library(feature: str = "A video") -> Any:
+    """The `av` package. If it is missing, an `InputError` says that `feature` needs it, and what to install."""
     try:
         import av
     except ImportError:
-        raise InputError("Videos need the `video` extra. Install it, or only its one package: pip install av") from None
+        raise extras.missing("video", feature) from None
     return av

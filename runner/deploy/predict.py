@@ -76,6 +76,8 @@ class Predictor:
         What cannot be read is reported and skipped, and costs no other result.
         """
         inputs = gather(given, self.inference.suffixes, self.output)
+        if inputs.files and all(map(self.inference.is_video, inputs.files)):
+            video.library()  # among photos, a video that cannot be read is skipped like any other file
         for path, message in inputs.unreadable.items():
             self._fail(path, InputError(message))
         predicted: set[Path] = set()

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from runner.errors import InputError
+from runner.system import extras
 
 
 def imported(module: str) -> Any:
@@ -11,8 +12,6 @@ def imported(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
-        raise InputError(
-            "Tracking needs the `track` extra. Install it, or only its one package: pip install trackers"
-        ) from None
+        raise extras.missing("track", "Tracking") from None
     except ImportError as error:
         raise InputError(f"OpenCV cannot be loaded ({error}). On Debian, install libgl1 and libglib2.0-0.") from None

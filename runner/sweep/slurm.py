@@ -33,6 +33,7 @@ from runner.store.record import Record
 from runner.store.slurm_queue import QueuedJob
 from runner.sweep import slurm_environment
 from runner.sweep.slurm_job import SECRETS, Work
+from runner.system import extras
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def _submitit() -> ModuleType:
     try:
         import submitit
     except ImportError:
-        raise InputError("--slurm needs submitit. Install it: pip install submitit") from None
+        raise extras.missing("slurm", "--slurm") from None
     return submitit
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import av
@@ -217,6 +218,19 @@ def test_predict_on_a_video(project, run):
     assert "incomplete: clip.mkv" in project.refuses("predict", run["dir"], "clip.mkv")
     records = json.loads(Path("predictions/predictions.json").read_text())
     assert len(records) == len(list(video.frames(Path("predictions/clip.mp4")))) == 3
+
+
+@pytest.mark.slow
+def test_predict_without_the_video_extra(project, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    Path("clip.mp4").touch()
+    (line,) = project.refuses("predict", run["dir"], "clip.mp4").splitlines()
+    assert "`video` extra" in line and not Path("predictions").exists()
+    shape(0).save("good.png")
+    assert "The video clip.mp4 needs the `video` extra" in project.refuses(
+        "predict", run["dir"], "clip.mp4", "good.png"
+    )
+    assert [record["file"] for record in json.loads(Path("predictions/predictions.json").read_text())] == ["good.png"]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from typing import Any
 from runner.deploy.export import mlflow_model
 from runner.deploy.export.card import model_card
 from runner.deploy.export.generated import free_path, write_generated
-from runner.deploy.export.onnx_graph import MISSING_EXTRA, CheckedGraph, checked_graph
+from runner.deploy.export.onnx_graph import CheckedGraph, checked_graph
 from runner.deploy.export.script import standalone_script, usable_process
 from runner.deploy.export.usage import onnx_usage, safetensors_usage
 from runner.deploy.export.weights import to_safetensors
@@ -17,6 +17,7 @@ from runner.deploy.overrides import measured_scores, refuse_unused
 from runner.engine.task import Use, defines
 from runner.engine.trained import Trained
 from runner.errors import InputError, abridge, suggest
+from runner.system import extras
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,6 @@ def _paths(trained: Trained, output: Path, formats: Sequence[str], register: str
         # The lack of the extra is an error only where an earlier export's graph would stay beside the new weights.
         lacks_extra = "onnx" in formats and not all(map(find_spec, ("onnx", "onnxruntime")))
         if lacks_extra and not (output / "model.onnx").exists():
-            log.warning("Only the weights are exported. %s", MISSING_EXTRA)
+            log.warning("Only the weights are exported. %s", extras.missing("onnx", "ONNX"))
             formats = ["safetensors"]
     return {name: output / ("mlflow" if name == "mlflow" else f"model.{name}") for name in formats}

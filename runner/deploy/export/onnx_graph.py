@@ -25,14 +25,13 @@ from runner.engine.serialization import as_json
 from runner.engine.task import Graph
 from runner.engine.trained import Trained
 from runner.errors import InputError, RunnerError
-from runner.system import atomic
+from runner.system import atomic, extras
 
 log = logging.getLogger(__name__)
 
 OPSET = 18
 TOLERANCE = 1e-3
 CHECKED_SAMPLES = 4
-MISSING_EXTRA = "ONNX needs the `onnx` extra. Install it, or only its packages: pip install onnx onnxruntime"
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def checked_graph(trained: Trained, path: Path, single_sample: bool = False) -> 
         import onnx
         import onnxruntime
     except ImportError:
-        raise InputError(MISSING_EXTRA) from None
+        raise extras.missing("onnx", "ONNX") from None
     if (graph := trained.task.graph()) is None:
         raise InputError(f"{type(trained.task).__name__} has no `graph` method, so only --format safetensors works.")
     if single_sample and not graph.padding:

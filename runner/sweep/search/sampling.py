@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runner.errors import InputError
 from runner.sweep.search.spaces import Space, Spaces
+from runner.system import extras
 
 try:
     import optuna
 except ImportError:
-    raise InputError("--search needs Optuna. Install it: pip install optuna scikit-learn") from None
+    raise extras.missing("search", "--search") from None
 
 RANDOM_TRIALS = 5  # before the sampler goes by the results
 RANDOM_TRIES = 100  # for a point that is new
