@@ -6,7 +6,8 @@ import importlib.util
 import logging
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -113,10 +114,8 @@ def _import_module(name: str, class_name: str, base: Path, key: str) -> ModuleTy
     if path := graph.source_path(name):
         locations.claim(path, key == "task/name")
     # A file that only imports it stands for the config, so that its packages are looked at too.
-    forgotten = _forget_outdated(CodeFile("", Path(key), f"import {name}"))
-    module = importlib.import_module(name)
-    _import_held(forgotten)
-    return module
+    with _refreshing(CodeFile("", Path(key), f"import {name}")):
+        return importlib.import_module(name)
 
 
 def _import_file(path: Path, key: str) -> ModuleType:
@@ -132,17 +131,16 @@ def _import_file(path: Path, key: str) -> ModuleType:
     name = _module_name(path)
     if name in _in_use and name in sys.modules:
         return sys.modules[name]
-    forgotten = _forget_outdated(CodeFile(name, path, source))
-    if name not in sys.modules:
-        spec = tracker.spec_for(name, path)
-        assert spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    _import_held(forgotten)
+    with _refreshing(CodeFile(name, path, source)):
+        if name not in sys.modules:
+            spec = tracker.spec_for(name, path)
+            assert spec.loader
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[name]
+                raise
     return sys.modules[name]
 
 
@@ -166,8 +164,8 @@ def _refresh_for_main(cls: object) -> None:
     used = interactive.Definitions([cls])
     file = used.as_file()
     tracker.watch(file.source)
-    forgotten = _forget_outdated(file)
-    _import_held(forgotten)
+    with _refreshing(file):
+        pass
     if outdated := sorted(set(interactive.outdated_parts(used.borrowed))):
         raise InputError(
             f"{cls.__name__} uses {abridge(outdated)} as it was before your code was edited or reloaded. "
@@ -175,11 +173,31 @@ def _refresh_for_main(cls: object) -> None:
         )
 
 
-def _forget_outdated(root: CodeFile) -> list[str]:
+@contextmanager
+def _refreshing(root: CodeFile) -> Iterator[None]:
+    """Forget the outdated modules that `root` needs, so that the block imports them anew.
+
+    A file that was saved after Python started may or may not be what was imported, so it counts as outdated. The
+    warning therefore names only those of the user's own imports whose contents turn out to differ.
+    """
     forgotten = refresh.forget_outdated([root], _in_use.keys() - {root.module})
-    if held := sorted(tracker.reusable.keys() & forgotten):
-        log.warning("Importing %s anew, to run the files as they are now. What you set there is reset.", abridge(held))
-    return forgotten
+    held = {name: tracker.reusable[name][1] for name in sorted(tracker.reusable.keys() & forgotten)}
+    before = {name: _contents(module) for name, module in held.items()}
+    try:
+        yield
+        _import_held(forgotten)
+    finally:
+        kept = {name for name, one in held.items() if sys.modules.get(name) is one and _contents(one) == before[name]}
+        if reset := sorted(held.keys() - kept):
+            log.warning(
+                "Importing %s anew, to run the files as they are now. What you set there is reset.", abridge(reset)
+            )
+
+
+def _contents(module: ModuleType) -> dict[str, str]:
+    """A digest of each thing that `module` defines. Its submodules speak for themselves."""
+    own = {key: value for key, value in vars(module).items() if not refresh.is_submodule(value, module.__name__)}
+    return interactive.definitions(own)
 
 
 def _import_held(forgotten: list[str]) -> None:

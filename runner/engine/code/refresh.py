@@ -212,11 +212,12 @@ def _matches(name: str, file: CodeFile | None) -> bool:
         exec(tracker.compiled(file), vars(trial))
     except Exception:  # importing it anew will say why
         return False
-    loaded = {key: value for key, value in vars(module).items() if key in vars(trial) or not _is_part(value, name)}
+    loaded = {key: value for key, value in vars(module).items() if key in vars(trial) or not is_submodule(value, name)}
     return interactive.definitions(vars(trial)) == interactive.definitions(loaded)
 
 
-def _is_part(value: object, package: str) -> bool:
+def is_submodule(value: object, package: str) -> bool:
+    """Whether `value` is a module inside `package`."""
     return isinstance(value, ModuleType) and value.__name__.startswith(f"{package}.")
 
 

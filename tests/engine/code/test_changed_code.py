@@ -216,6 +216,21 @@ def test_a_module_that_the_user_imported_and_reloads(folder, how):
     assert value(delete=True) == 3
 
 
+@pytest.mark.parametrize(("change", "warns"), [("nothing", False), ("the file", True), ("the module", True)])
+def test_importing_anew_is_mentioned_only_if_it_changes_something(folder, monkeypatch, caplog, change, warns):
+    write({"mine.py": task("import helper"), "helper.py": "VALUE = 1"})  # after this process began, as in a notebook
+    monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if "runner" not in type(f).__module__])
+    sys.path.insert(0, str(folder))
+    mine = importlib.import_module("mine")
+    if change == "the file":
+        write({"helper.py": "VALUE = 2"})
+    elif change == "the module":
+        mine.helper.VALUE = 3
+    assert value(task=mine.Mine) == (2 if change == "the file" else 1)
+    said = [message.partition(",")[0] for message in caplog.messages if "anew" in message]
+    assert said == ["Importing helper anew"] * warns
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("imported_before", [False, True])
 def test_stale_bytecode_is_not_run(folder, monkeypatch, imported_before):
