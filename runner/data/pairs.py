@@ -21,6 +21,7 @@ from runner.data.decoding import SharedImages
 from runner.data.formats.class_folders import ClassFolders, find_classes, list_images
 from runner.data.formats.holding_out import HoldOut
 from runner.data.formats.pairs_file import PairTable, split_pairs
+from runner.data.formats.splits import name_hash
 from runner.data.formats.validate import report
 from runner.data.inspection.samples import FromFiles, SampleFiles
 from runner.data.labels import UNLABELLED, ImageFiles, digest
@@ -154,7 +155,7 @@ def fixed_pairs(photos: ImageFiles, partners: int) -> Rows:
     boundaries, pairs = _class_boundaries(photos), set()
     for index in range(len(photos)):
         start, end = _class_span(boundaries, index)
-        name = hashlib.sha256(str(photos.names[index]).encode(errors="surrogateescape")).digest()
+        name = name_hash(str(photos.names[index]))
         for same, choices in ((True, end - start - 1), (False, len(photos) - (end - start))):
             draws: set[int] = set()
             hashed = name + bytes([same])

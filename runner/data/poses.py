@@ -32,7 +32,7 @@ from runner.data.formats.validate import report
 from runner.data.images import Sizes, read_image
 from runner.data.inspection.samples import FromFiles, SampleFiles
 from runner.data.labels import Corners, digest
-from runner.data.section import Fold, Group, LocalPath, Names, Sides, SplitSubsets
+from runner.data.section import Fold, Group, GroupCopies, LocalPath, Names, Sides, SplitSubsets
 from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
 from runner.errors import abridge, suggest
 
@@ -60,6 +60,8 @@ class PoseData(Section):
     """
     fold: Fold = added(None)
     """As in `2/5`: pool `train` and `val`, divide them into 5 folds, and make the second one `val`."""
+    group_copies: GroupCopies = added(False)
+    """Keep files that have the same bytes on one side of a fold, or of a split that is held out."""
 
     @field_validator("flip_pairs")
     @classmethod
@@ -245,7 +247,8 @@ class PoseFiles:
         if hold_out.fold:
             assigned_splits = ["val" if held else "train" for held in hold_out.in_fold(names, [0] * len(names))]
         else:
-            assigned_splits = (hold_out.split if hold_out else split_by_name)(names, 0, VAL_SHARE)
+            assigned_splits = (hold_out.split if hold_out.group else split_by_name)(names, 0, VAL_SHARE)
+        assigned_splits = hold_out.with_copies_together(self.top, names, assigned_splits)
         return [found for found, assigned in zip(objects, assigned_splits, strict=True) if assigned == split]
 
     def _listed(self, split: str) -> list[KeypointObject]:

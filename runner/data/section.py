@@ -70,9 +70,10 @@ def _normalise_fold(fold: str | None) -> str | None:
 
 
 HOLDS_OUT = object()
-"""Marks `group` and `fold` as ours. A user's subclass may have had keys of those names before."""
+"""Marks `group`, `fold` and `group_copies` as ours. A user's subclass may have had keys of those names before."""
 Group = Annotated[str | None, AfterValidator(_pattern), HOLDS_OUT]
 Fold = Annotated[str | None, AfterValidator(_normalise_fold), HOLDS_OUT]
+GroupCopies = Annotated[bool, HOLDS_OUT]
 Names = Annotated[tuple[str, ...], AfterValidator(_distinct)]
 SplitSubsets = Annotated[tuple[str, ...], BeforeValidator(_normalise_splits)]
 ViewSide = Annotated[int, Field(ge=32, le=4096)]
@@ -116,6 +117,8 @@ class DetectionData(Section):
     """
     fold: Fold = added(None)
     """As in `2/5`: pool `train` and `val`, divide them into 5 folds, and make the second one `val`."""
+    group_copies: GroupCopies = added(False)
+    """Keep files that have the same bytes on one side of a fold, or of a split that is held out."""
 
     @property
     def parts(self) -> dict[str, list[str]]:
@@ -162,3 +165,5 @@ class FolderData(Section):
     """
     fold: Fold = added(None)
     """As in `2/5`: pool `train` and `val`, divide them into 5 folds, and make the second one `val`."""
+    group_copies: GroupCopies = added(False)
+    """Keep files that have the same bytes on one side of a fold, or of a split that is held out."""

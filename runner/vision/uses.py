@@ -15,11 +15,11 @@ Uses = dict[str, Sequence[Literal["start", "train", "loss", "data", "eval", "pre
 def common_uses(augment: type[Section], *data_keys: str) -> Uses:
     """Return the uses of the keys of an `augment` section, of the seed, and of `model/pretrained`.
 
-    `data/root`, `data/group`, `data/fold` and the further `data_keys` matter only where a split is read.
+    `data/root`, the keys of groups and folds, and the further `data_keys` matter only where a split is read.
     """
     uses: Uses = {"model/pretrained": ("start",), "train/seed": ("train",)}
     uses |= {f"augment/{key}": ("train",) for key in augment.model_fields}
-    uses |= {f"data/{key}": ("data",) for key in ("root", "group", "fold", *data_keys)}
+    uses |= {f"data/{key}": ("data",) for key in ("root", "group", "group_copies", "fold", *data_keys)}
     return uses
 
 

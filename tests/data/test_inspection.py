@@ -158,6 +158,26 @@ def test_groups_stay_whole_and_each_image_is_in_one_fold(tmp_path, kind):
         names_by_split(kind, root, group=group, fold="1/11")
 
 
+@pytest.mark.parametrize("kind", ["boxes", "classes", "keypoints", "pairs"])
+def test_identical_files_can_be_kept_on_one_side(tmp_path, kind):
+    root = tmp_path / "set"
+    names = sorted(set.union(*names_by_split(kind, root)))
+    ending = {digit: [name for name in names if name[-5] == str(digit)] for digit in range(10)}
+    for original, copy in (pair for n in (0, 2, 4, 6) for pair in zip(ending[n], ending[n + 1], strict=True)):
+        (root / copy).write_bytes((root / original).read_bytes())
+
+    def leaks(splits):
+        return len(set.intersection(*({(root / name).read_bytes() for name in side} for side in splits)))
+
+    for keys in ({}, {"fold": "1/3"}, {"fold": "1/3", "group": r"(\d)\.\w+$"}):
+        assert leaks(names_by_split(kind, root, **keys))
+        train, val = names_by_split(kind, root, group_copies=True, **keys)
+        assert (leaks([train, val]), len(train | val)) == (0, 40)
+        assert "group" not in keys or not {name[-5] for name in train} & {name[-5] for name in val}
+    folds = [names_by_split(kind, root, group_copies=True, fold=f"{number}/3")[1] for number in (1, 2, 3)]
+    assert sorted(name for fold in folds for name in fold) == names
+
+
 def test_folds_pool_the_datas_own_val_and_leave_its_test(textured):
     source = opened(textured.parent, fold="2/3")
     assert [len(source.labels(split)) for split in ("train", "val", "test")] == [4, 2, 2]

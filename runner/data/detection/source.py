@@ -62,7 +62,9 @@ def open_source(data: DetectionData) -> Source:
         if data.splits or data.sha256 or data.format != "auto":
             raise InputError("generated:shapes takes no data/splits, data/format or data/sha256. Remove that setting.")
         if HoldOut.of(data):
-            raise InputError("generated:shapes takes no data/group or data/fold. Remove that setting.")
+            raise InputError(
+                "generated:shapes takes no data/group, data/group_copies or data/fold. Remove that setting."
+            )
         return Shapes()
     if isinstance(root, str) or (root.is_file() and root.name.lower().endswith(archives.SUFFIXES)):
         from runner.data.download import unpack_to_cache  # its imports are slow
@@ -110,8 +112,9 @@ class FileSource:
         if labels is None:
             return None
         if is_divided:
-            is_val = self._validation_mask(labels)
-            problems = (*labels.problems, *self.hold_out.notes(labels.names.tolist())) if split == "train" else ()
+            names, held = labels.names.tolist(), self._validation_mask(labels).tolist()
+            is_val = np.array(self.hold_out.with_copies_together(self.layout.top, names, held), np.bool_)
+            problems = (*labels.problems, *self.hold_out.notes(names)) if split == "train" else ()
             labels = replace(labels.filter_images(is_val if split == "val" else ~is_val), problems=problems)
         return self._finished(labels) if len(labels) else None
 
@@ -158,7 +161,7 @@ class FileSource:
             return stretch_mask(names, (fold - 1) / folds, fold / folds)
         if self.hold_out.fold:  # not by class, so that mending a label moves no image
             return np.array(self.hold_out.in_fold(names, [0] * len(names)))
-        return validation_mask(labels, self.hold_out.groups(names) if self.hold_out else None)
+        return validation_mask(labels, self.hold_out.groups(names) if self.hold_out.group else None)
 
     def _read(self, split: str) -> Labels | None:
         """Read and join the subsets that are assigned to `split`, once."""

@@ -62,7 +62,7 @@ def list_images(data: FolderData) -> Listing:
         for name, images in splits.pop("val", {}).items():
             pool[name] = sorted([*pool.get(name, ()), *images])
         notes += hold_out.notes([name for names in pool.values() for name in names])
-        divided = _divided(pool, hold_out, test_share, data.val_share)
+        divided = _divided(root, pool, hold_out, test_share, data.val_share)
         splits = {split: classes for split, classes in splits.items() if split != "train"} | divided
         counts = [
             f"{sum(map(len, divided[split].values()))} as {split}" for split in ("test", "val") if split in divided
@@ -196,7 +196,7 @@ def _classes(disk: Disk, root: Path, split_folder: Path, notes: list[str]) -> Im
 
 
 def _divided(
-    classes: ImagesByClass, hold_out: HoldOut, test_share: float, val_share: float
+    root: Path, classes: ImagesByClass, hold_out: HoldOut, test_share: float, val_share: float
 ) -> dict[str, ImagesByClass]:
     """Hold out the same shares of every class, or of the groups, and return the images of each split."""
     class_of = {name: class_name for class_name, names in classes.items() for name in names}
@@ -205,10 +205,11 @@ def _divided(
         assigned = hold_out.split(list(class_of), test_share, val_share)
     else:
         assigned = [split for names in classes.values() for split in split_by_name(names, test_share, val_share)]
-    split_of = dict(zip(class_of, assigned, strict=True))
+    split_of = dict(zip(class_of, hold_out.with_copies_together(root, list(class_of), assigned), strict=True))
     if hold_out.fold:
         pool = [name for name, split in split_of.items() if split == "train"]
-        split_of |= dict.fromkeys(compress(pool, hold_out.in_fold(pool, [class_of[name] for name in pool])), "val")
+        held = hold_out.in_fold(pool, [class_of[name] for name in pool])
+        split_of |= dict.fromkeys(compress(pool, hold_out.with_copies_together(root, pool, held)), "val")
     splits: dict[str, ImagesByClass] = {}
     for name, split in split_of.items():
         splits.setdefault(split, {}).setdefault(class_of[name], []).append(name)

@@ -10,8 +10,8 @@ import itertools
 import os
 import re
 import unicodedata
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -165,6 +165,25 @@ def file_signature(stat: os.stat_result) -> str:
     swapped for another, whose files were written at the same moment.
     """
     return f"{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}/{stat.st_ino}"
+
+
+def identical_files(top: Path, names: Iterable[str]) -> list[list[str]]:
+    """Find the sets of two or more files with the same bytes among `names`, which are paths from `top`.
+
+    Only files of equal size are read. One that cannot be read is a copy of none.
+    """
+
+    def alike(some: Iterable[str], key: Callable[[Path], object]) -> list[list[str]]:
+        by_key = defaultdict(list)
+        for name in some:
+            try:
+                by_key[key(top / name)].append(name)
+            except OSError as error:
+                raise_if_passing(error, top / name)
+        return [group for group in by_key.values() if len(group) > 1]
+
+    of_one_size = alike(sorted(set(names)), lambda path: path.stat().st_size)
+    return [same for group in of_one_size for same in alike(group, lambda p: hashlib.sha256(p.read_bytes()).digest())]
 
 
 def raise_if_passing(error: BaseException, path: Path) -> None:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -87,7 +87,7 @@ def split_pairs(path: Path, test_share: float, val_share: float, hold_out: HoldO
     notes += hold_out.without_effect() if has_val else []
     if "train" in splits and (not has_val or hold_out.fold):
         shares = 0 if "test" in splits or has_val else test_share, 0 if hold_out.fold else val_share
-        splits |= _hold_out(splits.pop("train") + splits.pop("val", []), shares, hold_out, notes)
+        splits |= _hold_out(splits.pop("train") + splits.pop("val", []), path.parent, names, shares, hold_out, notes)
     splits = {
         split: [Pair(names[a], names[b], same) for a, b, same, _ in pairs if a in names and b in names]
         for split, pairs in splits.items()
@@ -155,20 +155,30 @@ def _locate(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[
 
 
 def _hold_out(
-    pairs: Sequence[Pair], shares: tuple[float, float], hold_out: HoldOut, notes: list[str]
+    pairs: Sequence[Pair],
+    top: Path,
+    paths: Mapping[str, str],
+    shares: tuple[float, float],
+    hold_out: HoldOut,
+    notes: list[str],
 ) -> dict[str, list[Pair]]:
     """Divide the images between the splits, and keep each pair whose two images are in the same one.
 
-    Holding out pairs instead would leak, as the model has seen an image whatever it was paired with.
+    Holding out pairs instead would leak, as the model has seen an image whatever it was paired with. `paths` has
+    the path from `top` of each image that was found.
     """
     names = sorted({name for pair in pairs for name in pair[:2]})
     # By the whole path, since every identity's folder may have a 1.jpg.
     keys = [re.sub(r"[\\/]", "/" if hold_out.group else " ", name) for name in names]
-    split_of = dict(zip(names, (hold_out.split if hold_out.group else split_by_name)(keys, *shares), strict=True))
+    assigned = (hold_out.split if hold_out.group else split_by_name)(keys, *shares)
+    assigned = hold_out.with_copies_together(top, [paths.get(name, name) for name in names], assigned)
+    split_of = dict(zip(names, assigned, strict=True))
     notes += hold_out.notes(keys)
     if hold_out.fold:
         pool = {name: key for name, key in zip(names, keys, strict=True) if split_of[name] == "train"}
-        split_of |= dict.fromkeys(compress(pool, hold_out.in_fold(list(pool.values()), [0] * len(pool))), "val")
+        held = hold_out.in_fold(list(pool.values()), [0] * len(pool))
+        held = hold_out.with_copies_together(top, [paths.get(name, name) for name in pool], held)
+        split_of |= dict.fromkeys(compress(pool, held), "val")
     splits: dict[str, list[Pair]] = {}
     for pair in pairs:
         if split_of[pair.first] == split_of[pair.second]:

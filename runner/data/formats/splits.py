@@ -171,7 +171,7 @@ def split_by_name(names: Sequence[str], test_share: float, val_share: float) -> 
     of their file name and the ranking is cut, so the shares are exact, and a new image moves at most one other across
     each cut. Roboflow's augmented copies of one image stay together.
     """
-    ranked = sorted({original_name(name) for name in names}, key=_hash)
+    ranked = sorted({original_name(name) for name in names}, key=name_hash)
     test = _count(len(ranked), test_share)
     val = _count(len(ranked) - test, val_share)
     splits = {name: "test" if i < test else "val" if i < test + val else "train" for i, name in enumerate(ranked)}
@@ -181,6 +181,11 @@ def split_by_name(names: Sequence[str], test_share: float, val_share: float) -> 
 def original_name(name: str) -> str:
     """The file name in the path `name`. Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) all give `a_jpg`."""
     return name.rpartition("/")[2].partition(".rf.")[0]
+
+
+def name_hash(name: str) -> bytes:
+    """The hash by which images and groups are ranked. Splits depend on it, so it must never change."""
+    return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
 
 
 def _role(name: str, loosely: bool) -> str | None:
@@ -230,10 +235,6 @@ def _with_overlapping(names: Sequence[str], roles: Mapping[str, str | None]) -> 
         for other, role in roles.items()
         if role in overlapping.get(roles[name] or "", ()) and other.rpartition("/")[0] == name.rpartition("/")[0]
     }
-
-
-def _hash(name: str) -> bytes:
-    return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
 
 
 def _count(total: int, share: float) -> int:
