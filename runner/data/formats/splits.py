@@ -184,7 +184,7 @@ def original_name(name: str) -> str:
 
 
 def name_hash(name: str) -> bytes:
-    """The hash by which images and groups are ranked. Splits depend on it, so it must never change."""
+    """The hash of `name` by which images and groups are ranked. Splits depend on it, so it must never change."""
     return hashlib.sha256(name.encode(errors="surrogateescape")).digest()
 
 
