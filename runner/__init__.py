@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from runner.data.instances import Field, Instances
     from runner.engine.callback import Callback, Event
     from runner.engine.distributed.gathering import all_gather
+    from runner.engine.graph import Graph
     from runner.engine.loading.datasets import deterministic
-    from runner.engine.task import Graph, Task, Update
+    from runner.engine.task import Task, Update
     from runner.errors import InputError, LockedError, RunFailedError, RunnerError
     from runner.promises.report import CheckFailedError
     from runner.store.run import Run
@@ -67,7 +68,7 @@ _HOMES = {
     "Peaks": "runner.tasks.centernet.heads.base",
     "Field": "runner.data.instances",
     "Instances": "runner.data.instances",
-    "Graph": "runner.engine.task",
+    "Graph": "runner.engine.graph",
     "Task": "runner.engine.task",
     "Update": "runner.engine.task",
     "all_gather": "runner.engine.distributed.gathering",
