@@ -3,9 +3,8 @@
 import hashlib
 import os
 import re
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,14 +20,13 @@ from runner.config.values import digest
 from runner.store import slurm_queue
 from runner.store.mlflow import fields
 from runner.store.mlflow.failures import CopyError, explain
+from runner.store.mlflow.sqlite_file import create_database, relocate_artifacts
 from runner.store.mlflow.target import SQLITE, Target
 from runner.store.mlflow.traffic import Heartbeat
-from runner.system import atomic
 
 EXPERIMENTS_IN_A_SEARCH = 100  # Databricks takes no more
 RUNS_IN_A_SEARCH = 100
 DATABRICKS_FOLDER = "/Shared"  # the one folder that every workspace has
-CREATION_SECONDS = 120  # how long to wait for another process that is creating an SQLite store
 THUMBNAIL_SIZE = (256, 256)
 SWEEP_TAG = "runner.group"
 """Marks the MLflow run that stands for a sweep."""
@@ -74,9 +72,9 @@ class MlflowStore:
             os.chdir(database.parent)  # MLflow misreads a % or ? in a database's path, so it is given none
             uri = SQLITE + database.name
             self._artifacts = database.with_name("artifacts" if target.uri is None else "mlartifacts")
-            _create_database(database, self._artifacts, heartbeat)
+            create_database(database, partial(_initialise, artifacts=self._artifacts), heartbeat)
             if target.uri is None:
-                _relocate_artifacts(database, self._artifacts)
+                relocate_artifacts(database, self._artifacts)
         self._client = MlflowClient(uri)
         self._sweeps: dict[tuple[str, str], str] = {}
 
@@ -325,38 +323,8 @@ def _hex(text: str) -> str:
     return re.sub("[^0-9a-f]", "", text)
 
 
-def _create_database(database: Path, artifacts: Path, heartbeat: Heartbeat) -> None:
-    """Create a missing SQLite store, under a lock and under a temporary name.
-
-    MLflow's own way to create a store survives neither a second creator nor a kill.
-    """
-    if not database.exists():
-        heartbeat(CREATION_SECONDS)
-        with FileLock(database.with_name(f".{database.name}.lock"), timeout=CREATION_SECONDS):
-            heartbeat(0)
-            if not database.exists():
-                _create_and_rename(database, artifacts)
-
-
-def _create_and_rename(database: Path, artifacts: Path) -> None:
+def _initialise(name: str, artifacts: Path) -> None:
+    """Make MLflow's tables in a new SQLite file of this `name` in the working directory."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    aside = f".{database.name}{atomic.PARTIAL}"
-    for leftover in (aside, f"{aside}-journal"):
-        database.with_name(leftover).unlink(missing_ok=True)
-    SqlAlchemyStore(SQLITE + aside, artifacts.as_uri()).engine.dispose()
-    database.with_name(aside).replace(database)
-
-
-def _relocate_artifacts(database: Path, artifacts: Path) -> None:
-    """Rewrite the store's artifact paths after the root has moved. They are absolute, and MLflow has no call for it."""
-    here = artifacts.as_uri()
-    with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
-        (default,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
-        if (before := default.rpartition("/")[0]) != here:
-            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                connection.execute(
-                    f"UPDATE {table} SET {column} = :here || substr({column}, length(:before) + 1) "
-                    f"WHERE substr({column}, 1, length(:before)) = :before",
-                    {"here": here, "before": before},
-                )
+    SqlAlchemyStore(SQLITE + name, artifacts.as_uri()).engine.dispose()
