@@ -25,11 +25,9 @@ from runner.tasks.centernet.heads.base import Head, Peaks
 from runner.tasks.centernet.heads.box3d import Box3d
 from runner.tasks.centernet.heads.interactions import Interactions
 from runner.tasks.detector import Detections, Detector
+from runner.tasks.detector.drawing import PICTURED, batch_threshold
 from runner.tasks.detector.graph import with_fields
-from runner.tasks.detector.task import PICTURED
 from runner.vision.draw.grid import PANEL_SIDE, image_grid, scaled, side_by_side, with_caption
-from runner.vision.metrics.box_matching import match
-from runner.vision.metrics.boxes import at_best_threshold
 from runner.vision.metrics.kitti import ERRORS
 
 log = logging.getLogger(__name__)
@@ -113,7 +111,7 @@ class WithHeads(Detector):
         if not self._heads:
             return images
         records = self.predict(batch)
-        threshold = at_best_threshold(match(records, self.classes))["threshold"]
+        threshold = batch_threshold(records, self.classes)
         for name, head in zip(self._head_names, self._heads, strict=True):
             rows = [side_by_side(self._panels(head, record, threshold)) for record in records[:PICTURED]]
             images[name] = image_grid(rows, columns=1)

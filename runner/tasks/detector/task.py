@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
@@ -34,13 +33,14 @@ from runner.data.labels import Labels, with_ignored
 from runner.data.section import DetectionData
 from runner.data.transforms import Size
 from runner.errors import abridge
+from runner.tasks.detector.drawing import draw_confidence, draw_first_images, draw_split
 from runner.tasks.detector.graph import UNTUNED_THRESHOLD, detection_graph
-from runner.tasks.detector.inference import find_objects, inputs_of, mean_features
-from runner.vision.draw.boxes import confidence_overlays, ground_truth_and_predictions, with_detections
-from runner.vision.metrics.box_matching import confusion, match
+from runner.tasks.detector.inference import find_objects, mean_features
+from runner.tasks.detector.records import as_record, reported_objects
+from runner.vision.draw.boxes import with_detections
+from runner.vision.metrics.box_matching import match
 from runner.vision.metrics.boxes import (
     MAX_DETECTIONS,
-    at_best_threshold,
     coco_results,
     detection_limit,
     detection_scores,
@@ -49,8 +49,6 @@ from runner.vision.metrics.operating_points import at_thresholds, by_class
 from runner.vision.uses import Uses, chosen_classes, common_uses
 
 log = logging.getLogger(__name__)
-
-PICTURED = 4  # images shown in an image grid
 
 
 class Detections(NamedTuple):
@@ -259,31 +257,13 @@ class Detector(Task):
 
     def draw(self, batch: Batch) -> dict[str, Image]:
         """Draw the first images of `batch`: the ground truth beside the detections, and any confidence maps."""
-        records, pairs = self.predict(batch), zip(batch["images"][:PICTURED], batch["originals"], strict=False)
-        inputs = torch.cat([next(inputs_of(metadata, image[None])) for image, metadata in pairs])
-        # Detectors differ widely in how confident they are, so the threshold is the best one for this batch.
-        threshold = at_best_threshold(match(records, self.classes))["threshold"]
-        images = {"detections": self._draw_records(records[:PICTURED], threshold)}
-        if maps := {name: found.float().cpu().numpy() for name, found in self.confidence_maps(inputs).items()}:
-            images["confidence"] = confidence_overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)
-        return images
+        records = self.predict(batch)
+        images = {"detections": draw_first_images(self.splits.source, records, self.classes)}
+        return images | draw_confidence(batch, self.confidence_maps)
 
     def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
         """Draw the precision-recall curves of `records`, their confusion matrix, and the images with most errors."""
-        from runner.vision.draw import charts  # matplotlib is slow to import
-
-        matches = match(records, self.classes)
-        best = at_best_threshold(matches)
-        threshold = best["threshold"]
-        missed, false = matches.errors_per_image(threshold)
-        worst = np.argsort(-(missed + false), kind="stable")[:PICTURED]
-        notes = [f"{missed[image]} missed, {false[image]} false" for image in worst]
-        counts = confusion(records, self.classes, threshold)
-        return {
-            "precision_recall": charts.precision_recall_curves(matches, self.classes, best),
-            "confusion": charts.detection_confusion_matrix(counts, self.classes, threshold),
-            "worst": self._draw_records([records[image] for image in worst], threshold, notes),
-        }
+        return draw_split(self.splits.source, records, self.classes)
 
     def read_image(self, image: Image, name: str) -> Sample:
         """Make an unlabelled sample of `image`. Its record will carry `name`."""
@@ -327,38 +307,11 @@ class Detector(Task):
 
     def _record(self, metadata: ImageMetadata, found: Instances) -> dict[str, Any]:
         """Make one image's record, leaving out the classes that `data/classes` does not name."""
-        boxes, scores = found.boxes, found.scores
-        assert scores is not None
-        # A box that lay wholly in a letterbox's padding has no area after clipping.
-        kept = (boxes[:, 2:] > boxes[:, :2]).all(1) & torch.isin(found.labels, found.labels.new_tensor(self._reported))
-        if self._least_score is not None:
-            kept &= scores > self._least_score
-        if self._least_scores is not None:
-            kept &= scores.float() >= torch.tensor(self._least_scores, device=scores.device)[found.labels]
-        found = found[kept]
-        record = {
-            "image": metadata.name,
-            "width": metadata.size[0],
-            "height": metadata.size[1],
-            "boxes": found.boxes.tolist(),
-            "scores": scores[kept].tolist(),
-            "labels": [self.classes[i] for i in found.labels.tolist()],
-        }
-        if found.fields:
-            record["fields"] = as_lists(found.fields)
-        if metadata.image_id is not None:
-            truth = {key: getattr(metadata, key).tolist() for key in ("boxes", "difficult", "crowd", "areas")}
-            truth["labels"] = [self.classes[i] for i in metadata.labels]
-            if metadata.fields:
-                truth["fields"] = as_lists(metadata.fields)
-            record |= {"image_id": metadata.image_id, "truth": truth}
+        kept = reported_objects(found, self._reported, self._least_score, self._least_scores)
+        record = as_record(metadata, kept, self.classes)
         self._finish(record, metadata)
         return record
 
     def _finish(self, record: dict[str, Any], metadata: ImageMetadata) -> None:
         if "truth" in record:
             with_ignored(record["truth"], metadata.annotations.ignored, self.classes)
-
-    def _draw_records(self, records: list[dict[str, Any]], threshold: float, notes: Sequence[str] = ()) -> Image:
-        images = [self.splits.source.pixels(record["image"]) for record in records]
-        return ground_truth_and_predictions(images, records, self.classes, threshold, notes)
