@@ -8,6 +8,7 @@ import math
 from runner.autoconfig.draft import Draft
 from runner.autoconfig.recipes import Method
 from runner.autoconfig.survey import BOXES, CLASSES, KEYPOINTS, Survey
+from runner.data.detection.report import USUAL_DETECTIONS
 
 CELL = 16  # an input's sides are multiples of this, the coarsest stride of a ViT
 LARGEST = 640  # the greatest side of an input: a ViT's cost grows with its fourth power
@@ -16,7 +17,6 @@ TILE_INPUT = 384
 CLEAR_PIXELS, LEAST_PIXELS = 32, 12  # the sides of small objects that are enough, and that time may not go under
 FINE_BELOW = 16  # pixels: smaller objects need a stride of 4
 MOST_ASPECT = 3
-USUAL_DETECTIONS = 100  # the default of model/max_detections
 SIDES = {  # the least side, and the one that is enough where objects are large
     (BOXES, True): (224, 448),
     (BOXES, False): (192, 288),

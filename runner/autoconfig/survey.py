@@ -10,7 +10,7 @@ from runner import Section
 from runner.config.paths import expand, locate
 from runner.config.settings import Settings
 from runner.config.validation import effective, typed_section, written_text
-from runner.data import poses
+from runner.data import pose_splits, poses
 from runner.data.detection import source
 from runner.data.detection.report import suitable_head
 from runner.data.formats import class_folders
@@ -111,7 +111,7 @@ def _classes(settings: Settings) -> Survey:
 
 def _keypoints(settings: Settings) -> Survey:
     data = _section(poses.PoseData, settings)
-    info, files = poses.describe(data), poses.PoseFiles(data)
+    info, files = pose_splits.describe(data), pose_splits.PoseFiles(data)
     train, val = (files.packed(split, info["classes"], info["keypoints"]) for split in ("train", "val"))
     assert train is not None
     if val is None:

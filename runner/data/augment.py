@@ -123,7 +123,19 @@ def augment(
             tiles = [_random_window(samples.pop(), size, (width, height), fit, settings) for width in (x, size[0] - x)]
             rows.append(join(tiles, axis=0))
         augmented = join(rows, axis=1)
-    return replace(augmented, image=_jitter_colour_and_blur(augmented.image, settings))
+    image = jitter_colour(augmented.image, settings.colour, settings.hue)
+    if _happens(settings.blur):
+        image = blur(image, random.uniform(0.1, settings.blur_sigma))
+    return replace(augmented, image=image)
+
+
+def jitter_colour(image: Tensor, colour: float, hue: float) -> Tensor:
+    """Randomly change `image`, uint8 (3, height, width), within the limits `colour` and `hue` of `[augment]`."""
+    if colour:
+        image = adjust_colour(image, *(1 + random.uniform(-colour, colour) for _ in range(3)))
+    if hue:
+        image = shift_hue(image, random.uniform(-hue, hue))
+    return image
 
 
 def _random_window(sample: ImageWithBoxes, size: Size, window: Size, fit: Fit, settings: Augment) -> ImageWithBoxes:
@@ -145,16 +157,6 @@ def _random_window(sample: ImageWithBoxes, size: Size, window: Size, fit: Fit, s
     if random.random() < settings.vertical_flip:
         sample = flip(sample, axis=1)
     return sample
-
-
-def _jitter_colour_and_blur(image: Tensor, settings: Augment) -> Tensor:
-    if settings.colour:
-        image = adjust_colour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
-    if settings.hue:
-        image = shift_hue(image, random.uniform(-settings.hue, settings.hue))
-    if _happens(settings.blur):
-        image = blur(image, random.uniform(0.1, settings.blur_sigma))
-    return image
 
 
 def _happens(probability: float) -> bool:

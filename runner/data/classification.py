@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from runner.data.augment import jitter_colour
 from runner.data.decoding import Decoder, RequiredResolution
 from runner.data.fixed_views import fixed_view
 from runner.data.images import read_image
@@ -16,7 +17,7 @@ from runner.data.inspection.samples import FromFiles, SampleFiles
 from runner.data.labels import ImageFiles
 from runner.data.section import FolderData
 from runner.data.transforms import Size
-from runner.data.views import View, ViewAugment, jitter_colour, max_reductions
+from runner.data.views import View, ViewAugment, max_reductions
 
 
 class Sample(TypedDict):
@@ -80,4 +81,6 @@ def as_input(
     """
     full_size = full_size or image.size
     view = View.of((0, 0, *full_size), data.size, data.fit).on_reduced(image, full_size)
-    return view.render(image) if augment is None else jitter_colour(view.jittered(augment).render(image), augment)
+    if augment is None:
+        return view.render(image)
+    return jitter_colour(view.jittered(augment).render(image), augment.colour, augment.hue)

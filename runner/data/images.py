@@ -125,9 +125,7 @@ def decode_roughly(file: BinaryIO, least_side: int) -> tuple[Pixels, bool]:
 def upright_pixels(image: Image.Image) -> Pixels:
     """Convert an open `image` to 8-bit RGB, turned as its EXIF orientation says."""
     _check_pixels(image)
-    # Pillow's `exif_transpose` also writes the EXIF data anew, which fails if any other tag is malformed.
-    turn = TURNS.get(_orientation(image))
-    return _rgb(image if turn is None else image.transpose(turn))
+    return _upright(image)
 
 
 def readable_suffixes() -> dict[str, str]:
@@ -185,6 +183,7 @@ def _check_pixels(image: Image.Image) -> None:
 
 
 def _upright(image: Image.Image, reduction: int = 1) -> Pixels:
+    # Pillow's `exif_transpose` also writes the EXIF data anew, which fails if any other tag is malformed.
     turn = TURNS.get(_orientation(image))
     if reduction > 1:
         image = _reduced(image, reduction)

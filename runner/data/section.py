@@ -1,6 +1,7 @@
 """The `data` sections of the detectors and of the tasks that read class folders, and the value types of their keys."""
 
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from runner import Section, added
 from runner.config.secrets import FoundInCache
+from runner.errors import InputError, suggest
 
 Side = Annotated[int, Field(ge=64, le=4096)]
 TileSide = Annotated[int, Field(ge=32, le=16384)]
@@ -24,6 +26,23 @@ def width_and_height(size: Any) -> list[str]:
     if len(sides) > 2:
         raise ValueError("write one side, or a width and a height, such as 320 or 320x240")
     return sides * 2 if len(sides) == 1 else sides
+
+
+def assignments(entries: Iterable[str]) -> list[str]:
+    """Tidy a list's `entries` of the form `NAME=VALUE`, which spaces around the `=` may have torn apart."""
+    return re.sub(r"\s*=\s*", "=", "\n".join(entries)).splitlines()
+
+
+def subsets_by_split(splits: Iterable[str]) -> dict[str, list[str]]:
+    """The names of the subsets that the value `splits` of `data/splits` gives each split."""
+    return {split: names.split("+") for split, _, names in (entry.partition("=") for entry in splits)}
+
+
+def require_classes(chosen: Iterable[str], found: Collection[str], fault: str) -> None:
+    """Refuse a class that `data/classes` has `chosen` and that is not `found`. `fault` ends the error's sentence."""
+    for name in chosen:
+        if name not in found:
+            raise InputError(f"data/classes names {name}, {fault}. {suggest(name, found)}")
 
 
 def _sides_or_off(tile: Any) -> list[str] | None:
@@ -123,8 +142,7 @@ class DetectionData(Section):
     @property
     def parts(self) -> dict[str, list[str]]:
         """The names of the subsets that `splits` gives each split."""
-        pairs = (entry.partition("=") for entry in self.splits)
-        return {split: names.split("+") for split, _, names in pairs}
+        return subsets_by_split(self.splits)
 
     @field_validator("sha256")
     @classmethod

@@ -18,7 +18,7 @@ from runner.data.augment import Fraction, Zooms
 from runner.data.fixed_views import Views
 from runner.data.images import read_image
 from runner.data.section import Framing
-from runner.data.transforms import PADDING, Size, adjust_colour, shift_hue
+from runner.data.transforms import PADDING, Size
 
 Points = NDArray[np.float64]
 """Shape (points, 2): x and y in pixels, where (0, 0) is the image's top left corner."""
@@ -136,12 +136,3 @@ def max_reductions(sides: NDArray[Any], size: Size, fit: Framing, augment: ViewA
 def open_image(path: Path) -> Image.Image:
     """Read the file at `path` as an upright RGB image, or raise an `InputError` that says why not."""
     return Image.fromarray(read_image(path))
-
-
-def jitter_colour(image: Tensor, settings: ViewAugment) -> Tensor:
-    """Randomly change the colours of `image`, uint8 (3, height, width), within the limits of `settings`."""
-    if settings.colour:
-        image = adjust_colour(image, *(1 + random.uniform(-settings.colour, settings.colour) for _ in range(3)))
-    if settings.hue:
-        image = shift_hue(image, random.uniform(-settings.hue, settings.hue))
-    return image

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -18,7 +17,7 @@ from runner.data.classification import Batch, ClassificationSet, Sample, as_inpu
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.formats.class_folders import ClassFolders, find_classes
 from runner.data.labels import UNLABELLED
-from runner.data.section import FolderData
+from runner.data.section import FolderData, assignments
 from runner.data.views import ViewAugment, open_image
 from runner.errors import suggest
 from runner.vision.backbone_task import BackboneTask, describe_backbone
@@ -52,7 +51,7 @@ class ClassifyModel(EncoderModel):
         if tuple(entry.lower() for entry in entries) == BALANCED:
             return BALANCED
         weights: dict[str, float] = {}
-        for entry in re.sub(r"\s*=\s*", "=", "\n".join(entries)).splitlines():
+        for entry in assignments(entries):
             name, _, text = entry.rpartition("=")
             try:
                 weight = float(text)

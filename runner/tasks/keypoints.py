@@ -9,19 +9,19 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from runner import Graph, added
-from runner.data import poses
+from runner.data import pose_splits, poses
 from runner.data.decoding import Decoder, ImageCache
-from runner.data.poses import Batch, Objects, PoseData, PoseFiles, PoseSet, Sample
+from runner.data.pose_splits import PoseFiles
+from runner.data.poses import Batch, Objects, PoseData, PoseSet, Sample
 from runner.data.views import ViewAugment, open_image
 from runner.vision import keypoint_maps
-from runner.vision.backbone_task import BackboneTask, describe_backbone, published_backbone
-from runner.vision.backbones import SMALL, Backbone, SmallBackbone
+from runner.vision.backbone_task import BackboneTask, backbone_and_neck, describe_backbone
 from runner.vision.draw.grid import image_grid
 from runner.vision.draw.keypoints import heatmap_panels, keypoint_panel, with_keypoints
 from runner.vision.encoders import SMALL_DEPTH, BackboneModel, backbone_and_head
 from runner.vision.graphs import keypoint_graph
 from runner.vision.metrics.keypoints import errors_by_keypoint, keypoint_scores, worst_first
-from runner.vision.necks import NeckKind, build_neck, is_fusion, merged_map
+from runner.vision.necks import NeckKind, merged_map
 from runner.vision.uses import Uses, chosen_classes, common_uses, unused_width
 
 STRIDE = 4  # crop pixels to a heatmap cell
@@ -75,25 +75,14 @@ class Keypoints(BackboneTask):
         self.files = PoseFiles(data)
         self.image_cache = ImageCache()
         self._objects: dict[str, Objects | None] = {}
-        fuses = is_fusion(model.neck, model.backbone)
-        self.backbone: Backbone = (
-            SmallBackbone(model.width, SMALL_DEPTH, STRIDE)
-            if model.backbone == SMALL
-            else published_backbone(model.backbone, data.size, STRIDE, info, for_fusion=fuses)
-        )
-        self.neck = build_neck(fuses, self.backbone.channels, model.neck_width, STRIDE)
+        self.backbone, self.neck = backbone_and_neck(model, SMALL_DEPTH, data.size, STRIDE, info)
         self.head = nn.Conv2d(self.neck.width, len(self.keypoints), 1, bias=False)  # a softmax would cancel a bias
         self.register_buffer("cell", torch.tensor([side / -(-side // STRIDE) for side in data.size]), persistent=False)
 
     @classmethod
     def describe(cls, data: PoseData, model: KeypointsModel | None = None) -> dict[str, Any]:
         """Find the classes, keypoint names, flip order and skeleton of `data`, and describe the `model`'s backbone."""
-        return poses.describe(data) | describe_backbone(model)
-
-    def load_pretrained(self) -> None:
-        """Load the backbone's published weights, if `model/pretrained` asks for them."""
-        if self.settings.pretrained and isinstance(self.backbone, Backbone):
-            self.backbone.load_pretrained()
+        return pose_splits.describe(data) | describe_backbone(model)
 
     def parameter_groups(self) -> dict[str, Iterable[nn.Parameter]]:
         """Return the groups `backbone` and `head`, which includes the neck."""

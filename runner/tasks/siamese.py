@@ -15,7 +15,8 @@ from runner import Graph, InputError
 from runner.data.classification import ClassificationSet, as_input, required_resolution
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.labels import UNLABELLED, ImageFiles
-from runner.data.pairs import Batch, ListedPairs, PairData, PairSplits, RandomPairs, Sample, SingleImages, collate
+from runner.data.pair_splits import PairSplits
+from runner.data.pairs import Batch, ListedPairs, PairData, RandomPairs, Sample, SingleImages, collate
 from runner.data.views import ViewAugment, open_image
 from runner.vision.backbone_task import BackboneTask, describe_backbone
 from runner.vision.draw.grid import RIGHT_COLOUR, WRONG_COLOUR, image_grid, thumbnail, with_caption, with_text

@@ -9,16 +9,26 @@ from runner import Task
 from runner.data.decoding import ImageCache
 from runner.data.inspection.samples import check_images
 from runner.vision import hub, timm_models, vit
-from runner.vision.backbones import SMALL, Backbone, TimmBackbone
+from runner.vision.backbones import SMALL, Backbone, SmallBackbone, TimmBackbone
 from runner.vision.feature_cache import FeatureCache
+from runner.vision.necks import FusionNeck, Neck
 
 
 class BackboneTask(Task):
-    """The base class of tasks that have a `Backbone` in `backbone`, an `augment` section and an `image_cache`."""
+    """The base class of tasks that have a `Backbone` in `backbone`, and an `image_cache`.
+
+    They keep their `augment` section under that name, and their `model` section in `settings`.
+    """
 
     augment: Any
     image_cache: ImageCache
     _recent_inputs: int | None = None  # the feature cache's `recent`
+
+    def load_pretrained(self) -> None:
+        """Load the backbone's published weights, if `model/pretrained` asks for them."""
+        model: Any = self.settings
+        if model.pretrained and isinstance(self.backbone, Backbone):
+            self.backbone.load_pretrained()
 
     def configure_layers(self) -> Sequence[Iterable[nn.Parameter]]:
         """Return the parameters of each of the backbone's layers, from its input to its output."""
@@ -46,6 +56,29 @@ def describe_backbone(model: object) -> dict[str, Any]:
     """Return the entries of a task's `info` from which the backbone of the section `model` is built with no network."""
     name = getattr(model, "backbone", None)
     return {"backbone": vit.describe(name)} if isinstance(name, str) and hub.is_hub_name(name) else {}
+
+
+def backbone_and_neck(
+    model: Any, depth: int, size: tuple[int, int], stride: int, info: Mapping[str, Any]
+) -> tuple[Backbone, Neck | FusionNeck]:
+    """Build the two networks that `merged_map` joins, with random weights.
+
+    Args:
+        model: A section with the keys `backbone`, `width`, `neck` and `neck_width`.
+        depth: The residual blocks in a stage of the `small` backbone.
+        size: The input's width and height in pixels.
+        stride: Input pixels to a cell of the neck's map.
+        info: The task's `info`, with the entries of `describe_backbone`.
+    """
+    fuses = model.neck == "fusion" or (model.neck == "auto" and hub.is_hub_name(model.backbone))
+    backbone = (
+        SmallBackbone(model.width, depth, stride)
+        if model.backbone == SMALL
+        else published_backbone(model.backbone, size, stride, info, for_fusion=fuses)
+    )
+    if fuses:
+        return backbone, FusionNeck(backbone.channels, model.neck_width, stride)
+    return backbone, Neck(backbone.channels, model.neck_width)
 
 
 def published_backbone(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner.vision import hub
 from runner.vision.backbones import Residual, convolution
 from runner.vision.vit import CELL
 
@@ -99,16 +98,6 @@ class FusionNeck(nn.Module):
         detail = self.detail(((images.float() - 128) / 64).contiguous(memory_format=torch.channels_last))
         merged: Tensor = self.output(F.relu(x[:, :, : detail.shape[2], : detail.shape[3]] + detail))
         return merged
-
-
-def is_fusion(kind: NeckKind, backbone: str) -> bool:
-    """Whether a `model/neck` of this `kind` means `fusion` on the `backbone` of that name."""
-    return kind == "fusion" or (kind == "auto" and hub.is_hub_name(backbone))
-
-
-def build_neck(fuses: bool, channels: list[int], width: int, stride: int) -> Neck | FusionNeck:
-    """Build a neck of `width` over maps of `channels`, for an output at `stride`. It is a pyramid unless it `fuses`."""
-    return FusionNeck(channels, width, stride) if fuses else Neck(channels, width)
 
 
 def merged_map(backbone: nn.Module, neck: nn.Module, images: Tensor, stride: int) -> Tensor:

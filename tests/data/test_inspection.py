@@ -11,8 +11,10 @@ from runner.data.formats import validate
 from runner.data.formats.class_folders import list_images
 from runner.data.inspection import scan as scanning
 from runner.data.inspection.findings import ImageFindings
-from runner.data.pairs import PairData, PairSplits
-from runner.data.poses import PoseData, PoseFiles
+from runner.data.pair_splits import PairSplits
+from runner.data.pairs import PairData
+from runner.data.pose_splits import PoseFiles
+from runner.data.poses import PoseData
 from runner.data.section import FolderData
 
 DETECTOR = [

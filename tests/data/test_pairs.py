@@ -14,7 +14,8 @@ from runner import InputError
 from runner.data.classification import ClassificationSet
 from runner.data.formats.pairs_file import Pair, read_pairs, split_pairs
 from runner.data.labels import ImageFiles
-from runner.data.pairs import PairData, PairSplits, RandomPairs, fixed_pairs
+from runner.data.pair_splits import PairSplits
+from runner.data.pairs import PairData, RandomPairs, fixed_pairs
 
 NAME = st.text('aé,;" 1', max_size=5).map(lambda middle: f"a{middle}.jpg")
 SPELLINGS = st.sampled_from([("0", "1"), ("FALSE", "TRUE"), ("no", "Yes"), ("-1", "1.0")])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from runner.tasks.centernet import quality
-from runner.tasks.centernet.maps import Maps, Targets, targets
+from runner.tasks.centernet.maps import Maps, Targets, losses, targets
 
 
 def test_the_loss_is_the_quality_focal_loss():
@@ -26,7 +26,8 @@ def test_ideal_maps_have_no_loss_and_decode_to_the_ground_truth():
     starts, ends = wanted[..., :2], wanted[..., 2:]
     maps = Maps(torch.where(heatmap >= quality.POSITIVE_HEIGHT, 20.0, -20.0), (starts + ends) / 2, ends - starts)
     assert (maps.logits > 0).sum() > 10
-    assert all(abs(term) < 1e-5 for term in quality.losses(maps, [8 * boxes], [labels], 8).values())
+    terms = losses(maps, [8 * boxes], [labels], 8, quality.quality_focal_loss)
+    assert all(abs(term) < 1e-5 for term in terms.values())
     (found,) = quality.decode(maps, stride=8, max_detections=100, threshold=0.01, nms_threshold=0.6)
     order = found.boxes[:, 1].argsort()
     torch.testing.assert_close(found.boxes[order], boxes * 8)

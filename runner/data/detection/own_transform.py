@@ -108,9 +108,9 @@ class _Albumentations:
             rows = torch.tensor(np.asarray(result["bboxes"], np.float32).reshape(-1, 5))
             objects = _followed(objects, rows[:, :4], rows[:, 4].long())
         pixels = result["image"]  # ToTensorV2 has made a tensor of it already
-        return pixels if isinstance(pixels, Tensor) else torch.tensor(np.atleast_3d(pixels).copy()).permute(
-            2, 0, 1
-        ), objects
+        if not isinstance(pixels, Tensor):
+            pixels = torch.tensor(np.atleast_3d(pixels).copy()).permute(2, 0, 1)
+        return pixels, objects
 
 
 class _Torchvision:

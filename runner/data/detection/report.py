@@ -17,8 +17,8 @@ from runner.data.formats.kitti import BOX_3D
 from runner.data.images import SUFFIXES
 from runner.data.inspection.findings import ImageFindings
 from runner.data.labels import Labels
-from runner.data.section import SPLITS, DetectionData
-from runner.errors import abridge, suggest
+from runner.data.section import SPLITS, DetectionData, require_classes
+from runner.errors import abridge
 
 USUAL_DETECTIONS = 100  # the default of model/max_detections
 
@@ -42,9 +42,7 @@ class DatasetReport:
             problems = [problem for labels in splits.values() for problem in labels.problems]
             why = abridge(problems, 2) or "every label file is empty"
             raise InputError(f"{data.root} has no objects ({why}). Label its images, or give another data set.")
-        for name in data.classes:
-            if name not in found:
-                raise InputError(f"data/classes names {name}, which is not in {data.root}. {suggest(name, found)}")
+        require_classes(data.classes, found, f"which is not in {data.root}")
         classes = list(data.classes or found)
         return cls(data, source, classes, {split: labels.select_classes(classes) for split, labels in splits.items()})
 

@@ -21,8 +21,8 @@ from runner.data.formats.validate import UnlabelledError, report
 from runner.data.images import Pixels, read_image
 from runner.data.inspection.scan import scan
 from runner.data.labels import Labels
-from runner.data.section import DetectionData
-from runner.errors import abridge, suggest
+from runner.data.section import DetectionData, require_classes
+from runner.errors import abridge
 
 log = logging.getLogger(__name__)
 
@@ -217,9 +217,7 @@ def find_classes(data: DetectionData) -> list[str]:
             raise InputError(f"data/root {data.root} has no {split} split. {source.missing_split_hint(split)}")
         refuse_if_nothing_to_find(labels, split, data)
         found.update(labels.classes)
-    for name in data.classes:
-        if name not in found:
-            raise InputError(f"data/classes names {name}, which is not in {data.root}. {suggest(name, found)}")
+    require_classes(data.classes, found, f"which is not in {data.root}")
     return list(data.classes or sorted(found))
 
 

@@ -1,21 +1,20 @@
 """Read a classification data set: a folder of images for each class, optionally inside `train`, `val` and `test`."""
 
 import functools
-import re
 from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 from runner import InputError
-from runner.data.formats.files import Disk
+from runner.data.formats.files import Disk, relative_name
 from runner.data.formats.holding_out import HoldOut
-from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name, unused_shares
+from runner.data.formats.splits import split_by_name, split_called, unused_shares
 from runner.data.formats.validate import report
 from runner.data.images import SUFFIXES
 from runner.data.labels import ImageFiles, digest, size_or_problem
-from runner.data.section import SPLITS, FolderData
-from runner.errors import abridge, suggest
+from runner.data.section import FolderData, require_classes
+from runner.errors import abridge
 
 IGNORED_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these among images
 
@@ -84,11 +83,7 @@ def find_classes(data: FolderData) -> list[str]:
     found = list_images(data).splits.get("train")
     if not found:
         raise InputError(f"data/root {data.root} has no images to train on. Add a train folder, or hold out fewer.")
-    for name in data.classes:
-        if name not in found:
-            raise InputError(
-                f"data/classes names {name}, of which {data.root} has no training image. {suggest(name, found)}"
-            )
+    require_classes(data.classes, found, f"of which {data.root} has no training image")
     classes = list(data.classes or sorted(found))
     if len(classes) < 2:
         raise InputError(
@@ -162,7 +157,7 @@ def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:
     """Find each split's folder. It must have class folders inside, since `train` may be a class, beside `bus`."""
     split_folders: dict[str, Path] = {}
     for name in disk.folder(root).folders:
-        split = next((split for split in SPLITS if re.fullmatch(SPLIT_PATTERNS[split], name, re.IGNORECASE)), None)
+        split = split_called(name)
         if split and any(folder.files_ending(SUFFIXES) for folder in disk.walk(root / name)[1:]):
             if split in split_folders:
                 raise InputError(
@@ -175,21 +170,20 @@ def _split_folders(disk: Disk, root: Path) -> dict[str, Path]:
 def _classes(disk: Disk, root: Path, split_folder: Path, notes: list[str]) -> ImagesByClass:
     classes: ImagesByClass = {}
     if loose := disk.folder(split_folder).files_ending(SUFFIXES):
-        notes.append(
-            f"left out {abridge(_relative(root, split_folder / name) for name in loose)}, which no class folder holds"
-        )
+        paths = (relative_name(root, split_folder / name) for name in loose)
+        notes.append(f"left out {abridge(paths)}, which no class folder holds")
     not_images: list[str] = []
     for class_name in disk.folder(split_folder).folders:
         names: list[str] = []
         for folder in disk.walk(split_folder / class_name):
-            images, prefix = folder.files_ending(SUFFIXES), _relative(root, folder.path)
+            images, prefix = folder.files_ending(SUFFIXES), relative_name(root, folder.path)
             names += (f"{prefix}/{name}" for name in images)
             others = {path.name for path in folder.path.glob("[!.]*")} - {*images, *folder.folders, "__MACOSX"}
             not_images += (f"{prefix}/{name}" for name in sorted(others) if name.lower() not in IGNORED_FILES)
         if names:
             classes[class_name] = sorted(names)
         else:
-            notes.append(f"{_relative(root, split_folder / class_name)} holds no images, so it is no class")
+            notes.append(f"{relative_name(root, split_folder / class_name)} holds no images, so it is no class")
     if not_images:
         notes.append(f"left out {abridge(not_images)}, as images end in one of {' '.join(SUFFIXES)}")
     return classes
@@ -214,7 +208,3 @@ def _divided(
     for name, split in split_of.items():
         splits.setdefault(split, {}).setdefault(class_of[name], []).append(name)
     return splits
-
-
-def _relative(root: Path, path: Path) -> str:
-    return path.relative_to(root).as_posix()

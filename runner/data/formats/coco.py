@@ -10,7 +10,7 @@ import numpy as np
 
 from runner import InputError
 from runner.data.formats.coco_fields import attributes_of, with_fields
-from runner.data.formats.documents import as_number, beginning, contains, read_json
+from runner.data.formats.documents import as_number, as_size, beginning, contains, read_json
 from runner.data.formats.files import Disk, Folder
 from runner.data.formats.foreign import foreign_format, refuse_if_foreign
 from runner.data.formats.listed import GENERIC_WORDS, MAX_INSPECTED, ImageEntry, ListedSubset, listed_layout
@@ -200,9 +200,8 @@ def _entries(images: list[dict[str, Any]], path: Path) -> dict[str, ImageEntry]:
         key = _key(raw_id)
         if key in entries:
             raise InputError(f"{path} gives the id {key} to both {entries[key].file_name} and {name}. Change one.")
-        width, height = as_number(image.get("width")), as_number(image.get("height"))
         own = key if isinstance(raw_id, str) or not re.fullmatch(r"-?\d{1,18}", key) else int(key)
-        entries[key] = ImageEntry(own, name, (width, height) if width and height else None, [])
+        entries[key] = ImageEntry(own, name, as_size(image.get("width"), image.get("height")), [])
     return entries
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from runner import InputError
 from runner.data import images
 from runner.data.formats.coco import CocoSubset, coco_layout, has_size, segmentation_bounds
-from runner.data.formats.files import Disk, File, locate_images, raise_if_passing, read_text
+from runner.data.formats.files import Disk, File, locate_images, raise_if_passing, read_text, relative_name
 from runner.data.formats.splits import Layout
 from runner.data.labels import Corners
 from runner.data.outlines import around
@@ -132,7 +132,7 @@ def read_poses(subset: CocoSubset) -> KeypointLabels:
             seen.add(key)
             swapped += min((annotation.bbox or [0])[-2:]) < 0
             file, size = found[annotation.image_id]
-            name = (file.path.relative_to(subset.top) if file.path.is_relative_to(subset.top) else file.path).as_posix()
+            name = relative_name(subset.top, file.path)
             objects.append(KeypointObject(name, file.folder.size(file.name), size, category.name, box, points))
     problems += (f"left out {count} object(s) {why}" for why, count in left_out.items())
     problems += [f"the corners of {swapped} box(es) are swapped, and were put in order"] if swapped else []

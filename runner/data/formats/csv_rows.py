@@ -9,8 +9,8 @@ from pathlib import Path
 
 from runner import InputError
 from runner.data.formats.documents import as_number, beginning, numbers
-from runner.data.formats.files import Disk, Folder, read_text
-from runner.data.formats.listed import ImageEntry, ListedSubset, files_that, listed_layout
+from runner.data.formats.files import Folder, read_text
+from runner.data.formats.listed import ImageEntry, ListedSubset, listed_layout
 from runner.data.formats.splits import Layout
 from runner.data.images import SUFFIXES
 from runner.data.labels import Box
@@ -54,12 +54,6 @@ class CsvSubset(ListedSubset):
             has_scores |= as_number(row.get("score")) not in (None, 1)
         problems = ["has a column of scores, as predictions do; every row is read as a label"] if has_scores else []
         return list(entries.values()), problems
-
-
-def find_csv(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
-    """Find the CSV subsets below `top`, or return None if there are none. `folders` is `disk.walk(top)`."""
-    files = files_that(folders, CSV, holds_boxes)
-    return csv_layout(top, files, folders) if files else None
 
 
 def csv_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner import InputError
-from runner.data.formats.documents import Element, as_number, as_points, beginning, numbers, read_xml
-from runner.data.formats.files import Disk, Folder
-from runner.data.formats.listed import ImageEntry, ListedSubset, files_that, listed_layout
+from runner.data.formats.documents import Element, as_points, as_size, beginning, numbers, read_xml
+from runner.data.formats.files import Folder
+from runner.data.formats.listed import ImageEntry, ListedSubset, listed_layout
 from runner.data.formats.splits import Layout
 from runner.data.labels import Box, Corners
 from runner.data.outlines import around, turned_ellipse, turned_rectangle
@@ -28,8 +28,7 @@ class CvatSubset(ListedSubset):
                 continue
             if not (name := image.get("name")):
                 raise InputError(f"{self.file}: image {number} has no name. Export the labels again.")
-            width, height = as_number(image.get("width")), as_number(image.get("height"))
-            entries.append(ImageEntry(number, name, (width, height) if width and height else None, []))
+            entries.append(ImageEntry(number, name, as_size(image.get("width"), image.get("height")), []))
             for shape in image:
                 try:
                     if corners := _bounds(shape):
@@ -39,12 +38,6 @@ class CvatSubset(ListedSubset):
                 except ValueError as error:
                     raise InputError(f"{self.file}: a <{shape.tag!s}> of {name} has {error}. Correct it.") from None
         return entries, [f"left out {count} <{kind}> shape(s), which are no boxes" for kind, count in left_out.items()]
-
-
-def find_cvat(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
-    """Find CVAT's subsets below `top`, or return None if there are none. `folders` is `disk.walk(top)`."""
-    files = files_that(folders, (".xml",), is_cvat)
-    return cvat_layout(top, files, folders) if files else None
 
 
 def cvat_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:

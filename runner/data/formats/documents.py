@@ -70,6 +70,12 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def as_size(width: Any, height: Any) -> tuple[float, float] | None:
+    """The image size that a file states as `width` and `height`, or None if either is 0 or no number."""
+    width, height = as_number(width), as_number(height)
+    return (width, height) if width and height else None
+
+
 def numbers(values: Any, *keys: str) -> list[float]:
     """The finite numbers that the mapping `values` has under `keys`. Raises `ValueError` if it lacks one."""
     found = []

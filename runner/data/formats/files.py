@@ -71,7 +71,7 @@ class Folder:
         Failing an exact match, case and Unicode normalization are ignored, since labels are often made on Windows or
         macOS.
         """
-        found = name if name in self._files else self._folded.get(_fold(name))
+        found = name if name in self._files else self._folded.get(caseless(name))
         return None if found is None else File(self, found)
 
     def child(self, name: str) -> Path | None:
@@ -98,7 +98,7 @@ class Folder:
 
     @functools.cached_property
     def _folded(self) -> dict[str, str]:
-        return {_fold(name): name for name in self._files}
+        return {caseless(name): name for name in self._files}
 
 
 class File(NamedTuple):
@@ -218,6 +218,16 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def caseless(name: str) -> str:
+    """`name` without the differences of case and of Unicode normalization, which some file systems ignore."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def relative_name(top: Path, path: Path) -> str:
+    """`path` as messages and labels show it: from the data set's folder `top`, if it lies inside that."""
+    return (path.relative_to(top) if path.is_relative_to(top) else path).as_posix()
+
+
 def locate_images(
     disk: Disk, written: Sequence[str], bases: Sequence[Path], origin: Path, ranked: bool = True
 ) -> list[File | None]:
@@ -248,10 +258,6 @@ def locate_images(
     if not ranked and (ties := [other for other in bases if other != base and hits[other, kept] == hits[base, kept]]):
         raise InputError(f"{origin} fits the images of both {base} and {ties[0]}. Put it beside its own.")
     return [_find(disk, components, base, kept) for components in paths]
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _components(text: str) -> list[str]:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from runner import InputError
 from runner.data.formats.documents import as_points, beginning, contains, numbers, read_json
 from runner.data.formats.files import Disk, Folder
-from runner.data.formats.listed import ImageEntry, ListedSubset, files_that, listed_layout
+from runner.data.formats.listed import ImageEntry, ListedSubset, listed_layout
 from runner.data.formats.splits import Layout
 from runner.data.images import SUFFIXES
 from runner.data.labels import Box, Corners
@@ -66,12 +66,6 @@ class LabelStudioSubset(ListedSubset):
         sole = {uploaded: min(names) for uploaded, names in by_upload.items() if len(names) == 1}
         paths = [name.rpartition("/") for name in plain]
         return [written, plain, [folder + slash + sole.get(name, name) for folder, slash, name in paths]]
-
-
-def find_label_studio(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
-    """Find Label Studio's exports below `top`, or return None if there are none. `folders` is `disk.walk(top)`."""
-    files = files_that(folders, (".json",), is_label_studio)
-    return label_studio_layout(top, files, folders) if files else None
 
 
 def label_studio_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import InputError
-from runner.data.formats.documents import as_number, as_points, contains, read_json
+from runner.data.formats.documents import as_points, as_size, contains, read_json
 from runner.data.formats.files import Disk, Folder
 from runner.data.formats.splits import Layout, Subset, name_subsets
 from runner.data.formats.voc import Annotation, VocSubset, image_folder
@@ -44,10 +44,9 @@ class LabelMeSubset(VocSubset):
             key = label, number if shape.get("group_id") is None else str(shape["group_id"])
             before = objects.get(key, corners)
             objects[key] = around([before[:2], before[2:], corners[:2], corners[2:]])
-        width, height = as_number(content.get("imageWidth")), as_number(content.get("imageHeight"))
         return Annotation(
             filename=str(content.get("imagePath") or "").replace("\\", "/").rpartition("/")[2],
-            size=(width, height) if width and height else None,
+            size=as_size(content.get("imageWidth"), content.get("imageHeight")),
             boxes=tuple(Box(label, corners) for (label, _), corners in objects.items()),
             problems=tuple(f"left out {count} {what}" for what, count in left_out.items()),
         )

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner import InputError
-from runner.data.formats.files import Disk, locate_images, read_text
+from runner.data.formats.files import Disk, locate_images, read_text, relative_name
 from runner.data.formats.holding_out import HoldOut
-from runner.data.formats.splits import SPLIT_PATTERNS, split_by_name, unused_shares
+from runner.data.formats.splits import split_by_name, split_called, unused_shares
 from runner.data.images import SUFFIXES
 from runner.data.labels import size_or_problem
 from runner.data.section import SPLITS
@@ -61,7 +61,7 @@ def read_pairs(path: Path) -> list[Pair]:
             raise InputError(f"{path}, line {line}: {' '.join(cells)[:100]!r} is no pair. {ROW_HINT}")
         if flag.lower() not in FLAGS:
             raise InputError(f"{path}, line {line}: {flag!r} does not say if the two are the same. Write 1 or 0.")
-        role = next((role for role in SPLITS if re.fullmatch(SPLIT_PATTERNS[role], split, re.IGNORECASE)), None)
+        role = split_called(split)
         if split and not role:
             raise InputError(f"{path}, line {line}: {split!r} is no split. Write train, val or test.")
         if pairs and (role is None) != (pairs[0].split is None):
@@ -146,7 +146,7 @@ def _locate(path: Path, written: Sequence[str], notes: list[str]) -> tuple[dict[
         elif isinstance(outcome := size_or_problem(file.path), str):
             problems.append(f"{name}: {outcome}")
         else:
-            names[name] = (file.path.relative_to(top) if file.path.is_relative_to(top) else file.path).as_posix()
+            names[name] = relative_name(top, file.path)
             sizes[names[name]] = outcome
     if not names:
         raise InputError(f"No image of {path} can be used: {abridge(problems, 2)}. Write their paths from {top}.")

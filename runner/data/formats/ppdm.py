@@ -15,7 +15,7 @@ from runner import InputError
 from runner.data import tables
 from runner.data.formats.documents import as_number, contains, read_json
 from runner.data.formats.files import Disk, Folder
-from runner.data.formats.listed import ImageEntry, ListedSubset, files_that, listed_layout
+from runner.data.formats.listed import ImageEntry, ListedSubset, listed_layout
 from runner.data.formats.splits import Layout
 from runner.data.labels import Box, Labels
 
@@ -50,12 +50,6 @@ class PpdmSubset(ListedSubset):
                 name = f" ({image['file_name']})" if isinstance(image, dict) and "file_name" in image else ""
                 raise InputError(f"{self.file}: image {number}{name} has {problem}. Correct it.") from None
         return entries, [f"left out {count} {what}" for what, count in left_out.items()]
-
-
-def find_ppdm(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
-    """Find PPDM's subsets below `top`, or return None if there are none. `folders` is `disk.walk(top)`."""
-    files = files_that(folders, (".json",), is_ppdm)
-    return ppdm_layout(top, files, folders) if files else None
 
 
 def ppdm_layout(top: Path, files: list[Path], folders: list[Folder]) -> Layout:

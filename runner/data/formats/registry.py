@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner import InputError
-from runner.data.formats import coco, csv_rows, cvat, kitti, label_studio, labelme, ppdm, voc
+from runner.data.formats import coco, csv_rows, cvat, kitti, labelme, ppdm, voc
 from runner.data.formats.files import LABEL_SUFFIXES, Disk, Folder, read_text
 from runner.data.formats.foreign import BY_SUFFIX, HINT, refuse_if_foreign
+from runner.data.formats.label_studio import is_label_studio, label_studio_layout
+from runner.data.formats.listed import files_that
 from runner.data.formats.mot.sequences import find_mot
 from runner.data.formats.splits import Layout
 from runner.data.formats.voc import IMAGE_FOLDERS, LABEL_FOLDERS
@@ -15,6 +17,8 @@ from runner.data.formats.yolo import looks_like_rows, read_rows
 from runner.data.formats.yolo_layouts import CONFIG_SUFFIXES, find_yolo, layout_from_config
 from runner.data.images import SUFFIXES
 from runner.data.section import Format
+
+OfFiles = Callable[[Path, list[Path], list[Folder]], Layout]
 
 
 @dataclass(frozen=True)
@@ -31,27 +35,35 @@ class LabelFormat:
     """Those of a single file that may be `data/root`."""
     fits: Callable[[Path], bool] = lambda _: True
     """Whether such a file is of this format."""
-    of_files: Callable[[Path, list[Path], list[Folder]], Layout] | None = None
+    of_files: OfFiles | None = None
     """Gives the layout of such files, from the data set's folder and the listings that may hold images."""
+
+    @classmethod
+    def listed(
+        cls, name: str, suffixes: tuple[str, ...], fits: Callable[[Path], bool], of_files: OfFiles, is_native: bool
+    ) -> "LabelFormat":
+        """A format in which one file lists many images. A folder has it if any of its files `fits`.
+
+        `name`, `suffixes`, `of_files` and `is_native` are the fields of those names.
+        """
+
+        def find(disk: Disk, top: Path, folders: list[Folder]) -> Layout | None:
+            files = files_that(folders, suffixes, fits)
+            return of_files(top, files, folders) if files else None
+
+        return cls(name, find, is_native, suffixes, fits, of_files)
 
 
 FORMATS = (
-    LabelFormat(
-        "labelstudio",
-        label_studio.find_label_studio,
-        True,
-        (".json",),
-        label_studio.is_label_studio,
-        label_studio.label_studio_layout,
-    ),
-    LabelFormat("cvat", cvat.find_cvat, True, (".xml",), cvat.is_cvat, cvat.cvat_layout),
-    LabelFormat("csv", csv_rows.find_csv, True, csv_rows.CSV, csv_rows.holds_boxes, csv_rows.csv_layout),
-    LabelFormat("labelme", labelme.find_labelme, True),
-    LabelFormat("mot", find_mot, True),
+    LabelFormat.listed("labelstudio", (".json",), is_label_studio, label_studio_layout, is_native=True),
+    LabelFormat.listed("cvat", (".xml",), cvat.is_cvat, cvat.cvat_layout, is_native=True),
+    LabelFormat.listed("csv", csv_rows.CSV, csv_rows.holds_boxes, csv_rows.csv_layout, is_native=True),
+    LabelFormat("labelme", labelme.find_labelme, is_native=True),
+    LabelFormat("mot", find_mot, is_native=True),
     LabelFormat("kitti", kitti.find_kitti),
-    LabelFormat("ppdm", ppdm.find_ppdm, False, (".json",), ppdm.is_ppdm, ppdm.ppdm_layout),
+    LabelFormat.listed("ppdm", (".json",), ppdm.is_ppdm, ppdm.ppdm_layout, is_native=False),
     LabelFormat("voc", voc.find_voc),
-    LabelFormat("coco", coco.find_coco, False, (".json",), coco.may_be_coco, coco.coco_layout),
+    LabelFormat("coco", coco.find_coco, suffixes=(".json",), fits=coco.may_be_coco, of_files=coco.coco_layout),
     LabelFormat("yolo", find_yolo),
 )
 FINDERS = {known.name: known.find for known in FORMATS}

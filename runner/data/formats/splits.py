@@ -178,6 +178,11 @@ def split_by_name(names: Sequence[str], test_share: float, val_share: float) -> 
     return [splits[original_name(name)] for name in names]
 
 
+def split_called(name: str) -> str | None:
+    """The split for which `name`, such as `Valid`, is a usual one, or None."""
+    return next((split for split in SPLITS if re.fullmatch(SPLIT_PATTERNS[split], name, re.IGNORECASE)), None)
+
+
 def original_name(name: str) -> str:
     """The file name in the path `name`. Roboflow's augmented copies (`a_jpg.rf.HASH.jpg`) all give `a_jpg`."""
     return name.rpartition("/")[2].partition(".rf.")[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner import InputError
 from runner.data import images
-from runner.data.formats.files import File, Folder, raise_if_passing
+from runner.data.formats.files import File, Folder, raise_if_passing, relative_name
 from runner.data.labels import Box, Corners, LabelledImage, Labels
 from runner.data.outlines import around
 from runner.data.tables import Tables
@@ -41,7 +41,7 @@ class LabelChecker:
 
     def name(self, path: Path) -> str:
         """`path` as messages and labels show it: relative to the data set's folder if it lies inside that."""
-        return (path.relative_to(self.top) if path.is_relative_to(self.top) else path).as_posix()
+        return relative_name(self.top, path)
 
     def report(self, path: Path, problem: str) -> None:
         """Note a `problem` with the file or folder at `path`. It ends up in `Labels.problems`."""

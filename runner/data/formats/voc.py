@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from runner import InputError
-from runner.data.formats.documents import Element, as_number, beginning, read_xml
+from runner.data.formats.documents import Element, as_number, as_size, beginning, read_xml
 from runner.data.formats.files import Disk, File, Folder, raise_if_passing, read_lines, stem
 from runner.data.formats.foreign import refuse_if_foreign
 from runner.data.formats.splits import Layout, Subset, name_subsets
@@ -49,10 +49,9 @@ def read_annotation(path: Path) -> Annotation:
         raise InputError(f"{path} has a box outside any <object> of <annotation>. Export it as Pascal VOC.")
     if any(len(element.findall("bndbox")) > 1 or element.find("object") is not None for element in objects):
         raise InputError(f"{path} has an <object> with several boxes. Give each box an <object> of its own.")
-    width, height = (as_number(_text(root, f"size/{side}")) for side in ("width", "height"))
     return Annotation(
         filename=_text(root, "filename").replace("\\", "/").rpartition("/")[2],
-        size=(width, height) if width and height else None,
+        size=as_size(_text(root, "size/width"), _text(root, "size/height")),
         boxes=tuple(_box(element, f"{path}, object {number}") for number, element in enumerate(objects, 1)),
     )
 

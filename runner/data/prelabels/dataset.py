@@ -4,7 +4,6 @@ import functools
 import io
 import logging
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from runner.data import images
+from runner.data.formats.files import caseless
 from runner.data.prelabels.folder import LabelFolder, digest
 from runner.data.prelabels.writers import RESERVED_STEMS, WRITERS, Found, Photo
 from runner.errors import InputError, abridge
@@ -54,9 +54,9 @@ class Prelabels:
 
         All images go into one folder, because many tools pair an image with its labels by the stem alone.
         """
-        counts = Counter(_folded(name.stem) for name in files.values())
-        for path, name in sorted(files.items(), key=lambda item: counts[_folded(item[1].stem)] > 1):
-            folders = name.parts[:-1] if counts[_folded(name.stem)] > 1 else ()
+        counts = Counter(caseless(name.stem) for name in files.values())
+        for path, name in sorted(files.items(), key=lambda item: counts[caseless(item[1].stem)] > 1):
+            folders = name.parts[:-1] if counts[caseless(name.stem)] > 1 else ()
             self._stems[path] = self._unused("_".join([*folders, name.stem]))
         with self._folder.replacing(files):
             yield
@@ -99,10 +99,10 @@ class Prelabels:
             wanted = short[-MAX_STEM_BYTES:].decode(errors="ignore")
         candidate = fit = _UNFIT.sub("_", wanted)
         number = 1
-        while _folded(candidate) in self._taken:
+        while caseless(candidate) in self._taken:
             number += 1
             candidate = f"{fit}-{number}"
-        self._taken.add(_folded(candidate))
+        self._taken.add(caseless(candidate))
         return candidate
 
 
@@ -121,7 +121,3 @@ def _image_file(path: Path, frame: int | None, image: Image.Image) -> tuple[byte
     image.save(buffer, "JPEG" if is_lossy else "PNG", quality=95, subsampling=0)
     jpeg_suffix = path.suffix if suffix in COPIED else ".jpg"
     return buffer.getvalue(), jpeg_suffix if is_lossy else ".png"
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

@@ -1,5 +1,6 @@
 """Build CenterNet's targets, compute its losses, and decode its output maps into boxes. All in float32."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -72,7 +73,18 @@ def targets(
     return Targets(heatmap, *(torch.cat(parts) for parts in zip(*drawn, strict=True)))
 
 
-def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -> dict[str, Tensor]:
+def centre_loss(maps: Maps, wanted: Targets) -> Tensor:
+    """Sum the focal loss of `maps` against the `wanted` targets, so that their peaks become the objects' centres."""
+    return focal_loss(maps.logits, wanted.heatmap)
+
+
+def losses(
+    maps: Maps,
+    boxes: list[Tensor],
+    labels: list[Tensor],
+    stride: int,
+    heatmap_loss: Callable[[Maps, Targets], Tensor] = centre_loss,
+) -> dict[str, Tensor]:
     """Compute the loss terms `heatmap`, `size` and `offset`, each a mean over the batch's objects.
 
     Args:
@@ -80,18 +92,15 @@ def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -
         boxes: For each image, (objects, 4) ground-truth corners in input pixels.
         labels: For each image, (objects,) class indices.
         stride: Input pixels per cell.
+        heatmap_loss: Gives the first term, as a sum over all cells.
     """
     wanted, objects = targets(boxes, labels, maps.logits.shape, stride), max(sum(map(len, boxes)), 1)
-    return {"heatmap": focal_loss(maps.logits, wanted.heatmap) / objects} | box_losses(maps, wanted, objects)
-
-
-def box_losses(maps: Maps, wanted: Targets, objects: int) -> dict[str, Tensor]:
-    """Compute the loss terms `size` and `offset` of `maps` against the `wanted` targets of this many `objects`."""
-    _, target_boxes, weights = wanted
-    centre_errors = (maps.centres - (target_boxes[..., :2] + target_boxes[..., 2:]) / 2).abs().mean(-1)
+    heatmap = heatmap_loss(maps, wanted) / objects
+    centre_errors = (maps.centres - (wanted.boxes[..., :2] + wanted.boxes[..., 2:]) / 2).abs().mean(-1)
     return {
-        "size": (weights * (1 - giou(as_corners(maps.centres, maps.sides), target_boxes))).sum() / objects,
-        "offset": (weights * centre_errors).sum() / objects,
+        "heatmap": heatmap,
+        "size": (wanted.weights * (1 - giou(as_corners(maps.centres, maps.sides), wanted.boxes))).sum() / objects,
+        "offset": (wanted.weights * centre_errors).sum() / objects,
     }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from runner.tasks.centernet.maps import VOTE_IOU, Maps, Targets, box_losses, targets
+from runner.tasks.centernet.maps import VOTE_IOU, Maps, Targets
 from runner.tasks.detector import Detections
 from runner.vision.box_ops import as_corners, iou
 
@@ -16,19 +16,6 @@ POSITIVE_HEIGHT = 0.3  # a cell reports an object where its Gaussian is at least
 POSITIVE_CELLS = 8  # the cells of an object that has this many weigh about 1 each
 CANDIDATES = 10  # cells that enter non-maximum suppression, for each detection that may come out
 MOST_CANDIDATES = 10_000
-
-
-def losses(maps: Maps, boxes: list[Tensor], labels: list[Tensor], stride: int) -> dict[str, Tensor]:
-    """Compute the loss terms `heatmap`, `size` and `offset`, each a mean over the batch's objects.
-
-    Args:
-        maps: The predictions.
-        boxes: For each image, (objects, 4) ground-truth corners in input pixels.
-        labels: For each image, (objects,) class indices.
-        stride: Input pixels per cell.
-    """
-    wanted, objects = targets(boxes, labels, maps.logits.shape, stride), max(sum(map(len, boxes)), 1)
-    return {"heatmap": quality_focal_loss(maps, wanted) / objects} | box_losses(maps, wanted, objects)
 
 
 def quality_focal_loss(maps: Maps, wanted: Targets) -> Tensor:

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, WrapValidator, field_validator, model_validator
+from pydantic import Field, WrapValidator, field_validator
 from torch import Tensor, nn
 
-from runner import Section, added
+from runner import added
 from runner.config.keys import NamesParts
 from runner.data.augment import Augment
 from runner.data.detection.dataset import Batch
 from runner.data.instances import Instances
 from runner.data.section import DetectionData
 from runner.tasks.centernet import quality
-from runner.tasks.centernet.maps import Maps, decode, losses, read_maps
+from runner.tasks.centernet.maps import Maps, centre_loss, decode, losses, read_maps
 from runner.tasks.centernet.with_heads import WithHeads, describe_heads, head_classes, merged
 from runner.tasks.detector import Detections
-from runner.vision.backbone_task import BackboneTask, describe_backbone, published_backbone
-from runner.vision.backbones import SMALL, Backbone, SmallBackbone
-from runner.vision.necks import NeckKind, build_neck, is_fusion, merged_map
+from runner.vision.backbone_task import BackboneTask, backbone_and_neck, describe_backbone
+from runner.vision.backbones import SMALL
+from runner.vision.encoders import BackboneModel
+from runner.vision.necks import NeckKind, merged_map
 from runner.vision.uses import Uses
 
 PRIOR_SCORE = 0.02  # every cell's score at the start, so that the background does not swamp the first steps
@@ -36,17 +37,13 @@ HeadNames = Annotated[
 ]
 
 
-class CenterNetModel(Section):
+class CenterNetModel(BackboneModel):
     """The network, and how boxes are read from it."""
 
     backbone: str = SMALL
     """`small` (built in, quick on a CPU), a timm model that gives feature maps, such as `resnet18.a1_in1k`, or a ViT in
     transformers' format, such as `facebook/dinov2-small` or a folder.
     """
-    pretrained: bool = False
-    """Start the backbone from its published weights, which are downloaded when a run begins."""
-    width: Annotated[int, Field(ge=4, le=256)] = 32
-    """Channels of the `small` backbone's first stage. Its other stages have 2, 3 and 4 times as many."""
     depth: Annotated[int, Field(ge=1, le=16)] = 2
     """Residual blocks in each stage of the `small` backbone; the first stage has one fewer."""
     neck: NeckKind = added("auto")
@@ -86,12 +83,6 @@ class CenterNetModel(Section):
             raise ValueError("choose 4, 8 or 16")
         return stride
 
-    @model_validator(mode="after")
-    def _weights_exist(self) -> Self:
-        if self.pretrained and self.backbone == SMALL:
-            raise ValueError("the small backbone has no pretrained weights; name a timm model as model/backbone")
-        return self
-
 
 class Head(nn.Conv2d):
     """A 1x1 convolution that predicts each cell's class logits, centre offset, and log width and height.
@@ -124,13 +115,7 @@ class CenterNet(WithHeads, BackboneTask):
     def __init__(self, data: DetectionData, model: CenterNetModel, augment: Augment, info: dict[str, Any]) -> None:
         super().__init__(data, augment, info)
         self.settings = model
-        fuses = is_fusion(model.neck, model.backbone)
-        self.backbone: Backbone = (
-            SmallBackbone(model.width, model.depth, model.stride)
-            if model.backbone == SMALL
-            else published_backbone(model.backbone, data.size, model.stride, info, for_fusion=fuses)
-        )
-        self.neck = build_neck(fuses, self.backbone.channels, model.neck_width, model.stride)
+        self.backbone, self.neck = backbone_and_neck(model, model.depth, data.size, model.stride, info)
         self.head = Head(self.neck.width, len(self.classes), model.stride)
         self._add_heads(model.head_classes, self.neck.width, model.stride, info)
         self._camera_file = model.camera if "box3d" in self._head_names else None
@@ -151,11 +136,6 @@ class CenterNet(WithHeads, BackboneTask):
             {"eval/metric": metric} if metric else {}
         )
 
-    def load_pretrained(self) -> None:
-        """Load the backbone's published weights, if `model/pretrained` asks for them."""
-        if self.settings.pretrained and isinstance(self.backbone, Backbone):
-            self.backbone.load_pretrained()
-
     def configure_uses(self) -> Uses:
         """Say where each key has an effect. A timm backbone has a width and a depth of its own."""
         unused: Uses = {} if self.settings.backbone == SMALL else {"model/width": (), "model/depth": ()}
@@ -169,8 +149,8 @@ class CenterNet(WithHeads, BackboneTask):
         """Compute the loss terms `heatmap`, `size` and `offset` of `batch`, and those of any further heads."""
         features = self._features(batch["images"])
         maps = read_maps(*self._read(features))
-        compute = quality.losses if self.settings.score == "quality" else losses
-        terms = compute(maps, batch["boxes"], batch["labels"], self.settings.stride)
+        heatmap_loss = quality.quality_focal_loss if self.settings.score == "quality" else centre_loss
+        terms = losses(maps, batch["boxes"], batch["labels"], self.settings.stride, heatmap_loss)
         return self._head_losses(terms, features, batch) if self._head_names else terms
 
     @torch.no_grad()

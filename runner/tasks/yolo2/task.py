@@ -166,11 +166,6 @@ class Yolo2(Detector, BackboneTask):
         anchors = fit_anchors(_training_sides(data, info["classes"]), model.anchor_count)
         return info | {"anchors": anchors.round(2).clip(min=0.01).tolist()}
 
-    def load_pretrained(self) -> None:
-        """Load the backbone's published weights, if `model/pretrained` asks for them."""
-        if self.settings.pretrained and isinstance(self.backbone, Backbone):
-            self.backbone.load_pretrained()
-
     def configure_uses(self) -> Uses:
         """Say where each key has an effect. Anchors are clustered only once, when a run starts."""
         varies = len(self.multiscale.sizes(self.data.size, self.settings.stride)) > 1

@@ -58,6 +58,11 @@ class Matches:
     images: Integers  # indices into the records
     object_counts: Integers  # (images, classes): how many there are to find
 
+    @property
+    def can_cut(self) -> Flags:
+        """After which detections a threshold can cut. None separates equal scores."""
+        return np.append(np.diff(self.scores) < 0, True)
+
     def curve(self, label: int) -> tuple[Integers, Floats]:
         """Return the number of objects found, and the precision, after each detection of the class `label`."""
         found = np.cumsum(self.true_positive[self.labels == label])

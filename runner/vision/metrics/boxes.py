@@ -10,6 +10,7 @@ import numpy as np
 from runner.vision.metrics.box_matching import (
     Floats,
     GroundTruth,
+    Integers,
     Matches,
     Predictions,
     Record,
@@ -29,6 +30,12 @@ def detection_limit(most_objects: int) -> int:
     """
     limits: Iterator[int] = (first * 10**power for power in count(2) for first in (1, 3))
     return next(limit for limit in limits if limit >= most_objects)
+
+
+def ranks_by_id(records: Sequence[Record]) -> Integers:
+    """The place of each of `records` in the order of their image ids, by which pycocotools breaks ties of scores."""
+    keys = [(isinstance(record["image_id"], str), record["image_id"]) for record in records]
+    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
 
 
 def detection_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, float]:
@@ -56,9 +63,7 @@ def coco_scores(records: Sequence[Record], classes: Sequence[str]) -> dict[str, 
 def _coco_scores(
     records: Sequence[Record], classes: Sequence[str], ground_truth: GroundTruth, predictions: Predictions
 ) -> dict[str, float]:
-    # pycocotools breaks ties between scores by image id, so the images are numbered in that order.
-    keys = [(isinstance(record["image_id"], str), record["image_id"]) for record in records]
-    ids = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+    ids = ranks_by_id(records)
     dataset = hotcoco.COCO.from_arrays(
         [{"id": i, "width": r["width"], "height": r["height"]} for i, r in zip(ids.tolist(), records, strict=True)],
         [{"id": number, "name": name} for number, name in enumerate(classes)],
@@ -115,9 +120,8 @@ def at_best_threshold(matches: Matches) -> dict[str, float]:
     if not matches.true_positive.any():
         return {"precision": 0.0, "recall": 0.0, "f1": 0.0, "threshold": float(matches.scores.max(initial=0))}
     found, kept = np.cumsum(matches.true_positive), np.arange(1, len(matches.true_positive) + 1)
-    can_cut = np.append(np.diff(matches.scores) < 0, True)  # no threshold separates equal scores
     f1 = 2 * found / (kept + total)
-    cut = int((f1 * can_cut).argmax())
+    cut = int((f1 * matches.can_cut).argmax())
     metrics = {"precision": found[cut] / kept[cut], "recall": found[cut] / total, "f1": f1[cut]}
     return {key: float(value) for key, value in (metrics | {"threshold": matches.scores[cut]}).items()}
 

@@ -15,7 +15,7 @@ from runner.vision.metrics.box_matching import (
     as_arrays,
     pairs_by_group,
 )
-from runner.vision.metrics.boxes import detection_limit
+from runner.vision.metrics.boxes import detection_limit, precision_envelope, ranks_by_id
 
 IOUS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)
@@ -37,9 +37,7 @@ class CocoMatches:
     def of(cls, records: Sequence[Record], classes: Sequence[str], ious: Floats = IOUS) -> "CocoMatches":
         """Match the detections of `records` at each of the `ious`. `classes` gives the labels their indices."""
         (objects, found), shape = as_arrays(records, classes), (len(records), len(classes))
-        keys = [(isinstance(record["image_id"], str), record["image_id"]) for record in records]
-        by_id = np.argsort(sorted(range(len(keys)), key=keys.__getitem__))  # COCO's order of equal scores
-        order = np.lexsort((by_id[found.images], -np.fmax(found.scores, -np.inf)))
+        order = np.lexsort((ranks_by_id(records)[found.images], -np.fmax(found.scores, -np.inf)))
         ranks = _ranks((found.images * len(classes) + found.labels)[order])
         most = _ranks((objects.images * len(classes) + objects.labels)[objects.required]).max(initial=-1) + 1
         counted = ranks < detection_limit(int(most))
@@ -76,7 +74,7 @@ class CocoMatches:
 
 def average_precision(found: Integers, kept: Integers, total: Integers) -> Floats:
     """COCO's AP of each column. At each true detection, `found` of `total` objects are among `kept` detections."""
-    precision = np.maximum.accumulate((found / np.maximum(kept, 1))[::-1], axis=0)[::-1]
+    precision = precision_envelope(found / np.maximum(kept, 1))
     precision = np.vstack([precision, np.zeros(len(total))])
     recalls = (found / np.maximum(total, 1)).T
     firsts = np.array([np.searchsorted(recall, RECALLS) for recall in recalls]).T
@@ -114,9 +112,8 @@ def _greedy(
 ) -> Integers:
     """The best detections of all images and classes choose at once, then the second best, and so on."""
     rows, true_rows, overlap = overlaps(objects, found, shape, ious.min())
-    order = np.lexsort(
-        (true_rows, overlap, objects.required[true_rows], rows, ranks[rows])
-    )  # each one's favourite last
+    # Each detection's best object comes last.
+    order = np.lexsort((true_rows, overlap, objects.required[true_rows], rows, ranks[rows]))
     matched, taken = np.full((len(ious), len(ranks)), -1), np.zeros((len(ious), len(objects.images)), bool)
     for pairs in np.split(order, np.flatnonzero(np.diff(ranks[rows[order]])) + 1) if len(order) else ():
         is_open = (overlap[pairs] >= ious[:, None]) & ~taken[:, true_rows[pairs]]

@@ -19,11 +19,10 @@ def choose_threshold(matches: Matches, precision: float | None = None, recall: f
     if precision is None and recall is None:
         return at_best_threshold(matches)["threshold"]
     found = np.cumsum(matches.true_positive)
-    can_cut = np.append(np.diff(matches.scores) < 0, True)  # no threshold separates equal scores
     if recall is not None:
-        cuts = np.flatnonzero(can_cut & (found / matches.object_counts.sum() >= recall))
+        cuts = np.flatnonzero(matches.can_cut & (found / matches.object_counts.sum() >= recall))
     else:
-        cuts = np.flatnonzero(can_cut & (found / np.arange(1, len(found) + 1) >= (precision or 0)))
+        cuts = np.flatnonzero(matches.can_cut & (found / np.arange(1, len(found) + 1) >= (precision or 0)))
         cuts = cuts[found[cuts] == found[cuts].max(initial=0)]  # to go on would only add false ones
     return float(matches.scores[cuts[0]]) if len(cuts) else None
 

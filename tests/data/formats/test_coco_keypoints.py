@@ -13,7 +13,8 @@ from PIL import Image
 
 from runner import InputError
 from runner.data.formats.coco_keypoints import flip_order
-from runner.data.poses import PoseData, PoseFiles, PoseSet, describe
+from runner.data.pose_splits import PoseFiles, describe
+from runner.data.poses import PoseData, PoseSet
 from runner.data.views import View, ViewAugment
 
 POINTS = ["left_eye", "right_eye", "nose"]
