@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +12,7 @@ from runner.data.formats.documents import as_number
 from runner.data.formats.mot.rows import DISTRACTORS, PEDESTRIAN, Row, by_frame, ious
 from runner.data.formats.mot.sequences import PERSON, class_names, names_file, sequence_info
 from runner.errors import InputError, abridge
+from runner.sequences.association import Overlaps
 from runner.sequences.library import imported
 
 log = logging.getLogger(__name__)
@@ -71,9 +71,9 @@ def score_tracks(truth: Path, results: Path) -> dict[str, float]:
         frames.append((_ids(true, counts, truth), _ids(own, kept, results), overlap[counts][:, kept]))
     if not any(len(ids) for ids, _, _ in frames):
         raise InputError(f"{truth} has no row that counts, so there is nothing to score.")
-    columns, measured = [list(column) for column in zip(*frames, strict=True)], dict[str, Any]()
-    for name in ("hota", "clear", "identity"):
-        measured |= getattr(imported("trackers.eval"), f"compute_{name}_metrics")(*columns)
+    measured = imported("trackers.eval").compute_clear_metrics(*map(list, zip(*frames, strict=True)))
+    overlaps = Overlaps.of(frames)
+    measured |= overlaps.hota() | overlaps.identity()
     return {ours: float(measured[theirs]) for ours, theirs in NAMES.items()} | {
         ours: int(measured[theirs]) for ours, theirs in COUNTS.items()
     }

@@ -3,13 +3,16 @@
 import itertools
 import json
 import re
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 from label_files import opened
 from moving_squares import rows, write_sequence
 
 from runner.data.formats.mot.rows import Row, read_rows
+from runner.sequences.association import Overlaps
 from runner.sequences.scores import COUNTS, NAMES, score_tracks
 from runner.sequences.tracking import Counts, Tracking, track
 
@@ -26,6 +29,30 @@ def test_the_scores_are_those_of_the_benchmarks_evaluator(real_data):
         for name, expected in files.items():
             found = score_tracks(oracle / sequence / "gt.txt", oracle / sequence / name)
             assert {key: found[ours[key]] for key in expected} == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("most", "overlapping"), [(6, 0.3), (3, 1), (4, 0), (0, 0)])
+def test_hota_and_idf1_are_those_of_a_table_of_all_identities(most, overlapping):
+    evaluator, generator, frames = pytest.importorskip("trackers.eval"), np.random.default_rng(most), []
+    for frame in range(80):
+        true, found = (frame // 9 + generator.permutation(8)[: generator.integers(size + 1)] for size in (5, most))
+        shape = len(true), len(found)
+        frames.append((true, 3 * found, generator.random(shape).round(1) * (generator.random(shape) < overlapping)))
+    columns, overlaps = list(zip(*frames, strict=True)), Overlaps.of(frames)
+    expected = evaluator.compute_hota_metrics(*columns) | evaluator.compute_identity_metrics(*columns)
+    found = overlaps.hota() | overlaps.identity()
+    assert found == pytest.approx({name: expected[name] for name in found}, abs=1e-9)
+
+
+def test_many_identities_need_no_table_of_all_pairs():
+    ids = np.arange(2000).reshape(-1, 20)
+    tracemalloc.start()
+    overlaps = Overlaps.of([(some, some, np.eye(20)) for some in ids])
+    found, peak = overlaps.hota() | overlaps.identity(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found["HOTA"], found["IDF1"]) == (1, 1)
+    assert peak < ids.size**2
 
 
 def test_ignored_rows_distractors_and_empty_results(project):
