@@ -28,6 +28,7 @@ from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError, RunFailedError
 from runner.store.directory import RunDirectory
 from runner.system import atomic, signals
+from runner.system.heartbeat import Heartbeat
 from runner.system.watchdog import WaitAbandoned
 
 ROW_TYPE = np.dtype("<f4")
@@ -105,6 +106,7 @@ def _write(
     with ExitStack() as stack:
         file: IO[bytes] | None = stack.enter_context(atomic.replacing(output)) if group.is_main else None
         shape: tuple[int, ...] = ()
+        heartbeat = Heartbeat(f"Extracting {split.name}", "samples", split.size)
         for rows in _rows(trained, split, placement, group, stop):
             assert file
             if not shape:
@@ -118,6 +120,7 @@ def _write(
                     f"The task's embed gave rows of {shape[1:]} and of {rows.shape[1:]}. Keep to one shape."
                 )
             file.write(rows.tobytes())
+            heartbeat.add(len(rows))
     if group.is_main:
         described = {"split": split.name, "step": trained.state["step"], "shape": shape, "dtype": "float32"}
         atomic.write_json(_beside(output, ".json"), described)

@@ -21,6 +21,7 @@ from runner.engine.task import defines
 from runner.engine.trained import Trained
 from runner.errors import InputError
 from runner.system import atomic
+from runner.system.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,7 @@ class Predictor:
         for path, message in inputs.unreadable.items():
             self._fail(path, InputError(message))
         predicted: set[Path] = set()
+        heartbeat = Heartbeat("Predicting", "done")  # a file may hold any number of frames
         with ExitStack() as stack:
             stack.enter_context(labels.writing(inputs.files) if labels else nullcontext())
             inputs.report_ignored()
@@ -90,6 +92,7 @@ class Predictor:
                 file.write(f"{',' if self.summary.records else ''}\n{json.dumps(as_json(record))}".encode())
                 self.summary.records += 1
                 predicted.add(path)
+                heartbeat.add()
             file.write(b"\n]\n")
             if not self.summary.records:  # earlier results are worth more than an empty list
                 raise next(iter(self._errors.values()))

@@ -21,6 +21,7 @@ from runner.engine.losses import all_terms, final_weights, weighted_sum
 from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import Scores, Task, defines
 from runner.errors import InputError
+from runner.system.heartbeat import Heartbeat
 from runner.system.watchdog import WaitAbandoned
 
 if TYPE_CHECKING:
@@ -81,12 +82,15 @@ class Evaluator:
         share_extra_state(self.task, self.group)
         own: list[tuple[int, float, list[dict[str, Any]]]] = []
         workers = min(self.placement.workers, len(indices))
+        heartbeat = Heartbeat(f"Scoring {self.split.name}", "batches", len(indices))
         try:
             with self._load(indices, workers) as loaded:
                 for (micro_batch,) in loaded:
                     if interrupted and interrupted():
                         break
                     own.append((micro_batch.indices[0], *self._evaluate_batch(micro_batch)))
+                    if self.group.is_main:
+                        heartbeat.add()
         except WaitAbandoned:
             if not interrupted:
                 raise

@@ -13,6 +13,7 @@ from runner.errors import InputError, suggest
 from runner.sequences.footage import Footage
 from runner.sequences.tracking import Counts, Frames, Tracking, track
 from runner.system import atomic
+from runner.system.heartbeat import counted
 
 if TYPE_CHECKING:
     from runner.engine.trained import Trained
@@ -26,7 +27,7 @@ def write_tracks(path: Path, frames: Frames, settings: Tracking, classes: Sequen
     """Write to `path` the tracks through `frames`, as `settings` say, and beside it any `classes` that they number."""
     counts = Counts()
     with atomic.replacing(path) as file:
-        for row in track(frames, settings, counts):
+        for row in track(counted(frames, "Tracking", "frames"), settings, counts):
             file.write(row.line().encode())
     write_names(path, classes)
     return counts

@@ -50,6 +50,15 @@ def test_pictures_over_time(run):
 
 
 @pytest.mark.slow
+def test_long_work_shows_signs_of_life_without_a_terminal(project, run, monkeypatch):
+    monkeypatch.setattr("runner.system.heartbeat.SECONDS", 0)
+    shape(0).save("one.png")
+    assert "Scoring val: 1/" in project("eval", run["dir"], "-m", "model/threshold=0.5").stderr
+    assert "Extracting val: " in project("extract", run["dir"], "--split", "val", "-o", "features.npy").stderr
+    assert "Predicting: 1 done" in project("predict", run["dir"], "one.png").stderr
+
+
+@pytest.mark.slow
 def test_an_evaluation_is_recorded_and_pycocotools_confirms_it(project, run):
     result = project.json("eval", run["dir"], "--split", "test", "--predictions", "out/results.json")
     project("data", "generated:shapes", "--export-coco", "coco")

@@ -24,6 +24,7 @@ from runner.sequences.adapt.teachers import unnamed_class
 from runner.sequences.detecting import as_record, detect
 from runner.store.metrics import append_evaluation
 from runner.system import atomic
+from runner.system.heartbeat import counted
 from runner.vision.metrics.boxes import coco_scores
 
 log = logging.getLogger(__name__)
@@ -106,8 +107,9 @@ class Results:
         """The rows of a model on all frames. They follow from the run's id, so they are computed once."""
         if not (path := self.request.directory.path / f"{name}.txt").exists():
             log.info("Running the %s model on every frame, to score it.", name)
+            found = counted(frames(), f"The {name} model", "frames", len(self.stream.footage.files) or None)
             with atomic.replacing(path) as file:
-                file.writelines(row.line().encode() for _, rows in frames() for row in rows)
+                file.writelines(row.line().encode() for _, rows in found for row in rows)
         return dict(by_frame(path))
 
     def _frozen(self) -> Inference:
