@@ -13,6 +13,7 @@ from scipy import stats
 
 from runner.analysis.scored import Scored
 from runner.errors import InputError
+from runner.system.heartbeat import counted
 from runner.vision.metrics.coco_matching import CocoMatches
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,11 @@ _CELLS = 10**7  # of the table of weights
 _PATIENCE = 20.0  # seconds, beyond which the wait is announced
 
 
-def resampled(scored: Scored, metric: str, count: int = RESAMPLES) -> dict[str, Floats]:
-    """The `metric` of `scored` on `count` resamples, and whichever other scores come at no further cost.
+def resampled(scored: Scored, metric: str, count: int = RESAMPLES, alone: bool = False) -> dict[str, Floats]:
+    """The `metric` of `scored` on `count` resamples, and whichever other scores come at little further cost.
 
-    A score is NaN for a resample on which it is not defined.
+    A head's metric comes with the head's other scores, unless it is wanted `alone`. A score is NaN for a resample on
+    which it is not defined.
     """
     scored.value(metric)
     if len(scored.records) < 2:
@@ -35,6 +37,10 @@ def resampled(scored: Scored, metric: str, count: int = RESAMPLES) -> dict[str, 
     is_coco = metric in ("map", "map50", "map75") or metric.startswith(("ap/", "ap50/"))
     if scored.kind == "boxes" and not scored.has_own_score and is_coco:
         return _of_matches(scored, count)
+    if head := scored.weighted.get(metric):
+        names = [metric] if alone else [name for name, one in scored.weighted.items() if one is head]
+        blocks = list(map(head.prepare(names), _weights(len(scored.records), count)))
+        return {name: np.concatenate([block[name] for block in blocks]) for name in names}
     if own := scored.of_heads.get(metric):
         scores = {name: scored.scores[name] for name, score in scored.of_heads.items() if score == own}
         return _of_records(replace(scored, score=own, scores=scores), count)
@@ -80,7 +86,8 @@ def _of_matches(scored: Scored, count: int) -> dict[str, Floats]:
 def _of_records(scored: Scored, count: int) -> dict[str, Floats]:
     rows: list[Mapping[str, float]] = []
     size, began = len(scored.records), time.monotonic()
-    for weights in (column for block in _weights(size, count) for column in block.T):
+    columns = (column for block in _weights(size, count) for column in block.T)
+    for weights in counted(columns, "Resampling", "resamples", count):
         rows.append(_score(scored, np.repeat(np.arange(size), weights).tolist()))
         if len(rows) == 5 and (seconds := (time.monotonic() - began) * count / 5) > _PATIENCE:
             log.info("Scoring %d resamples takes about %.0f s. --resamples sets their number.", count, seconds)

@@ -50,7 +50,7 @@ def compare(a: Sequence[Scored], b: Sequence[Scored], metric: str | None, count:
     """
     metric, size = metric or a[0].metric, len(a[0].records)
     sign = -1 if metric in a[0].lower_is_better else 1
-    of_a, of_b = ([bootstrap.resampled(one, metric, count) for one in side] for side in (a, b))
+    of_a, of_b = ([bootstrap.resampled(one, metric, count, alone=True) for one in side] for side in (a, b))
 
     shown_in = Counter(name for record in a[0].records for name in _classes_of(record)) if a[0].classes else Counter()
 

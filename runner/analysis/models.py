@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.analysis import bootstrap
-from runner.analysis.scored import Scored
+from runner.analysis.scored import Record, Scored
+from runner.analysis.weighted.kitti import WeightedKitti
+from runner.analysis.weighted.tally import WeightedScores
+from runner.analysis.weighted.triplets import WeightedTriplets
 from runner.config.settings import Settings
 from runner.data.images import Pixels, read_image
 from runner.deploy import thresholds
@@ -20,6 +23,9 @@ from runner.engine.randomness.digest import digest
 from runner.engine.task import defines, score_mode
 from runner.engine.trained import Trained
 from runner.errors import InputError
+from runner.tasks.centernet.heads.base import Head
+from runner.tasks.centernet.heads.box3d import Box3d
+from runner.tasks.centernet.heads.interactions import Interactions
 from runner.tasks.centernet.with_heads import WithHeads
 from runner.tasks.classify import Classify
 from runner.tasks.detector import Detector
@@ -50,6 +56,9 @@ def as_scored(trained: Trained, outcome: Outcome, name: str) -> Scored:
     modes = {key: score_mode(type(task), key) for key in scores} | {config.eval.metric: config.eval.mode}
     kind, pixels = _kind(trained)
     heads = task._heads if isinstance(task, WithHeads) and type(task).score is WithHeads.score else []
+    built_in = {head: one for head in heads if (one := _weighted(head, outcome.evaluation.records))}
+    owners = {name: head for head, one in built_in.items() for name in scores if one.has(name)}
+    owners |= {name: head for head in heads if head not in built_in for name in head.score(outcome.evaluation.records)}
     return Scored(
         name,
         split.name,
@@ -69,7 +78,8 @@ def as_scored(trained: Trained, outcome: Outcome, name: str) -> Scored:
         trained.state["step"],
         trained.run is not None and why_not_recorded(trained, outcome) is None,
         task.data if isinstance(task, Detector) else None,
-        {name: head.score for head in heads for name in head.score(outcome.evaluation.records)},
+        {name: head.score for name, head in owners.items()},
+        {name: built_in[head] for name, head in owners.items() if head in built_in},
     )
 
 
@@ -80,6 +90,14 @@ def intervals(trained: Trained, outcome: Outcome, count: int) -> dict[str, Any]:
     size = len(scored.records)
     ends = {name: list(bootstrap.interval(values, size, scored.scores[name])) for name, values in found.items()}
     return {"metric": scored.metric, "interval": ends[scored.metric], "intervals": ends}
+
+
+def _weighted(head: Head, records: list[Record]) -> WeightedScores | None:
+    if type(head).score is Box3d.score:
+        return WeightedKitti(records, head._reported)
+    if isinstance(head, Interactions) and type(head).score is Interactions.score:
+        return WeightedTriplets(records, head.trained)
+    return None
 
 
 def _kind(trained: Trained) -> tuple[Literal["boxes", "classes", "other"], Callable[[str], Pixels] | None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from runner.analysis.weighted.tally import WeightedScores
 from runner.data.images import Pixels
 from runner.data.section import DetectionData
 from runner.errors import InputError, suggest
@@ -46,6 +47,8 @@ class Scored:
     """A detector's data, against which another tool's results can be scored."""
     of_heads: Mapping[str, Callable[[list[Record]], Mapping[str, float]]] = field(default_factory=dict)
     """For each score of a further head, that head's own function, which is quicker than `score`."""
+    weighted: Mapping[str, WeightedScores] = field(default_factory=dict)
+    """For each score of a built-in head, what resamples it without matching again, which is quicker still."""
 
     def value(self, metric: str) -> float:
         """The score called `metric`. Raises `InputError` if there is none."""
