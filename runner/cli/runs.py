@@ -209,7 +209,7 @@ def _print_heading(number: int, count: int, metric: str, data: str) -> None:
 def _data_names(leaders: "Sequence[Run]") -> list[str]:
     """The name of each of these scored runs' validation data. Different data has different names."""
     from runner.store.directory import RunDirectory
-    from runner.store.distinguish import data_names
+    from runner.store.naming import data_names
 
     digests = [(run.best or {})["data"] for run in leaders]
     names = data_names(RunDirectory(run.dir).read() for run in leaders)

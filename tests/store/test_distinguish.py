@@ -2,7 +2,8 @@
 
 import pytest
 
-from runner.store.distinguish import data_name, data_names, labels, telling_settings
+from runner.store.distinguish import labels, telling_settings
+from runner.store.naming import data_name, data_names
 from runner.store.record import Best, Record
 
 

@@ -20,7 +20,8 @@ from runner.engine.code.digest import digest
 from runner.errors import InputError, abridge
 from runner.store import provenance
 from runner.store.directory import RunDirectory
-from runner.store.provenance import CodeFile, Origin
+from runner.store.origin import Origin
+from runner.store.provenance import CodeFile
 from runner.system import atomic
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from runner.config.keys import evaluations_steer, outside_the_id
 from runner.config.settings import flatten
 from runner.config.values import as_text
 from runner.store.directory import RunDirectory
-from runner.store.distinguish import data_location, data_name, task_name
+from runner.store.naming import data_location, data_name, task_name
 from runner.store.record import Record
 
 BEST_TAG = "runner.best"
