@@ -1,13 +1,12 @@
 """Run a dumped step again, and find where it first stops being finite."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from runner.config.settings import Settings
 from runner.engine.devices import to_device
@@ -138,10 +137,8 @@ def _load_again(trained: Trained, dumped: dict[str, Any]) -> Any:
             "The batch came from a stream and is of a class that a dump cannot hold. Use dicts of tensors."
         )
     draws, others = dumped.get("draws") or (dumped["indices"], {})
-    fetcher, wanted = (
-        Fetcher(split, trained.task.collate, seed),
-        BatchIndices(progress.step, progress.epoch, [(draws, 1)], [others]),
-    )
+    fetcher = Fetcher(split, trained.task.collate, seed)
+    wanted = BatchIndices(progress.step, progress.epoch, [(draws, 1)], [others])
     with (
         torch.random.fork_rng([]),  # an earlier micro-batch has advanced the generator, and so it stays
         load_batches(fetcher, [wanted], 0, False, trained.config.system.load_timeout) as loaded,
@@ -150,7 +147,12 @@ def _load_again(trained: Trained, dumped: dict[str, Any]) -> Any:
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
-    return (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    """The tensors in `values`, which may be nested in lists, tuples and dicts."""
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, Mapping | list | tuple):
+        for item in values.values() if isinstance(values, Mapping) else values:
+            yield from _tensors(item)
 
 
 def _is_finite(values: Any) -> bool:

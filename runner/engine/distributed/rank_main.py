@@ -42,10 +42,8 @@ def _work(scratch: Path, stop: signals.StopRequest) -> int:
     """Returns the exit code."""
     from runner.engine.distributed.group import Group  # only now, because torch reads the environment as it loads
 
-    work, group = (
-        pickle.loads((scratch / "work").read_bytes()),
-        Group(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])),
-    )
+    work = pickle.loads((scratch / "work").read_bytes())
+    group = Group(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
     def report(error: BaseException) -> None:
         if not isinstance(error, Interrupted | KeyboardInterrupt):
