@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from runner.api.calling import as_guest
-from runner.api.settings import Layer, holds_config, read_settings
-from runner.config.layers import Modifications, default_files
+from runner.api.settings import Layer, read_settings, with_default_file
+from runner.config.layers import Modifications
 from runner.engine.task import Task
 from runner.launch.options import pause_at
 from runner.logs import Logging
@@ -35,8 +35,7 @@ def check(
     """
     length = pause_at(until, f"until={until!r}")
     with as_guest(Logging(quiet=quiet)):
-        layers = configs if holds_config(configs) else (*default_files(), *configs)
-        report = checks.check(read_settings(layers, modify, task), length)
+        report = checks.check(read_settings(with_default_file(configs), modify, task), length)
     if not report:
         raise CheckFailedError(report)
     return report

@@ -3,14 +3,14 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from runner.config.keys import names_code
-from runner.config.layers import Modifications, read_dict, read_layers
+from runner.config.layers import Modifications, default_files, read_dict, read_layers
 from runner.config.settings import Setting, Settings, overlay
 from runner.engine.code import interactive, locations
 from runner.engine.optim.optimizers import TORCH_OPTIMIZERS
@@ -34,6 +34,11 @@ def read_settings(layers: Iterable[Layer], modify: Modifications, task: type[Tas
 def holds_config(layers: Iterable[Layer]) -> bool:
     """Whether any of the `layers` is a file or a dict. If none is, ./config.ini may be read."""
     return not all(isinstance(layer, type) for layer in layers)
+
+
+def with_default_file(layers: Sequence[Layer]) -> Sequence[Layer]:
+    """The `layers`, over ./config.ini if that exists and they hold no config."""
+    return layers if holds_config(layers) else (*default_files(), *layers)
 
 
 def _read(layer: Layer) -> Settings:

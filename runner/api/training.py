@@ -1,13 +1,12 @@
 """`runner.train`, `runner.resume`, `runner.finetune` and `runner.fork`."""
 
-import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from runner.api.arguments import Reference, Texts, as_reference, as_texts, root_for
 from runner.api.calling import as_guest
-from runner.api.settings import Layer, holds_config, read_settings
-from runner.config.layers import Modifications, default_files
+from runner.api.settings import Layer, holds_config, read_settings, with_default_file
+from runner.config.layers import Modifications
 from runner.engine.task import Task
 from runner.launch.finetune import finetuning
 from runner.launch.fork import forking
@@ -18,6 +17,7 @@ from runner.logs import Logging
 from runner.store.directory import resolve_root
 from runner.store.index import queries
 from runner.store.run import Run
+from runner.system import signals
 
 
 def train(
@@ -51,8 +51,7 @@ def train(
     """
 
     def request() -> Request:
-        layers = configs if holds_config(configs) else (*default_files(), *configs)
-        return training(resolve_root(root), read_settings(layers, modify, task))
+        return training(resolve_root(root), read_settings(with_default_file(configs), modify, task))
 
     return _launch(request, until, delete, accept_changes, quiet)
 
@@ -155,6 +154,5 @@ def _launch(request: Callable[[], Request], until: str | None, delete: bool, acc
     options = Options(delete, accept_changes, pause_at(until, f"until={until!r}"), Logging(quiet=quiet))
     with as_guest(options.logging):
         outcome = launch(request, options)
-    if outcome.signal:
-        raise KeyboardInterrupt if outcome.signal == signal.SIGINT else SystemExit(128 + outcome.signal)
+    signals.pass_on(outcome.signal)
     return outcome.run

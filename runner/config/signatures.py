@@ -63,17 +63,15 @@ def optimizer_section(optimizer: type, base: type[S]) -> type[S]:
 
 def callback_section(callback: type) -> type[standard.CallbackSection]:
     """The class of `[callbacks.LABEL]`, with a key for each plain constructor argument of the `callback` class."""
-    found = [(name, kind, default) for name, kind, default in parameters(callback) if _is_configurable(kind, default)]
-    fields = {name: (kind, ... if default is EMPTY else default) for name, kind, default in found if name != "every"}
+    fields = {name: field for name, field in _plain_fields(callback).items() if name != "every"}
     return _extend(standard.CallbackSection, fields)
 
 
 def schedule_section(schedule: type) -> type[ScheduleSection]:
     """The class of `[schedule]`, with a key for each plain constructor argument of a user's `schedule` class."""
-    found = [(name, kind, default) for name, kind, default in parameters(schedule) if _is_configurable(kind, default)]
-    if taken := [name for name, _, _ in found if name in ScheduleSection.model_fields]:
+    fields = _plain_fields(schedule)
+    if taken := [name for name in fields if name in ScheduleSection.model_fields]:
         raise InputError(f"{schedule.__name__} has an argument `{taken[0]}`, a name that the runner uses. Rename it.")
-    fields = {name: (kind, ... if default is EMPTY else default) for name, kind, default in found}
     return _extend(ScheduleSection, {name: field for name, field in fields.items() if name not in GIVEN_TO_SCHEDULES})
 
 
@@ -100,6 +98,12 @@ def parameters(cls: type) -> Iterator[tuple[str, Any, Any]]:
         seen.update(argument.name for argument in arguments)
         if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
             return
+
+
+def _plain_fields(cls: type) -> dict[str, Any]:
+    """A pydantic field for each constructor argument of `cls` that a config can hold."""
+    found = [(name, kind, default) for name, kind, default in parameters(cls) if _is_configurable(kind, default)]
+    return {name: (kind, ... if default is EMPTY else default) for name, kind, default in found}
 
 
 def _annotation(argument: inspect.Parameter, owner: type) -> Any:

@@ -168,14 +168,20 @@ def resolve_config(settings: Settings, training: bool = True) -> ResolvedConfig:
     return ResolvedConfig(validate(settings, schema), task, by_section, callbacks, code, imported, own_schedules)
 
 
+def _marked(sections: Mapping[str, type[Section]], marker: type, settings: Settings) -> Iterator[tuple[str, str, Path]]:
+    """The section and the name of each key that has this `marker`, and the folder that its relative paths start at."""
+    for section, cls in sections.items():
+        for name in (name for name, field in cls.model_fields.items() if marker in field.metadata):
+            setting = settings.get(f"{section}/{name}")
+            yield section, name, setting.base if setting else Path.cwd()
+
+
 def _named_code(sections: Mapping[str, type[Section]], settings: Settings) -> dict[str, dict[str, object]]:
     imported: dict[str, dict[str, object]] = {}
-    for section, cls in sections.items():
-        for name in (name for name, field in cls.model_fields.items() if NamesCode in field.metadata):
-            key, default = f"{section}/{name}", cls.model_fields[name].default
-            if (reference := _normalise(settings, key) or default) and reference not in ("none", "null"):
-                base = settings[key].base if key in settings else Path.cwd()
-                imported.setdefault(section, {})[name] = importer.import_callable(reference, base, key)
+    for section, name, base in _marked(sections, NamesCode, settings):
+        key, default = f"{section}/{name}", sections[section].model_fields[name].default
+        if (reference := _normalise(settings, key) or default) and reference not in ("none", "null"):
+            imported.setdefault(section, {})[name] = importer.import_callable(reference, base, key)
     return imported
 
 
@@ -184,15 +190,14 @@ def _named_parts(
 ) -> list[type]:
     """Import the user's classes that the keys marked `NamesParts` list, and add those lists to `imported`."""
     classes: list[type] = []
-    for section, cls in sections.items():
-        for name in (name for name, field in cls.model_fields.items() if NamesParts in field.metadata):
-            key, listed = f"{section}/{name}", getattr(typed_section(section, cls, effective(settings)), name)
-            listed, base = list(map(importer.normalise, listed)), settings[key].base if key in settings else Path.cwd()
-            if listed and key in settings:
-                settings[key] = dataclasses.replace(settings[key], value=listed)
-            if own := {item: importer.import_class(item, base, key) for item in listed if ":" in item}:
-                imported.setdefault(section, {})[name] = tuple(own.get(item, item) for item in listed)
-                classes += own.values()
+    for section, name, base in _marked(sections, NamesParts, settings):
+        key, typed = f"{section}/{name}", typed_section(section, sections[section], effective(settings))
+        listed = list(map(importer.normalise, getattr(typed, name)))
+        if listed and key in settings:
+            settings[key] = dataclasses.replace(settings[key], value=listed)
+        if own := {item: importer.import_class(item, base, key) for item in listed if ":" in item}:
+            imported.setdefault(section, {})[name] = tuple(own.get(item, item) for item in listed)
+            classes += own.values()
     return classes
 
 

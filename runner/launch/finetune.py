@@ -1,7 +1,7 @@
 """Turn `runner finetune`'s arguments into a request: choose the source, and lay the settings over its config."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from runner.engine.code.importer import normalise
 from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.engine.trained import names_foreign_code, run_holding, weights_path
 from runner.errors import InputError
-from runner.launch.request import Request, Source, request_for, request_in
+from runner.launch.request import Request, Source, request_for_child, request_in
 from runner.store import lock
 from runner.store.directory import RunDirectory, is_intact
 from runner.store.index import queries
@@ -129,14 +129,9 @@ def _unfinished_child(root: Path, parent: str | None, settings: Settings) -> Req
     for run in queries.list_runs(root, Filter(finetuned=True)):
         if run.status == "finished" or "fork" in run.config or parent not in (None, run.parent):
             continue
-        directory = RunDirectory(run.dir)
-        source = directory.read().source or {}
-        if parent is None and not source.get("chosen"):
-            continue
-        with suppress(InputError):  # the settings need not suit another run's task
-            resolved = _layered(source["inherited"], settings, run.config["finetune"]["source"])
-            if request := request_for(directory, directory.read(), resolved):
-                return request
+        layered = partial(_layered, settings=settings, digest=run.config["finetune"]["source"])
+        if request := request_for_child(RunDirectory(run.dir), parent is None, layered):
+            return request
     return None
 
 

@@ -1,6 +1,6 @@
 """Turn `runner fork`'s arguments into a request: choose the checkpoint, and lay the settings over its config."""
 
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from runner.engine.resolve import ResolvedConfig, resolve_config
 from runner.engine.trained import weights_path
 from runner.errors import InputError
 from runner.launch.finetune import superseded
-from runner.launch.request import Request, Source, request_for, request_in
+from runner.launch.request import Request, Source, request_for_child, request_in
 from runner.store import lock
 from runner.store.directory import RunDirectory
 from runner.store.index import queries
@@ -66,16 +66,12 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str, step: i
 def _existing_child(root: Path, parent: str, step: int | None, settings: Settings) -> Request | None:
     """The fork that these arguments began, although the parent has trained on, or its checkpoint has been pruned."""
     for run in queries.list_runs(root, Filter(parent=parent)):
-        directory, fork = RunDirectory(run.dir), run.config.get("fork")
-        if not fork or step not in (None, fork["step"]):
-            continue
-        source = directory.read().source or {}
-        if step is None and (run.status == "finished" or not source.get("chosen")):
+        fork = run.config.get("fork")
+        if not fork or step not in (None, fork["step"]) or (step is None and run.status == "finished"):
             continue
         if step is not None and RunDirectory(root / parent).checkpoint_file(step).exists():
             continue  # the checkpoint itself says which child is meant
-        with suppress(InputError):
-            resolved = _layered(source["inherited"], settings, fork["source"], fork["step"])
-            if request := request_for(directory, directory.read(), resolved):
-                return request
+        layered = partial(_layered, settings=settings, digest=fork["source"], step=fork["step"])
+        if request := request_for_child(RunDirectory(run.dir), step is None, layered):
+            return request
     return None

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -123,6 +124,22 @@ def request_for(directory: RunDirectory, record: Record, resolved: ResolvedConfi
     if config.id != record.id and config.public_identity != public_identity(record.identity):
         return None
     return Request(replace(resolved, config=replace(config, known_id=record.id)), directory)
+
+
+def request_for_child(
+    directory: RunDirectory, must_be_chosen: bool, layered: Callable[[dict[str, Any]], ResolvedConfig]
+) -> Request | None:
+    """The request to go on with the finetune or fork in `directory`, or None if the command means another run.
+
+    `layered` lays the command's settings over what that run inherited. With `must_be_chosen`, only a run counts whose
+    source the runner chose.
+    """
+    record = directory.read()
+    source = record.source or {}
+    if source.get("chosen") or not must_be_chosen:
+        with suppress(InputError):  # the settings need not suit another run's task
+            return request_for(directory, record, layered(source["inherited"]))
+    return None
 
 
 def _warn_of_other_tokens(record: Record, config: Config) -> None:

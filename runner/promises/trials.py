@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ from runner.launch.options import Options
 from runner.launch.request import training
 from runner.store.directory import RunDirectory
 from runner.store.run import Run
-from runner.system import failures
+from runner.system import failures, signals
 from runner.system.processes import python_command
 
 
@@ -71,7 +70,7 @@ class Trials:
             self._launch_fresh(root, options)
         else:
             with logs.muted(logging.INFO if warns else logging.WARNING):
-                _stop_on(launch(lambda: training(root, self.settings), options).signal)
+                signals.pass_on(launch(lambda: training(root, self.settings), options).signal)
         return Trial.read(root)
 
     def _launch_fresh(self, root: Path, options: Options) -> None:
@@ -79,11 +78,6 @@ class Trials:
         failures.forget(root)
         command = python_command("runner.promises.trial_main")
         done = subprocess.run(command, input=handed, stdout=subprocess.DEVNULL, check=False)
-        _stop_on(max(done.returncode - 128, 0))
+        signals.pass_on(max(done.returncode - 128, 0))
         if done.returncode:
             raise failures.first_reported(root) or RunFailedError(f"The process ended with {done.returncode}.")
-
-
-def _stop_on(number: int) -> None:
-    if number:
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

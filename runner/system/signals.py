@@ -109,6 +109,12 @@ def exiting() -> Iterator[None]:
             watchdog.exits_on_signal &= before
 
 
+def pass_on(number: int) -> None:
+    """End the caller as the signal `number`, which has paused a run, would have. 0 stands for no signal."""
+    if number:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
 @contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None], numbers: Iterable[int]) -> Iterator[None]:
     before = {}

@@ -84,9 +84,8 @@ def _of_optimizers(record: Record, stored: Mapping[str, CodeFile], files: Collec
     roots = [f for f in stored.values() if f.module in places or f.path.name in {Path(p).name for p in places}]
     found = {file.label for file in graph.walk(roots, {file.module: file for file in stored.values()}.get)}
     own = {file.label: file for file in files if file.certain}
-    if (now := own.get(MAIN.name)) and (
-        then := stored.get(MAIN.name)
-    ):  # one file stands for both, a line for each name
+    now, then = own.get(MAIN.name), stored.get(MAIN.name)
+    if now and then:  # one file stands for both, a line for each name
         used = {line for line in now.source.splitlines() if not line.startswith("#")}
         if used <= set(then.source.splitlines()):
             del own[MAIN.name]

@@ -188,9 +188,8 @@ class Definitions:
             self._waiting += [
                 (name, function.__globals__[name]) for name in sorted(names & function.__globals__.keys())
             ]
-            if lines := linecache.getlines(code.co_filename)[
-                code.co_firstlineno - 1 :
-            ]:  # IPython keeps its cells there
+            # IPython keeps its cells in linecache.
+            if lines := linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]:
                 with suppress(SyntaxError, tokenize.TokenError):
                     self._texts[f"{code.co_qualname}:"] = "".join(inspect.getblock(lines))
 
