@@ -4,6 +4,7 @@ import itertools
 import json
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image
 
 from runner.data.augment import Augment
@@ -106,6 +107,16 @@ def batch_of(task, split, indices, step=None):
     """
     dataset = task.dataset(split)
     return task.collate([dataset[i] for i in indices], step)
+
+
+def overfit(task, images, lr, steps):
+    """Train `task` on its first `images` of val, with AdamW at `lr` for `steps` steps, and return its scores there."""
+    batch, optimizer = batch_of(task, "val", range(images)), torch.optim.AdamW(task.parameters(), lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        sum(task.loss_weights.get(name, 1) * term for name, term in task(batch).items()).backward()
+        optimizer.step()
+    return task.score(task.eval().predict(batch))
 
 
 def images_of(batch):

@@ -58,7 +58,7 @@ def assert_identical(actual, expected):
 
 
 def assert_same_run(actual, expected):
-    """Bit for bit: the last and the best weights, and each figure of each step, once."""
+    """Bit for bit: the last and the best weights, and each metric of each step, once."""
     assert (actual["status"], actual["step"]) == ("finished", expected["step"])
     assert_identical(weights(actual), weights(expected))
     best = load(actual["best"]["path"])
@@ -81,7 +81,7 @@ def mlflow_client(where):
 
 
 def assert_mirrored(run, client, status="FINISHED"):
-    """MLflow has one run for it, with exactly the journal's points and the same best weights."""
+    """MLflow has one run for it, with exactly the points of the metrics log and the same best weights."""
     from runner.store.mlflow.fields import key_for
 
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]

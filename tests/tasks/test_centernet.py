@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from built_in import batch_of, overfit
 from pydantic import ValidationError
 
 from runner import InputError
@@ -13,11 +14,6 @@ from runner.tasks.centernet.maps import Maps, decode, focal_loss, losses, target
 from runner.tasks.centernet.task import CenterNetModel
 from runner.tasks.detector import Detections
 from runner.vision.box_ops import giou
-
-
-def batch_of(task, split, indices):
-    dataset = task.dataset(split)
-    return task.collate([dataset[i] for i in indices], None)
 
 
 @pytest.mark.slow
@@ -134,12 +130,7 @@ def test_an_images_targets_do_not_depend_on_the_rest_of_its_batch(monkeypatch, c
 def test_it_overfits_a_few_images(centernet):
     torch.manual_seed(0)
     task = centernet()
-    batch, optimizer = batch_of(task, "val", range(4)), torch.optim.AdamW(task.parameters(), 0.01)
-    for _ in range(100):
-        optimizer.zero_grad()
-        sum(task.loss_weights[name] * term for name, term in task(batch).items()).backward()
-        optimizer.step()
-    assert task.score(task.eval().predict(batch))["map50"] > 0.95
+    assert overfit(task, images=4, lr=0.01, steps=100)["map50"] > 0.95
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import io
 
 import pytest
 import torch
+from built_in import batch_of, overfit
 from pydantic import ValidationError
 
 from runner import InputError
@@ -22,11 +23,6 @@ def detector(name, root="generated:shapes", classes=None, **model):
     return TorchvisionDetector(data, TorchvisionModel(name=name, **model), Augment(), info)
 
 
-def batch_of(task, split, indices):
-    dataset = task.dataset(split)
-    return task.collate([dataset[i] for i in indices], None)
-
-
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
     def offline(*arguments, **options):
@@ -41,12 +37,7 @@ def no_downloads(monkeypatch):
 @pytest.mark.long
 def test_it_overfits_a_few_images(name):
     task = detector(name, **TINY)
-    batch, optimizer = batch_of(task, "val", range(3)), torch.optim.AdamW(task.parameters(), 0.002)
-    for _ in range(70):
-        optimizer.zero_grad()
-        sum(task(batch).values()).backward()
-        optimizer.step()
-    assert task.score(task.eval().predict(batch))["map50"] > 0.9
+    assert overfit(task, images=3, lr=0.002, steps=70)["map50"] > 0.9
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from built_in import batch_of, overfit
 from pydantic import ValidationError
 from torch import nn
 from torch.nn import functional as F
@@ -24,11 +25,6 @@ def yolo2(root="generated:shapes", size=96, fit="stretch", scale=(1, 1), info=No
     data = DetectionData(root=root, size=size, fit=fit)
     model = Yolo2Model(**{"backbone": "tiny", "width": 0.06} | model)
     return Yolo2(data, model, Augment(), Multiscale(scale=scale, every=2), info or Yolo2.describe(data, model))
-
-
-def batch_of(task, split, indices, step=None):
-    dataset = task.dataset(split)
-    return task.collate([dataset[i] for i in indices], step)
 
 
 def maps_of(outputs):
@@ -117,12 +113,7 @@ def test_every_parameter_has_a_gradient_with_no_objects(pets, backbone, stride):
 def test_it_overfits_a_few_images(backbone, stride):
     torch.manual_seed(0)
     task = yolo2(backbone=backbone, stride=stride)
-    batch, optimizer = batch_of(task, "val", range(4)), torch.optim.AdamW(task.parameters(), 0.004)
-    for _ in range(80):
-        optimizer.zero_grad()
-        sum(task.loss_weights[name] * term for name, term in task(batch).items()).backward()
-        optimizer.step()
-    assert task.score(task.eval().predict(batch))["map50"] > 0.9
+    assert overfit(task, images=4, lr=0.004, steps=80)["map50"] > 0.9
 
 
 @pytest.mark.parametrize(("backbone", "layers", "millions"), [("tiny", 9, 15.9), ("darknet19", 23, 50.7)])
