@@ -62,6 +62,8 @@ class Placement:
 
         With `fallbacks`, those that half precision refuses run in float32. That slows each call a little.
         """
+        if self.kind == "cpu" and self.precision == "fp32":
+            return nullcontext()
         return autocast(self.kind, _HALF.get(self.precision), fallbacks)
 
     def gpus(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Turn the tensors that a step produced into its metrics: plain numbers, averaged over the global batch."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,7 +11,29 @@ from torch import Tensor
 
 from runner.engine.distributed.group import Group
 
+log = logging.getLogger(__name__)
+
 Metrics = dict[str, float]
+
+
+class NameClashes:
+    """A metric has one value, so this says once which of a task's terms and logged values are not recorded."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[tuple[str, ...], ...] = ()
+        self._reported: set[str] = set()
+
+    def check(self, terms: tuple[str, ...], logged: tuple[str, ...]) -> None:
+        """Warn of the names that clash among one forward pass's loss `terms` and `logged` values."""
+        if (terms, logged) == self._latest:
+            return
+        self._latest = terms, logged
+        clashes = {"grad_norm", "lr"}.intersection(terms) | {*terms, "loss", "grad_norm", "lr"}.intersection(logged)
+        if "loss" in terms and len(terms) > 1:  # alone, it is the total
+            clashes.add("loss")
+        for name in sorted(clashes - self._reported):
+            log.warning("The task's %r is not recorded, since train/%s is another metric. Rename it.", name, name)
+        self._reported |= clashes
 
 
 def reduce_metrics(outputs: list[tuple[float, dict[str, Any]]], grad_norm: Tensor, group: Group) -> Metrics:
@@ -19,6 +42,8 @@ def reduce_metrics(outputs: list[tuple[float, dict[str, Any]]], grad_norm: Tenso
     `outputs` holds, for each of this rank's micro-batches, its share of the global batch and its values by name.
     `grad_norm` is the same on every rank already. This is the one place where a step waits for the GPU.
     """
+    if group.world_size == len(outputs) == 1 and grad_norm.is_cpu:  # nothing to average, and nothing to wait for
+        return {name: _to_float(value) for name, value in (outputs[0][1] | {"grad_norm": grad_norm}).items()}
     numbers = iter(_to_floats([*(value for _, values in outputs for value in values.values()), grad_norm]))
     own = [(weight, {name: next(numbers) for name in values}) for weight, values in outputs]
     return _weighted_mean([entry for rank in group.all_gather(own) for entry in rank]) | {"grad_norm": next(numbers)}
@@ -49,7 +74,11 @@ def _to_floats(values: list[Any]) -> list[float]:
         copied = torch.stack([values[place].detach().reshape(()) for place in places]).tolist()
         numbers = dict(zip(places, copied, strict=True))
         values = [numbers.get(place, value) for place, value in enumerate(values)]
-    return [float(value.item() if isinstance(value, Tensor) else value) for value in values]
+    return [_to_float(value) for value in values]
+
+
+def _to_float(value: Any) -> float:
+    return float(value.item() if isinstance(value, Tensor) else value)
 
 
 def _weighted_mean(entries: list[tuple[float, Metrics]]) -> Metrics:

@@ -49,21 +49,24 @@ def reset_host() -> None:
 
 def was_drawn_from() -> bool:
     """Whether any of the host's global generators has been used since `reset_host`. Asking uses them."""
-    return next_draws() != _first_draws()
+    python, numpy, state = _after_reset()
+    return not (
+        random.random() == python
+        and np.random.random_sample() == numpy
+        and torch.default_generator.get_state().equal(state)
+    )
 
 
 def next_draws() -> tuple[float, float, float]:
     """Draw from each of the host's global generators. The numbers are equal only for equal states."""
-    return random.random(), np.random.random_sample(), _draw(torch.default_generator)
+    return random.random(), np.random.random_sample(), torch.rand((), dtype=torch.float64, device="cpu").item()
 
 
 @functools.cache
-def _first_draws() -> tuple[float, float, float]:
-    return random.Random(0).random(), np.random.RandomState(0).random_sample(), _draw(torch.Generator().manual_seed(0))
-
-
-def _draw(generator: torch.Generator) -> float:
-    return torch.rand((), generator=generator, dtype=torch.float64, device="cpu").item()
+def _after_reset() -> tuple[float, float, torch.Tensor]:
+    """Python's and NumPy's first draws, and torch's state: of each library, what is the quickest to ask for."""
+    state = torch.Generator().manual_seed(0).get_state()
+    return random.Random(0).random(), np.random.RandomState(0).random_sample(), state
 
 
 _Numbered = np.random.Generator | np.random.RandomState | random.Random | torch.Generator

@@ -1,13 +1,13 @@
 """One training step. For each update: forward and backward over the micro-batches, clip, check, and step."""
 
-import logging
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.ramps import Ramp
@@ -19,7 +19,7 @@ from runner.engine.distributed.gathering import Gathering
 from runner.engine.distributed.group import Group
 from runner.engine.loading.loader import MicroBatch
 from runner.engine.losses import as_terms, weighted_sum, weights_at
-from runner.engine.metrics import Metrics, merge_updates, reduce_metrics
+from runner.engine.metrics import Metrics, NameClashes, merge_updates, reduce_metrics
 from runner.engine.optim.freezing import freeze, train_mode
 from runner.engine.optim.optimizers import Optimizers
 from runner.engine.optim.schedules import Schedules
@@ -30,8 +30,6 @@ from runner.engine.resolve import ResolvedConfig
 from runner.engine.serialization import stateful_modules
 from runner.engine.task import Task, defines
 from runner.engine.timeline import Timeline
-
-log = logging.getLogger(__name__)
 
 _Outputs = list[tuple[float, dict[str, Any]]]  # each micro-batch's weight, and its losses and logged values
 
@@ -84,7 +82,8 @@ class TrainStep:
         self._generators, self._untried = generators_of(task), set(self.updates)
         self._kept: KeptTensors | None = None
         self._owners: dict[str, str] = {}
-        self._clashes: set[str] = set()
+        self._ramped = [term for term, weight in self.config.loss.items() if isinstance(weight, Ramp)]
+        self._clashes = NameClashes()
         self._has_extra_state = bool(stateful_modules(task))
         self._has_hook = defines(type(task), "configure_after_step")
         self._fallbacks = placement.precision != "fp32" and needs_fallbacks(task, names_in_forward(task))
@@ -134,14 +133,15 @@ class TrainStep:
     def _apply_schedules(self, step: int) -> Metrics:
         """Set the step's learning rates and loss weights. Returns the rates and the ramped weights, as metrics."""
         self.loss_weights = weights_at(self.config, self.timeline, step)
-        ramped = [term for term, weight in self.config.loss.items() if isinstance(weight, Ramp)]
         if self.lr_factor:
             rates = self.optimizers.scale_learning_rates(self.lr_factor(step))
         else:
             rates = self.optimizers.scale_learning_rates(
                 self.schedules.factor(step), self.schedules.group_factors(step)
             )
-        return rates | {f"weight/{term}": float(self.loss_weights[term]) for term in ramped}
+        for term in self._ramped:
+            rates[f"weight/{term}"] = float(self.loss_weights[term])
+        return rates
 
     def _compute_gradients(self, micro_batches: list[MicroBatch], step: int) -> Metrics:
         """Leave the global batch's clipped gradient in the update's parameters. Returns its losses and its norm."""
@@ -185,31 +185,23 @@ class TrainStep:
             with self._gradient_sync(enabled=number == len(micro_batches) - 1):
                 if self._kept:
                     self._kept.enter(number)
-                logged = self.task._logged = {}  # what `Task.log` writes into
+                logged = vars(self.task)["_logged"] = {}  # what `Task.log` writes into
                 self.gathering.is_filler = not micro_batch.weight
                 with self.placement.autocast(self._fallbacks), self.gathering:
                     terms = as_terms(self.model(micro_batch.on(self.device), **call))
                     loss = weighted_sum(terms, self.loss_weights)
-                self.task._logged = None
+                vars(self.task)["_logged"] = None
                 if self._kept:
                     self._kept.leave(number)
                 weight = micro_batch.weight * self.group.world_size  # DDP divides by the world size
                 scaled = self.scaler.scale(loss if weight == 1 else loss * weight)
                 scaled.backward(inputs=inputs, retain_graph=keeps_graph)
-            self._warn_of_clashes(terms.keys(), logged.keys())
+            if self.group.is_main:
+                self._clashes.check(tuple(terms), tuple(logged))
             values = {"loss": loss, **logged, **terms}
             values["loss"] = loss  # the total keeps its name, also where a term or a logged value has the same
             outputs.append((micro_batch.weight, values))
         return outputs
-
-    def _warn_of_clashes(self, terms: Set[str], logged: Set[str]) -> None:
-        """A metric has one value, so say once which of the task's `terms` and `logged` values are not recorded."""
-        clashes = {*(terms & {"grad_norm", "lr"}), *(logged & {*terms, "loss", "grad_norm", "lr"})}
-        if "loss" in terms and len(terms) > 1:  # alone, it is the total
-            clashes.add("loss")
-        for name in sorted(clashes - self._clashes) if self.group.is_main else ():
-            log.warning("The task's %r is not recorded, since train/%s is another metric. Rename it.", name, name)
-        self._clashes |= clashes
 
     def _gradient_sync(self, enabled: bool) -> AbstractContextManager[Any]:
         """Ranks exchange gradients once in a step, after its last micro-batch."""
@@ -228,6 +220,8 @@ class TrainStep:
                 gradients.append(gradient)
         if not gradients:
             return torch.zeros((), device=self.device)
+        if self.config.train.clip is None and self.device.type == "cpu":  # sorting them into groups gains nothing here
+            return cast(Tensor, vector_norm(torch.stack([vector_norm(gradient) for gradient in gradients])))
         norm = torch.nn.utils.get_total_norm(gradients)
         if self.config.train.clip is not None:
             torch.nn.utils.clip_grads_with_norm_(self.update.parameters, self.config.train.clip, norm)

@@ -118,6 +118,8 @@ def lr_factor(schedule: kinds.ScheduleSection, timeline: Timeline, step: int) ->
     """
     warmup, total = timeline.steps(schedule.warmup), timeline.total_steps
     rising = min((step + 1) / warmup, 1.0) if warmup else 1.0
+    if schedule.name == "constant":
+        return rising
     match schedule:
         case kinds.AnnealingSchedule():
             done = _share(step, warmup, total)
