@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from runner.data.instances import Field, Instances
     from runner.engine.callback import Callback, Event
     from runner.engine.distributed.gathering import all_gather
+    from runner.engine.drawings import draws_later
     from runner.engine.graph import Graph
     from runner.engine.loading.datasets import deterministic
     from runner.engine.task import Task, Update
@@ -47,6 +48,7 @@ __all__ = [
     "best",
     "check",
     "deterministic",
+    "draws_later",
     "evaluate",
     "export",
     "finetune",
@@ -75,6 +77,7 @@ _HOMES = {
     "check": "runner.api.checking",
     "CheckFailedError": "runner.promises.report",
     "deterministic": "runner.engine.loading.datasets",
+    "draws_later": "runner.engine.drawings",
     "Run": "runner.store.run",
     "best": "runner.api.finding",
     "runs": "runner.api.finding",

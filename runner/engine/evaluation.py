@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from runner.config.merged import Config
 from runner.engine.devices import Placement, to_device, to_host
 from runner.engine.distributed.exchange import share_extra_state
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
+from runner.engine.drawings import Drawings, drawings_of
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.kept import KeptWorkers
 from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
@@ -23,9 +24,6 @@ from runner.engine.task import Scores, Task, defines
 from runner.errors import InputError
 from runner.system.heartbeat import Heartbeat
 from runner.system.watchdog import WaitAbandoned
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ class Evaluator:
             scores |= as_scores(self.task.score(records))
         return Evaluation(self.group.broadcast(scores), records)
 
-    def draw(self) -> "dict[str, Image]":
+    def draw(self) -> Drawings:
         """Return the task's images of one batch. It is always the same one, so that they can be compared."""
         if not defines(type(self.task), "draw"):
             return {}
@@ -115,7 +113,7 @@ class Evaluator:
         except WaitAbandoned:  # the loader has said so, and the run pauses next
             return {}
         with torch.no_grad(), self.placement.autocast():
-            return self.task.draw(self._on_device(micro_batch))
+            return drawings_of(self.task.draw, self._on_device(micro_batch))
 
     @property
     def _predicts(self) -> bool:

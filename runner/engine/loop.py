@@ -104,9 +104,12 @@ class Loop:
         self.checkpointer = self.metrics_log = self.statistics = self.callbacks = self.validator = self.profiler = None
         if group.is_main:
             directory, record = job.directory, job.record
-            self.checkpointer = Checkpointer(directory, record, config, job.info, task, state, job.trained_on)
+            self.checkpointer = Checkpointer(
+                directory, record, config, job.info, task, state, job.trained_on, lambda: stop.number
+            )
             self.metrics_log = metrics_log = self.checkpointer.metrics_log
-            self.statistics = Statistics(task, config.log, timeline, job.placement, directory, metrics_log)
+            images = self.checkpointer.images
+            self.statistics = Statistics(task, config.log, timeline, job.placement, images.save, metrics_log)
             self.callbacks = Callbacks(built.resolved.build_callbacks(), task, timeline, directory, record)
             if job.profile:
                 steps = self.step, min(timeline.total_steps, self.pause_step or math.inf)
@@ -215,6 +218,7 @@ class Loop:
     def _monitor(self, metrics: Metrics) -> None:
         if self.checkpointer:
             self.checkpointer.writer.raise_if_failed()
+            self.checkpointer.images.raise_if_failed()
             if self.place_trigger.is_due(self.step, self.seconds):
                 self.checkpointer.require_in_place()
                 self.contention.check()

@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.engine.checkpoint.checkpointer import Checkpointer, best_needs_rescoring, require_metric
 from runner.engine.checkpoint.format import load_checkpoint
+from runner.engine.drawings import drawings_of
 from runner.engine.evaluation import Evaluator
 from runner.engine.job import Job
 from runner.engine.serialization import to_serializable
@@ -13,7 +14,7 @@ from runner.engine.task import Progress, Scores
 from runner.engine.timeline import Timeline, Trigger
 from runner.errors import InputError
 from runner.store import rungs
-from runner.store.directory import RunDirectory, save_images
+from runner.store.directory import RunDirectory
 from runner.system.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -77,12 +78,15 @@ class Validator:
             require_metric(self.config.eval.metric, evaluation.scores)
         draw = self._draw_now or (bool(self.config.log.images) and self.is_out_of_patience(step))
         self._draw_scores |= draw and step > self.job.record.first_step  # these images wait for the next evaluation
+        # The first images are waited for, to find a mistake in `draw`. The last have no training to run beside.
+        in_background = self.job.record.first_step < step < self._total_steps
         if self.checkpointer and draw:
-            save_images(self.job.directory, step, self.evaluator.draw())
+            self.checkpointer.images.save(step, self.evaluator.draw(), in_background)
         if evaluation is None:
             return None
         if self.checkpointer and self._draw_scores:
-            save_images(self.job.directory, step, self.evaluator.task.draw_scores(evaluation.records))
+            charts = drawings_of(self.evaluator.task.draw_scores, evaluation.records)
+            self.checkpointer.images.save(step, charts, in_background)
         self.pending = self._draw_scores = False
         return evaluation.scores
 

@@ -9,6 +9,8 @@ import time
 
 from runner.resources import PACKAGE
 
+BACKGROUND_NICENESS = 10
+"""For work beside a run. Where training fills every core, it leaves that work a tenth of one."""
 _PR_SET_PDEATHSIG = 1
 
 

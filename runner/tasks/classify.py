@@ -1,6 +1,7 @@
 """Image classification: a backbone and a linear head."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
@@ -12,7 +13,7 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import Graph, InputError
+from runner import Graph, InputError, draws_later
 from runner.data.classification import Batch, ClassificationSet, Sample, as_input, required_resolution
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.formats.class_folders import ClassFolders, find_classes
@@ -191,16 +192,17 @@ class Classify(BackboneTask):
         """Draw the first images of `batch`, each captioned with its predicted and its true class."""
         return {"predictions": _draw_predictions(batch["image"][:PICTURED], self.predict(batch)[:PICTURED])}
 
-    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+    @draws_later
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, functools.partial[Image]]:
         """Draw the confusion matrix of `records`, and their most confident errors."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         counts, names = confusion(records, self._reported)
         title = f"Accuracy {self.score(records)['accuracy']:.3f} on {len(records)} images"
-        drawn = {"confusion": charts.confusion_matrix(counts, names, names, title)}
+        drawn = {"confusion": functools.partial(charts.confusion_matrix, counts, names, names, title)}
         if worst := most_confident_errors(records)[:PICTURED]:
             images = [as_input(open_image(self.data.root / record["image"]), self.data) for record in worst]
-            drawn["worst"] = _draw_predictions(images, worst)
+            drawn["worst"] = functools.partial(_draw_predictions, images, worst)
         return drawn
 
     def read_image(self, image: Image, name: str) -> Sample:

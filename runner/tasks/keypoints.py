@@ -1,5 +1,6 @@
 """Keypoints of an object whose box is known: a heatmap for each, over the object's crop."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -8,7 +9,7 @@ from PIL.Image import Image
 from pydantic import Field
 from torch import Tensor, nn
 
-from runner import Graph, added
+from runner import Graph, added, draws_later
 from runner.data import pose_splits, poses
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.pose_splits import PoseFiles
@@ -183,7 +184,8 @@ class Keypoints(BackboneTask):
             panels += heatmap_panels(crop, view, record, maps[i], self.keypoints)
         return {"heatmaps": image_grid(panels, len(panels) // len(maps))}
 
-    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+    @draws_later
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, functools.partial[Image]]:
         """Draw the PCK curves of `records`, and the objects with the largest errors."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
@@ -193,8 +195,8 @@ class Keypoints(BackboneTask):
             crop = view.render(open_image(self.files.top / record["image"]))
             panels.append(keypoint_panel(crop, view, record, tolerance))
         return {
-            "pck": charts.pck_curves(errors_by_keypoint(records, self.keypoints), tolerance),
-            "worst": image_grid(panels, min(COLUMNS, len(panels))),
+            "pck": functools.partial(charts.pck_curves, errors_by_keypoint(records, self.keypoints), tolerance),
+            "worst": functools.partial(image_grid, panels, min(COLUMNS, len(panels))),
         }
 
     def read_image(self, image: Image, name: str) -> Sample:

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from runner import Graph, InputError
+from runner import Graph, InputError, draws_later
 from runner.data.classification import ClassificationSet, as_input, required_resolution
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.labels import UNLABELLED, ImageFiles
@@ -175,18 +175,19 @@ class Siamese(BackboneTask):
         pairs = [batch["images"][batch["members"][i]] for i in chosen]
         return {"pairs": _draw_pairs(pairs, [records[i] for i in chosen])}
 
-    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image.Image]:
+    @draws_later
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, functools.partial[Image.Image]]:
         """Draw histograms of the distances in `records`, and the wrong pairs that are furthest from the threshold."""
         from runner.vision.draw import charts  # matplotlib is slow to import
 
         same, different = split_distances(records)
         title = f"ROC AUC {auc(same, different):.3f}"
-        drawn = {"distances": charts.distance_histograms(same, different, self.threshold, title)}
+        drawn = {"distances": functools.partial(charts.distance_histograms, same, different, self.threshold, title)}
         wrong = (record for record in records if record["same"] != record["truth"])
         if worst := sorted(wrong, key=lambda record: -abs(record["distance"] - self.threshold))[:PICTURED]:
             top = self.data.root.parent if self.splits.is_listed else self.data.root
             pairs = [[as_input(open_image(top / r[key]), self.data) for key in ("image", "other")] for r in worst]
-            drawn["worst"] = _draw_pairs(pairs, worst)
+            drawn["worst"] = functools.partial(_draw_pairs, pairs, worst)
         return drawn
 
     def read_image(self, image: Image.Image, name: str) -> Sample:

@@ -38,7 +38,7 @@ def quick_mirrors():
         patch.setattr(mirror, "subprocess", FORKING)
         patch.setattr(mirror_main, "PUSH_SECONDS", 0.1)
         patch.setattr(mirror_main, "PAUSES", (0.1,))
-        patch.setattr(mirror_main, "NICENESS", 0)
+        patch.setattr(mirror_main, "BACKGROUND_NICENESS", 0)
         patch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0.01")
         yield
 

@@ -1,8 +1,8 @@
 """Write checkpoints while training goes on, from a copy of the state that the next step cannot change."""
 
 import copy
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -36,8 +36,11 @@ class BackgroundWriter:
             pages = [target.view(-1)[:: 4096 // target.itemsize] for _, target in pairs.values()]
             self._writing = self._thread.submit(lambda: torch._foreach_zero_(pages))
 
-    def write(self, state: State, save: Callable[[State], None]) -> None:
-        """Call `save` with a copy of `state` on the CPU: at once if it is small, and otherwise in the background."""
+    def write(self, state: State, save: Callable[[State], None], after: Sequence[Future[Any]] = ()) -> None:
+        """Call `save` with a copy of `state` on the CPU, once the work that it must come `after` has ended.
+
+        That happens in the background, unless the state is small and there is nothing to wait for.
+        """
         self.wait()
         pairs: Pairs = {}
         snapshot = self._with_copies(state, (), pairs)
@@ -46,7 +49,8 @@ class BackgroundWriter:
                 target.copy_(source, non_blocking=source.is_cuda)
         if any(source.is_cuda for source, _ in pairs.values()):
             torch.cuda.synchronize()
-        if _is_large(pairs):
+        if _is_large(pairs) or after:
+            self._thread.submit(wait, list(after))
             self._writing = self._thread.submit(save, snapshot)
         else:
             save(snapshot)

@@ -6,13 +6,14 @@ after it, and can be completed from it.
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 from runner.config.merged import Config
 from runner.engine.checkpoint.background import BackgroundWriter
 from runner.engine.checkpoint.format import State, live_state, non_finite, save_best, save_checkpoint, weights_state
+from runner.engine.checkpoint.images import ImageWriter
 from runner.engine.checkpoint.rollback import withdraw_results
 from runner.engine.checkpoint.trained_on import TrainedOn
 from runner.engine.serialization import require_loadable
@@ -36,6 +37,7 @@ class Checkpointer:
         task: Whose weights are saved.
         state: The checkpoint that training goes on from, which is empty for a fresh start.
         trained_on: The record of training samples that the checkpoints carry.
+        is_stopping: Tells of a signal, after which a checkpoint does not wait long for the images before it.
     """
 
     def __init__(
@@ -47,12 +49,13 @@ class Checkpointer:
         task: Task,
         state: State,
         trained_on: TrainedOn | None = None,
+        is_stopping: Callable[[], int] = lambda: 0,
     ) -> None:
         self._trained_on = trained_on.entries() if trained_on else {}
         self.directory, self.record, self.config, self.info, self.task = directory, record, config, info, task
         self.metrics_log = open_metrics_log(directory, state)
         self._never_finite = non_finite(task.state_dict())  # such as an attention mask
-        self.writer = BackgroundWriter()
+        self.writer, self.images = BackgroundWriter(), ImageWriter(directory, is_stopping)
         self.best = record.best
         """The best evaluation so far. The record gets it once its weights are on the disk."""
 
@@ -63,7 +66,8 @@ class Checkpointer:
     def save(self, step: int, training: Mapping[str, Any], scores: Scores | None) -> None:
         """Save the weights after `step` steps, with the `training` state and the `scores` of that step, if it has any.
 
-        For a large checkpoint it returns as soon as the state is copied, and the rest happens in the background.
+        If the checkpoint is large, or images are still being drawn, it returns as soon as the state is copied. The rest
+        happens in the background.
         """
         self.writer.wait()
         if scores is not None:
@@ -77,7 +81,7 @@ class Checkpointer:
         self.best = best
         extras = {"journal": self.metrics_log.offset_after(step), "scores": scores, "best": best and vars(best)}
         state = live_state(self.record, self.info, self.task, step) | dict(training) | extras | self._trained_on
-        self.writer.write(state, lambda snapshot: self._commit(snapshot, best))
+        self.writer.write(state, lambda snapshot: self._commit(snapshot, best), after=self.images.pending)
 
     def confirm(self, step: int, prefix: str, metrics: Mapping[str, float]) -> None:
         """If `step` is being redone, hold its `metrics` against those that the log has under `prefix`.
@@ -93,6 +97,7 @@ class Checkpointer:
         """Wait for the last write, and record that the run is paused at `step`, or `finished`."""
         self.writer.wait()
         self.require_in_place()
+        self.images.wait()
         if finished and self.metrics_log.reaches(step + 1):  # an earlier launch went further, with other weights
             self._withdraw(step)
         if finished and (best := self.best) and (best.value, best.mode) == (0, "max") and best.step < step:
@@ -112,6 +117,7 @@ class Checkpointer:
 
     def _withdraw(self, step: int, scores_too: bool = False) -> None:
         self.writer.wait()
+        self.images.wait()
         withdraw_results(self.directory, self.record, step - 1 if scores_too else step)
         self.best = self.record.best
         self.directory.write(self.record)
@@ -119,7 +125,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait for the last write, and close the metrics log."""
-        with closing(self.metrics_log):
+        with closing(self.metrics_log), closing(self.images):
             self.writer.close()
 
     def _commit(self, state: State, best: Best | None) -> None:

@@ -1,19 +1,22 @@
 """Metrics besides losses and scores: the parameters and gradients, and the machine."""
 
+import functools
 import math
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from runner.config.standard import LogSection
 from runner.engine.devices import Placement
+from runner.engine.drawings import Drawings
 from runner.engine.patterns import matching
 from runner.engine.timeline import Timeline, Trigger
-from runner.store.directory import RunDirectory, save_images
 from runner.store.metrics import MetricsLog
 
 if TYPE_CHECKING:
@@ -40,7 +43,7 @@ class Statistics:
         settings: The `[log]` section, with the intervals.
         timeline: The run's length.
         placement: Says whether there are GPUs to report on.
-        directory: The run, which gets the histograms as images.
+        save_images: Gets the step, its histograms, and whether to draw them in the background.
         metrics_log: Gets the numbers.
     """
 
@@ -50,10 +53,11 @@ class Statistics:
         settings: LogSection,
         timeline: Timeline,
         placement: Placement,
-        directory: RunDirectory,
+        save_images: Callable[[int, Drawings, bool], None],
         metrics_log: MetricsLog,
     ) -> None:
-        self.directory, self.metrics_log, self.gpus = directory, metrics_log, len(placement.gpus())
+        self.save_images, self.metrics_log, self.gpus = save_images, metrics_log, len(placement.gpus())
+        self._total_steps = timeline.total_steps
         self._parameters, histograms = watched_parameters(settings, task), settings.histogram_interval
         self._parameters_trigger = Trigger(histograms, timeline, at_the_end=bool(histograms))
         self._machine_trigger = Trigger(settings.system, timeline, at_the_end=bool(settings.system))
@@ -68,7 +72,7 @@ class Statistics:
             for kind, tensors in (("weights", self._parameters), ("gradients", gradients)):
                 norms = {f"{kind}/{name}": tensor.detach().float().norm().item() for name, tensor in tensors.items()}
                 self.metrics_log.append(step, norms)
-                save_images(self.directory, step, _histograms(kind, list(tensors.items())))
+                self.save_images(step, _histograms(kind, list(tensors.items())), step < self._total_steps)
 
 
 def _machine(gpus: int) -> dict[str, float]:
@@ -89,21 +93,27 @@ def _machine(gpus: int) -> dict[str, float]:
     return {f"system/{name}": value for name, value in metrics.items()}
 
 
-def _histograms(kind: str, tensors: list[tuple[str, Tensor]]) -> "dict[str, Image]":
+def _histograms(kind: str, tensors: list[tuple[str, Tensor]]) -> Drawings:
+    drawings = {}
+    for number in range(min(math.ceil(len(tensors) / PER_IMAGE), MOST_IMAGES)):
+        histograms = {}
+        for name, tensor in tensors[number * PER_IMAGE : (number + 1) * PER_IMAGE]:
+            values = tensor.detach().flatten().double().cpu().numpy()
+            histograms[name] = np.histogram(values[np.isfinite(values)], BINS)
+        drawings[f"histograms_{kind}" + (f"_{number + 1}" if number else "")] = functools.partial(_chart, histograms)
+    return drawings
+
+
+def _chart(histograms: dict[str, tuple[NDArray[Any], NDArray[Any]]]) -> "Image":
     from runner.charts import new_figure, render  # matplotlib is slow to import
 
-    images = {}
-    for number in range(min(math.ceil(len(tensors) / PER_IMAGE), MOST_IMAGES)):
-        some = tensors[number * PER_IMAGE : (number + 1) * PER_IMAGE]
-        columns = min(len(some), 3)
-        rows = math.ceil(len(some) / columns)
-        figure = new_figure(3.6 * columns, 2.2 * rows)
-        for place, (name, tensor) in enumerate(some, 1):
-            values = tensor.detach().flatten().double().cpu().numpy()
-            axes = figure.add_subplot(rows, columns, place)
-            axes.stairs(*np.histogram(values[np.isfinite(values)], BINS), fill=True)
-            axes.set_title(name[-45:], fontsize=9, parse_math=False)
-            axes.tick_params(labelsize=8)
-            axes.locator_params(nbins=4)
-        images[f"histograms_{kind}" + (f"_{number + 1}" if number else "")] = render(figure)
-    return images
+    columns = min(len(histograms), 3)
+    rows = math.ceil(len(histograms) / columns)
+    figure = new_figure(3.6 * columns, 2.2 * rows)
+    for place, (name, (counts, edges)) in enumerate(histograms.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.stairs(counts, edges, fill=True)
+        axes.set_title(name[-45:], fontsize=9, parse_math=False)
+        axes.tick_params(labelsize=8)
+        axes.locator_params(nbins=4)
+    return render(figure)

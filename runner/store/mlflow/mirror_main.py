@@ -27,7 +27,7 @@ from typing import TYPE_CHECKING, Any
 from runner.store.directory import RunDirectory
 from runner.store.mlflow.failures import CopyError, RunGoneError, answers, explain
 from runner.store.mlflow.target import OVERVIEW, Target
-from runner.system.processes import die_with
+from runner.system.processes import BACKGROUND_NICENESS, die_with
 
 if TYPE_CHECKING:
     from runner.store.mlflow.upload import MlflowStore
@@ -36,7 +36,6 @@ PUSH_SECONDS = 3.0
 RETRY_SECONDS = 20.0
 PAUSES = (3.0, 6.0, 12.0)
 """The seconds before each new start of a copy, once MLflow's client has used up its retries on a busy server."""
-NICENESS = 10  # where training fills every core, this leaves the copy a tenth of one
 
 Work = Callable[[], CopyError | None]
 """The copy or the retirement of one run. It returns an error for what was refused, and raises any other."""
@@ -54,7 +53,7 @@ def main() -> None:
     target = Target(Path(request["root"]), request["uri"])
     runs = {path: _Copy(target, RunDirectory(Path(path))) for path in request["runs"]}
     if request["follow"]:
-        os.nice(NICENESS)
+        os.nice(BACKGROUND_NICENESS)
         _follow(*next(iter(runs.items())))
     jobs: dict[str, Work] = {uuid: partial(_retire, target, uuid) for uuid in request["retire"]}
     jobs |= {path: partial(run.push, final=True) for path, run in runs.items()}

@@ -12,7 +12,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from runner import Graph, InputError
+from runner import Graph, InputError, draws_later
 from runner.data import tables
 from runner.data.detection.dataset import Batch, DetectionSet, ImageMetadata, Sample
 from runner.data.detection.source import Splits
@@ -105,16 +105,14 @@ class WithHeads(Detector):
         """Return KITTI's result files for `records`, if they have 3D boxes."""
         return next(filter(None, (head._result_files(records) for head in self._heads)), None)
 
-    def draw(self, batch: Batch) -> dict[str, Image]:
+    @draws_later
+    def draw(self, batch: Batch) -> dict[str, functools.partial[Image]]:
         """Draw the first images of `batch`, with a further picture for each head."""
-        images = super().draw(batch)
-        if not self._heads:
-            return images
         records = self.predict(batch)
-        threshold = batch_threshold(records, self.classes)
+        images, threshold = self._drawings(batch, records), batch_threshold(records, self.classes)
         for name, head in zip(self._head_names, self._heads, strict=True):
             rows = [side_by_side(self._panels(head, record, threshold)) for record in records[:PICTURED]]
-            images[name] = image_grid(rows, columns=1)
+            images[name] = functools.partial(image_grid, rows, columns=1)
         return images
 
     def read_image(self, image: Image, name: str) -> Sample:

@@ -1,6 +1,10 @@
-"""The images that a detector logs: its work on one batch, and charts of a whole split."""
+"""The images that a detector logs: its work on one batch, and charts of a whole split.
+
+Each function gathers what its images show, and returns the calls that draw them.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,20 +29,21 @@ def batch_threshold(records: Sequence[Record], classes: Sequence[str]) -> float:
     return at_best_threshold(match(records, classes))["threshold"]
 
 
-def draw_first_images(source: Source, records: Sequence[Record], classes: Sequence[str]) -> Image:
+def draw_first_images(source: Source, records: Sequence[Record], classes: Sequence[str]) -> partial[Image]:
     """Draw the ground truth beside the detections of these `classes`, for the first `records` of `source`'s images."""
     return _draw_records(source, records[:PICTURED], classes, batch_threshold(records, classes))
 
 
-def draw_confidence(batch: Batch, confidence_maps: Callable[[Tensor], dict[str, Tensor]]) -> dict[str, Image]:
+def draw_confidence(batch: Batch, confidence_maps: Callable[[Tensor], dict[str, Tensor]]) -> dict[str, partial[Image]]:
     """Lay the detector's `confidence_maps`, if it has any, over the first inputs of `batch`."""
     pairs = zip(batch["images"][:PICTURED], batch["originals"], strict=False)
     inputs = torch.cat([next(inputs_of(metadata, image[None])) for image, metadata in pairs])
     maps = {name: found.float().cpu().numpy() for name, found in confidence_maps(inputs).items()}
-    return {"confidence": confidence_overlays(list(inputs.permute(0, 2, 3, 1).cpu().numpy()), maps)} if maps else {}
+    pixels = list(inputs.permute(0, 2, 3, 1).cpu().numpy())
+    return {"confidence": partial(confidence_overlays, pixels, maps)} if maps else {}
 
 
-def draw_split(source: Source, records: Sequence[Record], classes: Sequence[str]) -> dict[str, Image]:
+def draw_split(source: Source, records: Sequence[Record], classes: Sequence[str]) -> dict[str, partial[Image]]:
     """Chart the `records` of a split of `source` by their `classes`, and draw the images with the most errors."""
     from runner.vision.draw import charts  # matplotlib is slow to import
 
@@ -50,14 +55,14 @@ def draw_split(source: Source, records: Sequence[Record], classes: Sequence[str]
     notes = [f"{missed[image]} missed, {false[image]} false" for image in worst]
     counts = confusion(records, classes, threshold)
     return {
-        "precision_recall": charts.precision_recall_curves(matches, classes, best),
-        "confusion": charts.detection_confusion_matrix(counts, classes, threshold),
+        "precision_recall": partial(charts.precision_recall_curves, matches, classes, best),
+        "confusion": partial(charts.detection_confusion_matrix, counts, classes, threshold),
         "worst": _draw_records(source, [records[image] for image in worst], classes, threshold, notes),
     }
 
 
 def _draw_records(
     source: Source, records: Sequence[Record], classes: Sequence[str], threshold: float, notes: Sequence[str] = ()
-) -> Image:
+) -> partial[Image]:
     images = [source.pixels(record["image"]) for record in records]
-    return ground_truth_and_predictions(images, records, classes, threshold, notes)
+    return partial(ground_truth_and_predictions, images, records, classes, threshold, notes)

@@ -12,7 +12,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from runner import Graph, InputError, Task
+from runner import Graph, InputError, Task, draws_later
 from runner.data.augment import Augment
 from runner.data.decoding import Decoder, ImageCache
 from runner.data.detection.checks import check_detection_data
@@ -255,13 +255,17 @@ class Detector(Task):
             log.warning("No detection scores above model/threshold, and pycocotools cannot load an empty list.")
         return results
 
-    def draw(self, batch: Batch) -> dict[str, Image]:
+    @draws_later
+    def draw(self, batch: Batch) -> dict[str, functools.partial[Image]]:
         """Draw the first images of `batch`: the ground truth beside the detections, and any confidence maps."""
-        records = self.predict(batch)
+        return self._drawings(batch, self.predict(batch))
+
+    def _drawings(self, batch: Batch, records: Sequence[dict[str, Any]]) -> dict[str, functools.partial[Image]]:
         images = {"detections": draw_first_images(self.splits.source, records, self.classes)}
         return images | draw_confidence(batch, self.confidence_maps)
 
-    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, Image]:
+    @draws_later
+    def draw_scores(self, records: list[dict[str, Any]]) -> dict[str, functools.partial[Image]]:
         """Draw the precision-recall curves of `records`, their confusion matrix, and the images with most errors."""
         return draw_split(self.splits.source, records, self.classes)
 
