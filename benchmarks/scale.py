@@ -103,11 +103,23 @@ def queries(scratch, first, count, rounds):
 def growth(scratch, first, count, rounds):
     roots = {size: scratch / f"growth-{size}" for size in (count, 10 * count)}
     for size, root in roots.items():
+        if (root / "index.db").exists():
+            continue
         multiply(first, root, size)
         print(f"Indexing {size:,} runs took {seconds(*RUNNER, 'reindex', '--root', root):.0f} s.", flush=True)
-    for words in ["best"], ["ls", "--where", "optim/lr=0.001", "--limit", 100]:
+    filtered = ["ls", "--where", "optim/lr=0.001"]
+    for words in ["best"], [*filtered, "--limit", 100], filtered:
         contenders = {f"{n:,} runs": lambda n=n, w=words: seconds(*RUNNER, *w, "--root", roots[n]) for n in roots}
         report(f"runner {' '.join(map(str, words))}", interleaved(contenders, rounds), "s")
+
+    def best():
+        return Path(json.loads(run(*RUNNER, "best", "--json", "--root", root))[0]["dir"])
+
+    winner = best()
+    aside = winner.rename(scratch / "aside")
+    assert best() != winner, "a run that went was not noticed"
+    aside.rename(winner)
+    assert best() == winner, "a run that came was not noticed"
 
 
 def sync(scratch, first, points, rounds):
@@ -151,6 +163,7 @@ def main():
     parser.add_argument("--runs", type=int, default=10_000)
     parser.add_argument("--points", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--keep", type=Path, help="a folder in which the roots of `growth` stay for the next time")
     options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as name:
@@ -160,7 +173,7 @@ def main():
         if options.only in (None, "queries"):
             queries(scratch, first, options.runs, options.rounds)
         if options.only in (None, "growth"):
-            growth(scratch, first, options.runs, options.rounds)
+            growth(options.keep or scratch, first, options.runs, options.rounds)
         if options.only in (None, "sync"):
             sync(scratch, first, options.points // 10, 3)
         if options.only in (None, "points"):

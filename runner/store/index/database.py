@@ -143,20 +143,27 @@ def _migrate(connection: sa.Connection, path: Path) -> None:
 
 def _stamps(root: Path) -> dict[str, str]:
     """For each run directory's name, a text that changes whenever its row in the index has to."""
+    if not root.is_dir():
+        return {}
     stamps: dict[str, str] = {}
-    for entry in os.scandir(root) if root.is_dir() else ():
-        try:
-            # labels.json and mlflow.json are replaced by renaming, which changes the directory's own time.
-            file, folder = os.stat(f"{entry.path}/run.json"), entry.stat()  # noqa: PTH116 (a Path triples the time)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError as error:
-            if re.fullmatch("[0-9a-f]{12}", entry.name):  # and not, say, lost+found
-                log.warning("Leaving out a run: %s cannot be read (%s).", entry.path, error.strerror)
-            continue
-        stamps[entry.name] = f"{file.st_ino}:{file.st_mtime_ns}:{file.st_size}:{folder.st_mtime_ns}"
-        if folder.st_mtime_ns % 1_000_000 == 0:  # coarse times, as on Lustre, hide a second change within a second
-            stamps[entry.name] += _edits_stamp(RunDirectory(Path(entry.path)))
+    opened_root = os.open(root, os.O_RDONLY)  # so that its path is looked up once, and not twice for each run
+    try:
+        for name in os.listdir(opened_root):
+            try:
+                # labels.json and mlflow.json are replaced by renaming, which changes the directory's own time.
+                file = os.stat(f"{name}/run.json", dir_fd=opened_root)
+                changed = os.stat(name, dir_fd=opened_root).st_mtime_ns
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                if re.fullmatch("[0-9a-f]{12}", name):  # and not, say, lost+found
+                    log.warning("Leaving out a run: %s cannot be read (%s).", root / name, error.strerror)
+                continue
+            stamps[name] = f"{file.st_ino}:{file.st_mtime_ns}:{file.st_size}:{changed}"
+            if changed % 1_000_000 == 0:  # coarse times, as on Lustre, hide a second change within a second
+                stamps[name] += _edits_stamp(RunDirectory(root / name))
+    finally:
+        os.close(opened_root)
     return stamps
 
 
@@ -174,9 +181,8 @@ def _copy_changes(connection: sa.Connection, root: Path, stamps: dict[str, str])
     indexed = _indexed(connection)
     if outdated := [name for name, stamp in indexed.items() if stamps.get(name) != stamp]:
         _delete(connection, outdated)
-    for name, stamp in stamps.items():
-        if indexed.get(name) == stamp:
-            continue
+    # In the order of the tables' keys, so that SQLite appends.
+    for name, stamp in sorted(item for item in stamps.items() if indexed.get(item[0]) != item[1]):
         directory = RunDirectory(root / name)
         try:
             _insert(connection, directory, directory.read_with_edits(), stamp)

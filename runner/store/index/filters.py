@@ -69,12 +69,14 @@ class Condition:
         if self.key == "step":
             return self._comparison(runs.c.step, runs.c.step)
         own = scores.alias()
-        matching = sa.select(own.c.directory).where(
-            own.c.metric == self.score, self._comparison(own.c.value, own.c.value)
+        as_score = sa.exists().where(
+            own.c.directory == runs.c.directory, own.c.metric == self.score, self._comparison(own.c.value, own.c.value)
         )
-        as_score = runs.c.directory.in_(matching)
-        as_setting = _has_setting(self.key, self._comparison(settings.c.text, settings.c.number))
-        return sa.or_(as_setting, as_score) if "/" in self.key else as_score
+        as_setting = sa.select(self._comparison(settings.c.text, settings.c.number)).where(
+            settings.c.directory == runs.c.directory, settings.c.key == self.key.lower()
+        )
+        # The scores are looked at only for a run that has no such setting.
+        return sa.func.coalesce(as_setting.scalar_subquery(), as_score) if "/" in self.key else as_score
 
     def require_known(self, connection: sa.Connection) -> None:
         """Raise InputError if no run in the index at `connection` has the key, so that a typo is noticed."""

@@ -176,12 +176,11 @@ def _comparable_sets(connection: sa.Connection, root: Path, metric: str | None, 
     if metric and recorded.is_recorded(metric):
         found: Sequence[Any] = _recorded_rows(connection, root, metric, where)
     else:
-        query = (
-            sa.select(runs.c.directory, runs.c.data, runs.c.family, scores.c.metric, scores.c.mode, scores.c.value)
-            .join(scores, scores.c.directory == runs.c.directory)
-            .where(scores.c.metric == (metric or runs.c.metric), *where.clauses())
-            .order_by(runs.c.created.desc())
-        )
+        score = scores.c if metric else runs.c  # the score of a run's own metric is in its row
+        query = sa.select(runs.c.directory, runs.c.data, runs.c.family, score.metric, score.mode, score.value)
+        if metric:
+            query = query.join(scores, scores.c.directory == runs.c.directory).where(scores.c.metric == metric)
+        query = query.where(score.value.is_not(None), *where.clauses()).order_by(runs.c.created.desc())
         found = _matching_rows(connection, root, query, where)
     sets: dict[tuple[str, str, str], deque[Any]] = defaultdict(deque)
     for row in found:
@@ -203,7 +202,7 @@ def _recorded_rows(connection: sa.Connection, root: Path, metric: str, where: Fi
 
 
 def _matching_rows(connection: sa.Connection, root: Path, query: Any, where: Filter) -> list[Any]:
-    rows = list(connection.execute(query))
+    rows = list(connection.execute(query).all())
     for condition in () if rows else where.conditions:
         condition.require_known(connection)
     if ("running" in where.statuses) != ("crashed" in where.statuses):  # only the lock tells these apart
