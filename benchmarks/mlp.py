@@ -1,8 +1,12 @@
 """The small model of the speed benchmarks, and the bare script that trains it. It does not import the runner."""
 
+import json
+import math
 import os
+import random
 import time
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -48,6 +52,35 @@ def bare(epochs):
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
+
+
+def dutiful(epochs):
+    """The bare loop with the duties that the runner has in a step, written by hand.
+
+    It seeds the three global generators, checks the loss and the gradient's norm, and writes a line of metrics.
+    """
+    model, batches = network(), loader()
+    parameters, step = list(model.parameters()), 0
+    optimizer = torch.optim.SGD(parameters, RATE)
+    with open("dutiful.jsonl", "w", buffering=1) as log:  # noqa: PTH123
+        for _ in range(epochs):
+            began = time.perf_counter()
+            for batch in batches:
+                loaded, step = time.perf_counter(), step + 1
+                random.seed(step)
+                np.random.seed(step)
+                torch.default_generator.manual_seed(step)
+                optimizer.zero_grad()
+                loss = loss_of(model, batch)
+                loss.backward()
+                norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(p.grad) for p in parameters]))
+                metrics = {"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": RATE}
+                assert math.isfinite(metrics["loss"] + metrics["grad_norm"])
+                optimizer.step()
+                now = time.perf_counter()
+                metrics |= {"data": loaded - began, "compute": now - loaded, "speed": BATCH / (now - began)}
+                log.write(json.dumps(metrics) + "\n")
+                began = now
 
 
 if __name__ == "__main__":

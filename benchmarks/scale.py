@@ -141,7 +141,7 @@ def sync(scratch, first, points, rounds):
 
 
 def long_run(scratch, first, points):
-    print(f"\n{'A long journal':<28}{'seconds':>10}{'peak MB':>10}")
+    print(f"\n{'A long metrics log':<28}{'seconds':>10}{'peak MB':>10}")
     for count in (points // 10, points):
         directory = shutil.copytree(first, scratch / f"long-{count}" / first.name)
         rng = random.Random(0)

@@ -59,6 +59,7 @@ def step(options):
     catching_up = []
     contenders = {
         "bare loop": lambda: mlp.bare(3),
+        "that loop, seeding, checking and logging": lambda: mlp.dutiful(3),
         "runner, every step logged": lambda: ours(3, OFF),
         "runner, from a runner.deterministic data set": lambda: ours(3, OFF, "task/marked=true"),
         "runner, from a plain TensorDataset": lambda: ours(3, OFF, "task/tensors=true"),
@@ -91,9 +92,8 @@ def bccd(options):
         return lambda: float(run(sys.executable, HERE / "by_hand.py", way, options.bccd, options.epochs, new_root()))
 
     contenders = {
-        "by hand, with none": images_a_second("hand"),
-        "runner with MLflow, images and checkpoints": images_a_second("runner"),
         "by hand, with the runner's malloc setting": images_a_second("malloc"),
+        "runner with MLflow, images and checkpoints": images_a_second("runner"),
     }
     report(f"BCCD for {options.epochs} epochs, with evaluations", interleaved(contenders, options.rounds), "images/s")
 
@@ -154,7 +154,7 @@ def checkpoint(options):
 
 
 def resume(options):
-    """A run that paused at step 100 is rewritten as one at step 1,000,000, with a journal of that length."""
+    """A run that paused at step 100 is rewritten as one at step 1,000,000, with a metrics log of that length."""
     import torch
 
     def paused_at(step):

@@ -1,4 +1,4 @@
-"""Classify settings by their key: whether they enter the run id, and whether they name code."""
+"""Classify settings by their key: whether they enter the run id, name code, or belong to one data set."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +16,11 @@ _OUTSIDE_THE_ID = {
     "eval/first",
     "eval/batch_size",
 }
+
+OF_ONE_DATA_SET = tuple(
+    f"data/{key}" for key in ("classes", "splits", "format", "sha256", "iscrowd", "group", "group_copies", "fold")
+)
+"""The built-in tasks' settings that choose among the images and labels of one `data/root`."""
 
 
 class NamesCode:

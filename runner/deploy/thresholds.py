@@ -4,6 +4,7 @@ import json
 import logging
 from typing import Any
 
+from runner.config.keys import OF_ONE_DATA_SET
 from runner.engine.checkpoint.format import scored_weights
 from runner.engine.randomness.digest import digest
 from runner.engine.task import Scores
@@ -14,7 +15,7 @@ from runner.system import atomic
 log = logging.getLogger(__name__)
 
 FILE = "thresholds.json"
-OF_THE_DATA = {f"data/{key}" for key in ("root", "splits", "format", "sha256", "group", "fold", "iscrowd", "classes")}
+OF_THE_DATA = {"data/root", *OF_ONE_DATA_SET}
 """The settings that say which images are scored, and leave the model's scores as they are."""
 
 

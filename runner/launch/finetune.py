@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runner.config.keys import evaluations_steer, outside_the_id
+from runner.config.keys import OF_ONE_DATA_SET, evaluations_steer, outside_the_id
 from runner.config.layers import default_files, read_layers
 from runner.config.secrets import sealed
 from runner.config.settings import Setting, Settings, from_stored, overlay
@@ -24,15 +24,6 @@ from runner.store.index.filters import Filter
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 _FROZEN = ("train/freeze", "train/freeze_layers")
-_OF_ONE_DATA_SET = (
-    "data/classes",
-    "data/splits",
-    "data/format",
-    "data/sha256",
-    "data/iscrowd",
-    "data/group",
-    "data/fold",
-)
 
 
 def finetuning(
@@ -96,7 +87,7 @@ def _layered(inherited: dict[str, Any], settings: Settings, digest: str) -> Reso
     stored = from_stored(inherited["config"], "the source", inherited["bases"], inherited=True)
     root = written_text(settings, "data/root")
     new_data = root is not None and Path(sealed(root)) != Path(sealed(written_text(stored, "data/root") or ""))
-    dropped = [*_FROZEN, *(_OF_ONE_DATA_SET if new_data else ()), *superseded(stored, settings)]
+    dropped = [*_FROZEN, *(OF_ONE_DATA_SET if new_data else ()), *superseded(stored, settings)]
     dropped += [key for key in stored if key.startswith("adapt/")] if "adapt/stream" in stored else []
     patience = evaluations_steer(inherited["config"])
     kept = {

@@ -1,5 +1,7 @@
 """What is found in a data set's images before a run, and how groups and folds are held out."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from drawn_sets import QUICK, discs, faces
@@ -7,8 +9,10 @@ from label_files import coco, devkit, edit, opened, write, write_images, yolo
 from PIL import Image
 
 from runner import InputError
+from runner.config.keys import OF_ONE_DATA_SET
 from runner.data.formats import validate
 from runner.data.formats.class_folders import list_images
+from runner.data.formats.holding_out import HoldOut
 from runner.data.inspection import scan as scanning
 from runner.data.inspection.findings import ImageFindings
 from runner.data.pair_splits import PairSplits
@@ -210,3 +214,8 @@ def test_runner_data_finds_near_duplicates_in_class_folders(project):
     assert [[copy["image"] for copy in pair] for pair in report["near_duplicates"]] == [names[1::2]]
     assert Image.open(report["near_duplicates_sheet"]).width > 500
     assert "1 problem" in project("data", "set").stdout
+
+
+def test_every_way_of_holding_out_is_known_to_belong_to_one_data_set():
+    """Otherwise a finetune onto other data would keep it, and thresholds would take it for a change of the model."""
+    assert {f"data/{field.name}" for field in dataclasses.fields(HoldOut)} <= set(OF_ONE_DATA_SET)

@@ -34,7 +34,7 @@ class BackgroundWriter:
         self._with_copies(state, (), pairs)
         if _is_large(pairs) and not self._writing:  # only memory that has been written to is really there
             pages = [target.view(-1)[:: 4096 // target.itemsize] for _, target in pairs.values()]
-            self._writing = self._thread.submit(lambda: torch._foreach_zero_(pages))
+            self._writing = self._thread.submit(lambda: [some.zero_() for some in pages])
 
     def write(self, state: State, save: Callable[[State], None], after: Sequence[Future[Any]] = ()) -> None:
         """Call `save` with a copy of `state` on the CPU, once the work that it must come `after` has ended.

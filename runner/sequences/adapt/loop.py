@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -31,6 +30,7 @@ from runner.sequences.adapt.plots import plot_updates
 from runner.sequences.adapt.teachers import Teacher
 from runner.sequences.detecting import as_detector, as_record, detect
 from runner.sequences.footage import Footage
+from runner.system import atomic
 from runner.system.memory import freed_memory_kept
 from runner.system.signals import StopRequest
 from runner.vision.backbone_task import BackboneTask
@@ -158,7 +158,7 @@ class AdaptingLoop:
         )
         self.train_step.train_mode()
         for module in self.student.modules():  # a few frames of one scene make poor statistics
-            if isinstance(module, nn.BatchNorm2d):
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
                 module.eval()
         try:
             loss = self.train_step([MicroBatch(batch, [], 1.0)], self.updates)["loss"]
@@ -188,7 +188,7 @@ class AdaptingLoop:
             return
         for file in self._files.values():
             file.flush()
-            os.fsync(file.fileno())
+            atomic.flush_to_disk(file.fileno())
         own = {"stride": self.stride, "due": self.due, "updates": self.updates, "rows": self.memory.state()}
         own["sizes"] = {name: file.tell() for name, file in self._files.items()}
         checkpointer.save(self.step, self.train_step.state_dict() | {"adapt": own}, None)
