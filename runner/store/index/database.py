@@ -148,7 +148,7 @@ def _stamps(root: Path) -> dict[str, str]:
     stamps: dict[str, str] = {}
     opened_root = os.open(root, os.O_RDONLY)  # so that its path is looked up once, and not twice for each run
     try:
-        for name in os.listdir(opened_root):
+        for name in os.listdir(root):  # noqa: PTH208 (a Path for each would double the time)
             try:
                 # labels.json and mlflow.json are replaced by renaming, which changes the directory's own time.
                 file = os.stat(f"{name}/run.json", dir_fd=opened_root)
