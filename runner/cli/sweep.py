@@ -71,6 +71,11 @@ def sweep(
         raise InputError("Give either --grid, as in --grid optim/lr=1e-3,3e-4, or --search with --trials.")
     if bool(search) != bool(trials) or (halving and not search):
         raise InputError("--search needs --trials, and --trials and --halving need --search.")
+    if slurm and not dry_run:
+        with signals.exiting():
+            from runner.sweep.slurm import require_submitit
+
+            require_submitit()
     if trials:
         from runner.sweep.search import spaces
 

@@ -59,7 +59,7 @@ def submit(
     Every run is checked before any is submitted. The jobs launch with `options`. With `max_parallel`, each new job
     waits for an earlier one, so that at most that many run at once.
     """
-    submitit = _submitit()
+    submitit = require_submitit()
     jobs = slurm_queue.queued(request.directory for request in requests)
     for directory, job in jobs.items():
         if options.delete:
@@ -98,7 +98,8 @@ def _submitting(directory: RunDirectory) -> Iterator[None]:
         raise LockedError(f"Another command is still submitting run {directory.path.name}. End that one.") from None
 
 
-def _submitit() -> ModuleType:
+def require_submitit() -> ModuleType:
+    """The `submitit` package. Raises `InputError` if it or SLURM's programs are missing."""
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise InputError("--slurm needs sbatch, srun and squeue on the PATH. Run this on a login node.")
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")  # importing it would close the log's handlers

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,15 @@ def test_a_job_that_was_queued_without_an_answer_is_found_and_can_start(project,
     assert run["job"]["id"] == "7" and Path("calls").read_text().count("sbatch") == 1
     run_script()
     assert Path(run["dir"], "slurm/7_submitted.pkl").is_file()
+
+
+@pytest.mark.parametrize(
+    "flags", [("--grid", "train/seed=1,2"), ("--search", "optim/lr=log:1e-4:1", "--trials", "2")], ids=lambda f: f[0]
+)
+def test_a_sweep_that_lacks_the_extra_says_only_that(project, command, monkeypatch, flags):
+    monkeypatch.setitem(sys.modules, "submitit", None)
+    [line] = project("sweep", *flags, "--slurm", code=2).stderr.splitlines()
+    assert "`slurm` extra" in line and not project.root.exists()
 
 
 def test_only_a_refusal_is_blamed_on_the_config(project, command):
