@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 from runner.store.directory import RunDirectory
 from runner.store.mlflow.failures import CopyError, RunGoneError, answers, explain
 from runner.store.mlflow.target import OVERVIEW, Target
+from runner.system.memory import gc_paused
 from runner.system.processes import BACKGROUND_NICENESS, die_with
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ class _Copy:
         self._push: Callable[[bool], CopyError | None] | None = None
 
     def push(self, final: bool) -> CopyError | None:
-        from runner.store.mlflow.copier import RunCopier, require_run
+        with gc_paused("mlflow"):
+            from runner.store.mlflow.copier import RunCopier, require_run
 
         push, self._push = self._push, None
         try:
