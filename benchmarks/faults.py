@@ -32,7 +32,15 @@ sys.path[:0] = [str(TESTS / "support"), str(TESTS / "store")]
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_CONFIGURE_LOGGING": "false", "OMP_NUM_THREADS": "1"}
 os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
 
-from checks import assert_identical, assert_mirrored, assert_same_run, metrics_log, mlflow_client, weights  # noqa: E402
+from checks import (  # noqa: E402
+    assert_identical,
+    assert_mirrored,
+    assert_same_run,
+    images_of,
+    metrics_log,
+    mlflow_client,
+    weights,
+)
 from forked import commands  # noqa: E402
 
 from runner.store.index import queries  # noqa: E402
@@ -52,6 +60,7 @@ TRAINING = {
     "balanced sampling": f"{TOY}loops.py:Skewed train/sampling=balanced",
     "several sets": f"{TOY}loops.py:Several",
     "a plateau": f"{TOY}toys.py:Toy schedule/name=plateau schedule/patience=1 train/swa=70%",
+    "images drawn aside": f"{TOY}loops.py:Painted log/images=7steps",
     "cached features": f"{COMMON} {DETECTOR} train/steps=40 train/freeze=backbone augment/views=3"
     " system/feature_cache=features",
 }
@@ -80,22 +89,23 @@ class Trial:
         return self.tracking == "off" and not self.spawns and self.name != "a search"
 
     @classmethod
-    def numbered(cls, number, rng):
+    def numbered(cls, number, rng, only):
         names = [name for name in COMMANDS if name != "a search"]  # its trials are not forked, so it comes seldom
         name = "a search" if number % 41 == 12 else names[number % len(names)]
+        name = only[number % len(only)] if only else name
         ranks = 2 if name in TRAINING and rng.random() < 0.45 else 1
         tracking = {3: "local", 8: "server"}.get(number % 11, "off") if name != "a search" else "off"
         return cls(number, name, ranks, tracking, ranks == 2 and number % 13 == 0)
 
 
 class Campaign:
-    def __init__(self, folder, seed, stack):
+    def __init__(self, folder, seed, only, stack):
         self.folder, self.seed, self.stack, self.start = folder, seed, stack, stack.enter_context(commands())
         self.notes, self.lock = folder / "trials.jsonl", threading.RLock()
         self.done = list(map(json.loads, self.notes.read_text().splitlines())) if self.notes.exists() else []
         finished = {note["number"] for note in self.done}
         self.numbers = (number for number in range(10**9) if number not in finished)
-        self.references, self.is_stopping = {}, False
+        self.references, self.is_stopping, self.only = {}, False, only
 
     def prepare(self):
         from moving_squares import write_sequence
@@ -154,7 +164,7 @@ class Campaign:
                 if self.is_stopping or sum(note["harms"].get("kill", 0) for note in self.done) >= kills:
                     return
                 number = next(self.numbers)
-            trial = Trial.numbered(number, rng := random.Random(f"{self.seed} {number}"))
+            trial = Trial.numbered(number, rng := random.Random(f"{self.seed} {number}"), self.only)
             try:
                 note = self.attempt(trial, rng)
             except Exception as error:
@@ -271,6 +281,7 @@ def phase(folder):
 def check(trial, found, expected, root):
     if trial.name in TRAINING:
         assert_same_run(found, expected)
+        assert images_of(found) == images_of(expected)
         assert [run.to_json()["best"] for ranking in queries.rank(root) for run in ranking.runs] == [found["best"]]
         return
     for ours, theirs in zip(*((runs if isinstance(runs, list) else [runs]) for runs in (found, expected)), strict=True):
@@ -302,6 +313,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where it works. A failed trial's folder stays there")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=COMMANDS, metavar="NAME", help="these kinds of trial, in turn")
     parser.add_argument("--jobs", type=int, default=2, help="trials at a time")
     options = parser.parse_args()
     if options.folder.exists() and any(options.folder.iterdir()) and not (options.folder / "trials.jsonl").exists():
@@ -309,7 +321,7 @@ if __name__ == "__main__":
     options.folder.mkdir(exist_ok=True)
     (options.folder / "trials.jsonl").touch()
     with ExitStack() as stack, ThreadPoolExecutor(options.jobs) as pool:
-        campaign = Campaign(options.folder.absolute(), options.seed, stack)
+        campaign = Campaign(options.folder.absolute(), options.seed, options.only, stack)
         campaign.prepare()
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda *_: setattr(campaign, "is_stopping", True))

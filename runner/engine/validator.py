@@ -110,14 +110,15 @@ class Validator:
         return now - then >= patience
 
     def state_dict(self) -> dict[str, Any]:
-        """The checkpoint's entry that says whether an evaluation is pending."""
-        return {"owes_evaluation": self.pending}
+        """The checkpoint's entries that say whether an evaluation is pending, and whether charts wait for the next."""
+        return {"owes_evaluation": self.pending} | ({"charts_pending": True} if self._draw_scores else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore it from the checkpoint `state`."""
+        """Restore them from the checkpoint `state`."""
         # A run whose training set has shrunk may find itself past its end, which must still be scored.
         unscored_end = state.get("step", 0) >= self._total_steps and state.get("scores") is None
         self.pending = bool(state.get("owes_evaluation")) or unscored_end
+        self._draw_scores = bool(state.get("charts_pending"))
 
 
 def rescore_best(evaluator: Evaluator, directory: RunDirectory, checkpointer: Checkpointer | None) -> None:

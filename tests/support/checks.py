@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 
 def load(path):
@@ -103,3 +104,9 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return found
+
+
+def images_of(run):
+    """The pixels of each image that the run has logged."""
+    folder = Path(run["dir"], "artifacts/images")
+    return {str(path.relative_to(folder)): Image.open(path).tobytes() for path in folder.glob("*/*.png")}

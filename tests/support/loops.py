@@ -1,12 +1,15 @@
 """Small tasks that need more than one loss, one update and one shuffled data set. They build on toys.py."""
 
 import copy
+import functools
 import itertools
 import os
+import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 from toys import Data, Points, Toy, fault
@@ -187,3 +190,20 @@ class Following:
 
     def load_state_dict(self, state):
         self.scale = state["scale"]
+
+
+def paint(shades):
+    time.sleep(0.05)  # so that training gets ahead
+    return Image.frombytes("L", (len(shades), 1), shades)
+
+
+class Painted(Toy):
+    """Its images are drawn beside the training."""
+
+    @runner.draws_later
+    def draw(self, batch):
+        return {"weights": functools.partial(paint, self.head.weight.cpu().numpy().tobytes())}
+
+    @runner.draws_later
+    def draw_scores(self, records):
+        return {"records": functools.partial(paint, repr(records).encode())}

@@ -1,14 +1,15 @@
 """Images are drawn in a process of their own while training goes on, and none is lost."""
 
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
 
+import loops
 import psutil
 import pytest
-from checks import assert_same_run, only_run, wait_until
-from PIL import Image
+from checks import assert_same_run, images_of, only_run, wait_until
 
 from runner.engine.checkpoint import images
 from runner.engine.step import TrainStep
@@ -46,11 +47,6 @@ def painter(project):
     Path("painter.py").write_text(PAINTER)
 
 
-def pictures(run):
-    folder = Path(run["dir"], "artifacts/images")
-    return {str(path.relative_to(folder)): Image.open(path).tobytes() for path in folder.glob("*/*.png")}
-
-
 def test_training_goes_on_while_an_image_is_drawn_and_its_checkpoint_waits(project, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(images.ImageWriter, "_start", lambda self: False)
@@ -69,7 +65,7 @@ def test_training_goes_on_while_an_image_is_drawn_and_its_checkpoint_waits(proje
     run = project.train(*SETTINGS, TOY_FAULT="paint:4:wait", TOY_FLAG=str(flag))
     assert seen == []
     assert_same_run(run, expected)
-    assert (pictures(run), len(pictures(run))) == (pictures(expected), 8)
+    assert (images_of(run), len(images_of(run))) == (images_of(expected), 8)
     log = Path(run["dir"], "train.log").read_text()
     assert [step for step in (0, 4, 8, 12) if f"Step {step} was painted by {os.getpid()}." in log] == [0, 12]
     assert "Step 8 was painted" in log
@@ -77,9 +73,18 @@ def test_training_goes_on_while_an_image_is_drawn_and_its_checkpoint_waits(proje
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("images")]
 
 
+def test_charts_that_wait_for_an_evaluation_survive_a_pause(project):
+    shutil.copy(loops.__file__, ".")
+    settings = ["task/name=loops.py:Painted", "log/images=5 steps", "eval/every=4 steps"]
+    expected = project.train(*settings, flags=["--root", "unbroken"])
+    project.train(*settings, flags=["--until", "6 steps"])
+    assert "records/00000008.png" in images_of(expected)
+    assert images_of(project.train(*settings)) == images_of(expected)
+
+
 def test_a_subclass_gets_finished_images(project):
     run = project.train(*SETTINGS, "task/name=painter.py:Framer")
-    assert {len(pixels) for pixels in pictures(run).values()} == {81}
+    assert {len(pixels) for pixels in images_of(run).values()} == {81}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,7 @@ def test_a_kill_while_an_image_is_drawn_loses_nothing(project, processes):
     wait_until(lambda: only_run(project)["status"] == "crashed")
     run = project.train(*settings)
     assert_same_run(run, expected)
-    assert pictures(run) == pictures(expected)
+    assert images_of(run) == images_of(expected)
 
 
 @pytest.mark.slow
