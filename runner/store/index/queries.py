@@ -1,5 +1,6 @@
 """List, rank and find the runs of a root, using the index."""
 
+import json
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -56,7 +57,7 @@ class SeedGroup:
 
 def list_runs(root: Path, where: Filter = ALL_RUNS, limit: int | None = None) -> list[Run]:
     """The runs in `root` that match `where`, newest first, and at most `limit` of them."""
-    query = sa.select(runs.c.directory).where(*where.clauses()).order_by(runs.c.created.desc())
+    query = sa.select(runs.c.directory).order_by(runs.c.created.desc())
     with database.opened(root) as connection:
         return _load(connection, root, _matching_rows(connection, root, query, where)[:limit])
 
@@ -72,9 +73,9 @@ def rank(root: Path, metric: str | None = None, top: int = 1, where: Filter = AL
     """
     rankings = []
     with database.opened(root) as connection:
-        for rows in _comparable_sets(connection, root, metric, where):
-            found = _load(connection, root, rows[: top + 1])
-            rankings.append(Ranking(rows[0].metric, found[:top], len(rows), next(iter(found[top:]), None)))
+        for rows, size in _leaders(connection, root, metric, where, top + 1):
+            found = _load(connection, root, rows)
+            rankings.append(Ranking(rows[0].metric, found[:top], size, next(iter(found[top:]), None)))
     return rankings
 
 
@@ -176,12 +177,7 @@ def _comparable_sets(connection: sa.Connection, root: Path, metric: str | None, 
     if metric and recorded.is_recorded(metric):
         found: Sequence[Any] = _recorded_rows(connection, root, metric, where)
     else:
-        score = scores.c if metric else runs.c  # the score of a run's own metric is in its row
-        query = sa.select(runs.c.directory, runs.c.data, runs.c.family, score.metric, score.mode, score.value)
-        if metric:
-            query = query.join(scores, scores.c.directory == runs.c.directory).where(scores.c.metric == metric)
-        query = query.where(score.value.is_not(None), *where.clauses()).order_by(runs.c.created.desc())
-        found = _matching_rows(connection, root, query, where)
+        found = _matching_rows(connection, root, _scored(metric).order_by(runs.c.created.desc()), where)
     sets: dict[tuple[str, str, str], deque[Any]] = defaultdict(deque)
     for row in found:
         _, data, _, name, mode, *_ = row
@@ -195,20 +191,54 @@ def _comparable_sets(connection: sa.Connection, root: Path, metric: str | None, 
 
 
 def _recorded_rows(connection: sa.Connection, root: Path, metric: str, where: Filter) -> list[recorded.Row]:
-    query = sa.select(runs.c.directory, runs.c.family).where(*where.clauses()).order_by(runs.c.created.desc())
+    query = sa.select(runs.c.directory, runs.c.family).order_by(runs.c.created.desc())
     families = {row.directory: row for row in _matching_rows(connection, root, query, where)}
     found = _load(connection, root, families.values())
     return recorded.rows_of(root, metric, [(run, families[run.dir.name].family) for run in found])
 
 
-def _matching_rows(connection: sa.Connection, root: Path, query: Any, where: Filter) -> list[Any]:
-    rows = list(connection.execute(query).all())
+def _leaders(
+    connection: sa.Connection, root: Path, metric: str | None, where: Filter, count: int
+) -> list[tuple[Sequence[Any], int]]:
+    """The first `count` rows of each of the `_comparable_sets`, and its size. SQLite leaves the other rows unread."""
+    metric = metric and metric.removeprefix("val/")
+    query = _scored(metric).where(*_clauses(connection, root, where))
+    columns = query.selected_columns
+    keys = columns.data, columns.metric, columns.mode
+    sizes = query.with_only_columns(*keys, sa.func.count()).group_by(*keys).order_by(sa.func.max(runs.c.created).desc())
+    leaders: list[tuple[Sequence[Any], int]] = []
+    for data, name, mode, size in [] if metric and recorded.is_recorded(metric) else connection.execute(sizes).all():
+        own = query.where(columns.data.is_(data), columns.metric == name, columns.mode == mode)
+        ordered = own.order_by(columns.value.desc() if mode == "max" else columns.value, runs.c.created)
+        if rows := connection.execute(ordered.limit(min(count, size))).all():
+            leaders.append((rows, size))
+    # The long way finds the scores that are not in the index, and says why there are none.
+    return leaders or [(rows[:count], len(rows)) for rows in _comparable_sets(connection, root, metric, where)]
+
+
+def _scored(metric: str | None) -> sa.Select[Any]:
+    """The query for each run's score by `metric`, or by its own metric, and for what makes it comparable."""
+    score = scores.c if metric else runs.c
+    query = sa.select(runs.c.directory, runs.c.data, runs.c.family, score.metric, score.mode, score.value)
+    if metric:
+        return query.join_from(runs, scores, scores.c.directory == runs.c.directory).where(scores.c.metric == metric)
+    return query.where(runs.c.value.is_not(None))
+
+
+def _clauses(connection: sa.Connection, root: Path, where: Filter) -> list[Any]:
+    """The clauses of `where`, and one for what only a run's lock tells: whether it is running or has crashed."""
+    if ("running" in where.statuses) == ("crashed" in where.statuses):
+        return where.clauses()
+    running = connection.scalars(sa.select(runs.c.directory).where(runs.c.status == "running"))
+    others = [name for name in running if lock.is_held(root / name) == ("crashed" in where.statuses)]
+    listed = sa.func.json_each(json.dumps(others)).table_valued("value")  # SQLite limits the number of parameters
+    return [*where.clauses(), runs.c.directory.not_in(sa.select(listed.c.value))]
+
+
+def _matching_rows(connection: sa.Connection, root: Path, query: sa.Select[Any], where: Filter) -> Sequence[Any]:
+    rows = connection.execute(query.where(*_clauses(connection, root, where))).all()
     for condition in () if rows else where.conditions:
         condition.require_known(connection)
-    if ("running" in where.statuses) != ("crashed" in where.statuses):  # only the lock tells these apart
-        running = connection.scalars(sa.select(runs.c.directory).where(runs.c.status == "running"))
-        others = {name for name in running if lock.is_held(root / name) == ("crashed" in where.statuses)}
-        return [row for row in rows if row.directory not in others]
     return rows
 
 

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = sa.MetaData()
 
@@ -27,6 +27,7 @@ runs = sa.Table(
     sa.Column("finetuned", sa.Boolean, nullable=False),
     sa.Column("family", sa.Text, nullable=False),  # the same for runs that differ only in their seed
     sa.Column("tags", sa.JSON, nullable=False),
+    sa.Index("ix_runs_ranking", "data", "metric", "mode", "value", "created"),
 )
 
 # The records are large, so they are kept out of `runs`, which every query scans.
