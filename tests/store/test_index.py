@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -16,7 +17,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from runner.resources import SHIPPED
-from runner.store.index import tables
+from runner.store.index import queries, tables
 
 HOSTILE = "x'); DROP TABLE runs; -- [bold]%_\x1b[2J"
 
@@ -55,6 +56,27 @@ def test_best_ranks_only_comparable_runs(project, ids):
     assert project("best", "--path", "--experiment", "runner").stdout == f"{project.root / ids['near']}/best.pt\n"
     assert listed(project, "best", "--like", ids["far"]) == [ids["near"]]
     assert "Did you mean accuracy" in project.refuses("best", "--metric", "acuracy")
+
+
+@pytest.mark.parametrize("metric", [None, "accuracy"])
+def test_sqlites_ranking_is_that_of_a_plain_sort(tmp_path, trained, metric):
+    rng, text, sets = random.Random(0), Path(trained[1]["near"]["dir"], "run.json").read_text(), {}
+    for number in range(60):
+        record = json.loads(text) | {"id": f"{rng.getrandbits(48):012x}", "created": number}
+        best, mode = record["best"], rng.choice(["min", "max"])
+        best |= {"data": rng.choice("abc"), "mode": mode, "value": rng.randrange(4)}  # so that there are ties
+        best["scores"] |= {"hump": best["value"], "accuracy": rng.randrange(4)}
+        best["lower_is_better"] = ["hump", "accuracy"] if mode == "min" else []
+        (tmp_path / record["id"]).mkdir()
+        (tmp_path / record["id"] / "run.json").write_text(json.dumps(record))
+        value = best["scores"][metric or "hump"]
+        sets[best["data"], mode] = [
+            *sets.pop((best["data"], mode), []),
+            (value if mode == "min" else -value, number, record["id"]),
+        ]
+    expected = [([id_ for _, _, id_ in sorted(rows)[:4]], len(rows)) for rows in reversed(sets.values())]
+    found = queries.rank(tmp_path, metric, top=3)
+    assert [([run.id for run in (*one.runs, one.next_best)], one.count) for one in found] == expected
 
 
 def test_ls_and_show_agree(project, ids):

@@ -1,6 +1,7 @@
 """Write a checked graph as an MLflow model, whose code is a script and not a pickle, and register it."""
 
 import hashlib
+import importlib
 import inspect
 import os
 import tempfile
@@ -58,7 +59,8 @@ def to_mlflow(
         folder: Where the model goes.
         register: The name under which it enters a registry, and that registry.
     """
-    os.environ.update(MLFLOW_ENVIRONMENT | dict(os.environ))
+    os.environ.update(MLFLOW_ENVIRONMENT | {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"} | dict(os.environ))
+    importlib.import_module("mlflow.pyfunc")  # it sets a filter of warnings, which would come before the one below
     with tempfile.TemporaryDirectory() as temporary:
         built = Path(temporary, "model")
         with warnings.catch_warnings():  # MLflow advises type hints and an example, from which to infer a schema
