@@ -1,11 +1,13 @@
 """Write a checked graph as an MLflow model, whose code is a script and not a pickle, and register it."""
 
 import hashlib
-import importlib
 import inspect
 import os
+import re
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -60,11 +62,9 @@ def to_mlflow(
         register: The name under which it enters a registry, and that registry.
     """
     os.environ.update(MLFLOW_ENVIRONMENT | {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"} | dict(os.environ))
-    importlib.import_module("mlflow.pyfunc")  # it sets a filter of warnings, which would come before the one below
     with tempfile.TemporaryDirectory() as temporary:
         built = Path(temporary, "model")
-        with warnings.catch_warnings():  # MLflow advises type hints and an example, from which to infer a schema
-            warnings.filterwarnings("ignore", ".*(Add type hints|input example)")
+        with _without_advice():
             script = mlflow_script(process)
             _save(trained, graph, process, script, built)
         atomic.write_text(
@@ -81,6 +81,16 @@ def to_mlflow(
             digest = hashlib.sha256(graph.content + script.encode()).hexdigest()[:16]
             result["registered"] = _register(trained, built, digest, *register)
     return result
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Drop MLflow's advice of type hints and an example, from which to infer a schema. It overrules any filter."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for one in caught:
+        if not re.search("Add type hints|input example", str(one.message)):
+            warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
 
 
 def _save(trained: Trained, graph: CheckedGraph, process: Process | None, script: str, folder: Path) -> None:
