@@ -9,18 +9,18 @@ import numpy as np
 
 from runner.analysis.weighted.tally import OfWeights, Tally, in_blocks, mean_of_defined
 from runner.data.formats.kitti import SCORE, Objects
-from runner.tasks.centernet.heads.box3d import _results
+from runner.tasks.centernet.heads.box3d import result_rows
 from runner.vision.metrics.box_matching import Floats, Integers, Record
 from runner.vision.metrics.kitti import (
     ERRORS,
     LEVELS,
     UNSCORED,
+    ClassFrame,
     Level,
-    _average,
-    _Frame,
-    _tally,
-    _thresholds,
-    _true_scores,
+    average_over_recall,
+    recall_thresholds,
+    tally_frame,
+    true_positive_scores,
 )
 
 MEANS = "ap3d", "ap3d_loose", "apbev", "apbev_loose", "ap2d", "aos"
@@ -41,10 +41,10 @@ class WeightedKitti:
         """Match the boxes for the scores of these `names`, and return what computes them."""
         truths = (record["truth"]["kitti"] for record in self.records)
         labels = (Objects(truth["types"], np.array(truth["rows"]).reshape(-1, 14)) for truth in truths)
-        pairs, curves = list(zip(labels, map(_results, self.records), strict=True)), list[_Curve]()
+        pairs, curves = list(zip(labels, map(result_rows, self.records), strict=True)), list[_Curve]()
         errors = np.zeros((len(pairs), len(ERRORS) + 1))  # each frame's sums, and its number of matched objects
         for name in [name for name in self.classes if name.lower() not in UNSCORED] or self.classes:
-            frames = [_Frame.of(truth, found, name.lower()) for truth, found in pairs]
+            frames = [ClassFrame.of(truth, found, name.lower()) for truth, found in pairs]
             curves += _curves(frames, name, names)
             errors += [[*own.sum(0), len(own)] for own in (frame.errors() for frame in frames)]
 
@@ -60,7 +60,7 @@ class WeightedKitti:
         return scores
 
 
-def _curves(frames: Sequence[_Frame], name: str, wanted: Collection[str]) -> Iterator["_Curve"]:
+def _curves(frames: Sequence[ClassFrame], name: str, wanted: Collection[str]) -> Iterator["_Curve"]:
     """Those curves of the class `name` that the `wanted` scores need."""
     strict, loose = (0.7, 0.5) if name.lower() == "car" else (0.5, 0.25)
     rules = {("ap2d", "aos"): ("2d", strict), ("apbev",): ("bev", strict), ("ap3d",): ("3d", strict)}
@@ -78,14 +78,18 @@ class _Curve:
     `keys` name its AP, and for 2D boxes also its similarity of orientation.
     """
 
-    def __init__(self, keys: Sequence[str], frames: Sequence[_Frame], kind: str, least: float, level: Level) -> None:
+    def __init__(
+        self, keys: Sequence[str], frames: Sequence[ClassFrame], kind: str, least: float, level: Level
+    ) -> None:
         self._keys, self._objects = keys, np.array([frame.counted(level).sum() for frame in frames])
-        true = sorted((-s, i) for i, frame in enumerate(frames) for s in _true_scores(frame, kind, least, level))
+        true = sorted(
+            (-s, i) for i, frame in enumerate(frames) for s in true_positive_scores(frame, kind, least, level)
+        )
         self._hits = np.array([image for _, image in true], np.int64)
         # Any threshold is a true positive's score. A frame's counts change only at the scores of its own detections.
         thresholds, self._places = np.unique([score for score, _ in true], return_inverse=True)
         own = [np.unique(frame.found[:, SCORE])[::-1] for frame in frames]
-        counts = (_tally(frame, kind, least, level, scores) for frame, scores in zip(frames, own, strict=True))
+        counts = (tally_frame(frame, kind, least, level, scores) for frame, scores in zip(frames, own, strict=True))
         changes = np.hstack([np.diff(some, prepend=0) for some in counts])
         places = np.searchsorted(thresholds, -np.concatenate(own))
         images = np.repeat(np.arange(len(frames)), list(map(len, own)))
@@ -104,10 +108,14 @@ class _Curve:
             places = self._places[np.searchsorted(found[:, column], ranks)]
             right, wrong, similarity = (table[places, column] for table in sums)
             kept = (right + wrong).clip(min=1)
-            yield (_average(right / kept), _average(similarity / kept)) if total else (math.nan, math.nan)
+            yield (
+                (average_over_recall(right / kept), average_over_recall(similarity / kept))
+                if total
+                else (math.nan, math.nan)
+            )
 
 
 @functools.lru_cache(4096)
 def _ranks(total: int) -> Integers:
     """The ranks, from 1, of the true positives that give the thresholds if all of `total` objects are found."""
-    return -_thresholds(range(-total, 0), total).astype(np.int64)
+    return -recall_thresholds(range(-total, 0), total).astype(np.int64)

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.analysis.weighted.tally import OfWeights, Tally, in_blocks, mean_of_defined
 from runner.vision.metrics.box_matching import Floats, Integers, Record
-from runner.vision.metrics.triplets import RARE_BELOW, Kind, _judged, _kind
+from runner.vision.metrics.triplets import RARE_BELOW, Kind, judge_triplets, kind_of
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class WeightedTriplets:
         true: dict[Kind | str, list[int]] = defaultdict(list)  # by kind, and by verb
         found: dict[Kind | str, list[tuple[float, int, bool]]] = defaultdict(list)
         for image, record in enumerate(self.records):
-            for kind in (_kind(record["truth"], one) for one in record["truth"]["interactions"]):
+            for kind in (kind_of(record["truth"], one) for one in record["truth"]["interactions"]):
                 true[kind].append(image)
                 true[kind[1]].append(image)
-            for kind, score, is_right in _judged(record):
+            for kind, score, is_right in judge_triplets(record):
                 found[kind].append(row := (score, image, is_right))
                 found[kind[1]].append(row)
         curves = {key: _Curve(images, found[key], len(self.records)) for key, images in true.items()}

@@ -39,7 +39,7 @@ def kitti_scores(frames: Sequence[tuple[Objects, Objects]], classes: Sequence[st
     by_class: dict[str, float] = {}
     errors: list[Floats] = []
     for name in [name for name in classes if name.lower() not in UNSCORED] or classes:
-        seen = [_Frame.of(truth, found, name.lower()) for truth, found in frames]
+        seen = [ClassFrame.of(truth, found, name.lower()) for truth, found in frames]
         by_class |= dict(_class_scores(seen, name))
         errors += [frame.errors() for frame in seen]
     means = {}
@@ -52,7 +52,7 @@ def kitti_scores(frames: Sequence[tuple[Objects, Objects]], classes: Sequence[st
 
 
 @dataclass(frozen=True)
-class _Frame:
+class ClassFrame:
     """One frame, as it concerns one class."""
 
     truth: Floats  # the rows of the class and of its neighbour
@@ -101,21 +101,23 @@ class _Frame:
         return np.column_stack([abs(wrong[:, 5]), abs(wrong[:, :3]).mean(1), np.degrees(abs(wrapped(wrong[:, 6])))])
 
 
-def _class_scores(frames: Sequence[_Frame], name: str) -> Iterator[tuple[str, float]]:
+def _class_scores(frames: Sequence[ClassFrame], name: str) -> Iterator[tuple[str, float]]:
     strict, loose = (0.7, 0.5) if name.lower() == "car" else (0.5, 0.25)
     for title, level in LEVELS.items():
         if not (total := sum(int(frame.counted(level).sum()) for frame in frames)):
             continue
         for kind in "2d", "bev", "3d":
             for suffix, least in [("", strict)] if kind == "2d" else [("", strict), ("_loose", loose)]:
-                thresholds = _thresholds([s for f in frames for s in _true_scores(f, kind, least, level)], total)
-                right, wrong, similarity = sum(_tally(frame, kind, least, level, thresholds) for frame in frames)  # type: ignore[misc]
-                yield f"ap{kind}{suffix}/{name}/{title}", _average(right / (right + wrong).clip(min=1))
+                thresholds = recall_thresholds(
+                    [s for f in frames for s in true_positive_scores(f, kind, least, level)], total
+                )
+                right, wrong, similarity = sum(tally_frame(frame, kind, least, level, thresholds) for frame in frames)  # type: ignore[misc]
+                yield f"ap{kind}{suffix}/{name}/{title}", average_over_recall(right / (right + wrong).clip(min=1))
                 if kind == "2d":
-                    yield f"aos/{name}/{title}", _average(similarity / (right + wrong).clip(min=1))
+                    yield f"aos/{name}/{title}", average_over_recall(similarity / (right + wrong).clip(min=1))
 
 
-def _true_scores(frame: _Frame, kind: str, least: float, level: Level) -> Iterator[float]:
+def true_positive_scores(frame: ClassFrame, kind: str, least: float, level: Level) -> Iterator[float]:
     """The scores of the true positives, where each object takes its best-scoring detection."""
     counted, too_small, taken = frame.counted(level), frame.too_small(level), set()
     for row, columns in frame.candidates(kind, least, level):
@@ -125,7 +127,7 @@ def _true_scores(frame: _Frame, kind: str, least: float, level: Level) -> Iterat
                 yield frame.found[best, SCORE]
 
 
-def _thresholds(scores: Sequence[float], total: int) -> Floats:
+def recall_thresholds(scores: Sequence[float], total: int) -> Floats:
     """The scores nearest each recall point. With under 40 objects there are fewer, and the AP cannot reach 1."""
     chosen, wanted = [], 0.0
     for found, score in enumerate(sorted(scores, reverse=True), 1):
@@ -135,7 +137,7 @@ def _thresholds(scores: Sequence[float], total: int) -> Floats:
     return np.array(chosen)
 
 
-def _tally(frame: _Frame, kind: str, least: float, level: Level, thresholds: Floats) -> Floats:
+def tally_frame(frame: ClassFrame, kind: str, least: float, level: Level, thresholds: Floats) -> Floats:
     """The true positives, the false ones and the summed similarity of orientation at each threshold: (3, thresholds).
 
     Each object takes the detection that overlaps it most, and one that is too small only if there is no other.
@@ -154,7 +156,7 @@ def _tally(frame: _Frame, kind: str, least: float, level: Level, thresholds: Flo
     return totals
 
 
-def _average(values: Floats) -> float:
+def average_over_recall(values: Floats) -> float:
     """The mean over the recall points from 1/40 on, of the best value at that recall or a higher one."""
     return float(np.maximum.accumulate(values[::-1])[::-1][1 : RECALL_POINTS + 1].sum() / RECALL_POINTS)
 

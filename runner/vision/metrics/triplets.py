@@ -21,8 +21,8 @@ def triplet_scores(records: Sequence[Record], trained: Mapping[Kind, int]) -> di
     A triplet is right if its kind is, and both its boxes overlap those of a true one that no better triplet has found.
     The means are over the kinds that occur in the ground truth. A verb's AP pools all its kinds.
     """
-    totals = Counter(_kind(record["truth"], one) for record in records for one in record["truth"]["interactions"])
-    found = sorted((row for record in records for row in _judged(record)), key=lambda row: -row[1])
+    totals = Counter(kind_of(record["truth"], one) for record in records for one in record["truth"]["interactions"])
+    found = sorted((row for record in records for row in judge_triplets(record)), key=lambda row: -row[1])
     by_kind, by_verb = defaultdict(list), defaultdict(list)
     for kind, _, is_right in found:
         by_kind[kind].append(is_right)
@@ -40,17 +40,18 @@ def triplet_scores(records: Sequence[Record], trained: Mapping[Kind, int]) -> di
     return scores | {name: float(np.mean(values)) for name, values in means.items() if values} | of_verbs
 
 
-def _kind(objects: Record, triplet: Record) -> Kind:
+def kind_of(objects: Record, triplet: Record) -> Kind:
+    """The subject's class, the verb and the object's class of a `triplet` among these `objects`."""
     return objects["labels"][triplet["subject"]], triplet["verb"], objects["labels"][triplet["object"]]
 
 
-def _judged(record: Record) -> Iterator[tuple[Kind, float, bool]]:
+def judge_triplets(record: Record) -> Iterator[tuple[Kind, float, bool]]:
     """The kind and the score of each triplet, and whether it is right. It claims the true one that it fits best."""
     truth, waiting, claimed = record["truth"], defaultdict(list), set()
     for one in truth["interactions"]:
-        waiting[_kind(truth, one)].append((one["subject"], one["object"]))
+        waiting[kind_of(truth, one)].append((one["subject"], one["object"]))
     for one in sorted(record["interactions"], key=lambda one: -one["score"]):
-        kind, boxes = _kind(record, one), (record["boxes"][one["subject"]], record["boxes"][one["object"]])
+        kind, boxes = kind_of(record, one), (record["boxes"][one["subject"]], record["boxes"][one["object"]])
         fits = {pair: min(map(_iou, boxes, (truth["boxes"][end] for end in pair))) for pair in waiting.get(kind, ())}
         best = max(fits, key=fits.__getitem__, default=None)
         is_right = best is not None and fits[best] >= LEAST_IOU and (kind, best) not in claimed

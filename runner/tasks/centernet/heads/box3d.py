@@ -150,7 +150,7 @@ class Box3d(Head):
         """Compute KITTI's scores of `records`, and the errors of depth, size and angle."""
         truths = (record["truth"]["kitti"] for record in records)
         labels = (Objects(truth["types"], np.array(truth["rows"]).reshape(-1, 14)) for truth in truths)
-        return kitti_scores(list(zip(labels, map(_results, records), strict=True)), self._reported)
+        return kitti_scores(list(zip(labels, map(result_rows, records), strict=True)), self._reported)
 
     def annotate(self, image: Image, objects: Mapping[str, Any], shown: Sequence[int], zoom: float) -> Image:
         """Return a copy of `image` with the cuboids of the `shown` among `objects`, times `zoom`."""
@@ -218,14 +218,14 @@ class Box3d(Head):
         names = [f"{PurePath(record['image']).stem}.txt" for record in records]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"Several images would have the result file {repeated[0]}. Score one part at a time.")
-        return {name: _results(record).text() for name, record in zip(names, records, strict=True)}
+        return {name: result_rows(record).text() for name, record in zip(names, records, strict=True)}
 
 
 def _boxes(image: Annotations) -> np.ndarray[Any, Any]:
     return np.asarray(image.tables[tables.KITTI_ROWS][image.numbers, BOX_3D])
 
 
-def _results(record: Mapping[str, Any]) -> Objects:
+def result_rows(record: Mapping[str, Any]) -> Objects:
     """The rows of KITTI's result file. A row's score is that of its 2D box, times its 3D confidence."""
     fields, count = record["fields"], len(record["boxes"])
     columns = [fields["alpha"], record["boxes"], fields["dimensions"], fields["location"], fields["rotation_y"]]
