@@ -24,6 +24,11 @@ _UNREADABLE = ("fork/source", "finetune/source", "slurm/")  # digests, and a sec
 Columns = dict[str, list[str]]
 
 
+def score_heading(metric: str) -> str:
+    """The heading of the column of the score `metric`: its name, unless another column may have that."""
+    return f"val/{metric}" if metric in (*_OPTIONAL, *_SECONDARY, "id", "best", "checkpoint") else metric
+
+
 def terminal_width() -> int | None:
     """The number of characters in a line of stdout: `$COLUMNS`, or the terminal's. None if there is neither."""
     is_set = os.environ.get("COLUMNS", "").lstrip("0").isdecimal()

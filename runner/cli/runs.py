@@ -12,7 +12,7 @@ import click
 from runner.cli import options
 from runner.cli.options import filters
 from runner.cli.output import Row, best_score, escape_unprintable, marked, note, print_csv, print_json
-from runner.cli.run_table import print_runs
+from runner.cli.run_table import print_runs, score_heading
 from runner.errors import InputError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def ls(root: Path, where: "Filter", limit: int | None, output_format: str, metri
             _columns(run)
             | {
                 "best": best_score(run),
-                **({metric: (value := _score(run, metric)) and marked(value, _seen(run))} if metric else {}),
+                **(_score_column(run, metric) if metric else {}),
                 "parent": run.parent,
                 "started": humanize.naturaltime(now - run.created),
             }
@@ -166,7 +166,7 @@ def _print_rankings(rankings: "Sequence[Ranking]", output_format: str) -> None:
     for number, ranking in enumerate(rankings):
         metric, first, second = ranking.metric, ranking.runs[0], ranking.next_best
         _print_heading(number, len(rankings), metric, names[number])
-        rows = [(_columns(run) | {metric: marked(_score(run, metric), _seen(run))}, run.config) for run in ranking.runs]
+        rows = [(_columns(run) | _score_column(run, metric), run.config) for run in ranking.runs]
         print_runs(rows, checkpoints=[(run.best or {})["path"] for run in ranking.runs])
         if second and len(rows) == 1:  # a table of one run has no settings that differ
             changed = differences(second.config, first.config)
@@ -276,6 +276,11 @@ def _all_columns(run: "Run", metric: Any) -> dict[str, Any]:
         "error": run.error,
         "seen": _seen(run),
     }
+
+
+def _score_column(run: "Run", metric: str) -> dict[str, Any]:
+    value = _score(run, metric)
+    return {score_heading(metric): None if value is None else marked(value, _seen(run))}
 
 
 def _score(run: "Run", metric: str) -> Any:

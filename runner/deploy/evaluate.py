@@ -12,6 +12,7 @@ from runner import logs
 from runner.deploy import thresholds
 from runner.deploy.overlap import Overlap
 from runner.deploy.overrides import computes_loss, refuse_unused
+from runner.engine.drawings import drawn
 from runner.engine.evaluation import Evaluation, Evaluator
 from runner.engine.loading.datasets import Split, open_split
 from runner.engine.loading.fingerprints import Fingerprint, data_changes, fingerprint
@@ -154,7 +155,7 @@ def _record(trained: Trained, run: RunDirectory, outcome: Outcome, result: dict[
         pending = name == "val" and trained.state.get("owes_evaluation")
         evaluations.record(run, result, _fingerprint(trained, outcome.split), in_metrics_log=not pending)
         if config.log.images and name != "val":
-            images = trained.task.draw_scores(outcome.evaluation.records)
+            images = drawn(trained.task.draw_scores(outcome.evaluation.records))
             save_images(run, result["step"], {f"{name}_{key}": image for key, image in images.items()})
         if not ("tracking/mlflow" in trained.settings and config.tracking.mlflow == "off"):
             copy_to_mlflow(run)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias
 from weakref import WeakKeyDictionary
 
+from runner.errors import InputError
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -40,5 +42,18 @@ def drawings_of(method: Callable[[Any], Drawings], argument: Any) -> Drawings:
 
 
 def drawn(drawings: Drawings) -> "dict[str, Image]":
-    """Draw those of `drawings` that are not images yet."""
-    return {name: one() if isinstance(one, functools.partial) else one for name, one in drawings.items()}
+    """Draw those of `drawings` that are not images yet: calls, and matplotlib's figures."""
+    images = {}
+    for name, one in drawings.items():
+        image: Any = one() if isinstance(one, functools.partial) else one
+        if hasattr(image, "savefig"):
+            from runner.charts import render  # matplotlib is slow to import
+
+            image = render(image)
+        if not hasattr(image, "save"):
+            raise InputError(
+                f"The task's image {name!r} is of the type {type(image).__name__}. Give a PIL image, a matplotlib "
+                "figure, or a functools.partial that returns one of these."
+            )
+        images[name] = image
+    return images

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import sqlite3
 import statistics
@@ -116,6 +117,18 @@ def test_ls_fits_the_terminal_and_keeps_what_a_sweep_varied(project, runs, width
     settings = [word for word in header.split() if "/" in word]
     assert settings[0] == "task/dropout"
     assert ("optim/momentum" in settings) == ("No room for" not in result.stderr) == (width == 300)
+
+
+@pytest.mark.parametrize("metric", ["error", "status"])
+def test_a_score_with_a_columns_name_is_still_shown(project, metric):
+    Path("named.py").write_text(
+        f"import toys\nclass Named(toys.Toy):\n    def score(self, records): return {{{metric!r}: 0.375}}"
+    )
+    project.train("task/name=named.py:Named", f"eval/metric={metric}", "eval/mode=min", "train/steps=1")
+    for words in ["best"], ["ls", "--metric", metric]:
+        headings, row = (re.split(r"  +", line) for line in project(*words).stdout.splitlines())
+        cells = dict(zip(headings, row, strict=True))
+        assert (cells[f"val/{metric}"], cells["status"]) == ("0.375", "finished")
 
 
 def test_best_names_each_set_of_data(project, runs):

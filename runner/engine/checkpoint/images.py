@@ -18,7 +18,7 @@ import torch
 
 from runner import logs
 from runner.engine.drawings import Drawings, drawn
-from runner.errors import InputError, RunFailedError
+from runner.errors import InputError, RunFailedError, RunnerError
 from runner.store.directory import RunDirectory, save_images
 from runner.system import signals
 from runner.system.atomic import WriteError
@@ -57,7 +57,7 @@ class ImageWriter:
             save_images(self._directory, step, drawn(drawings))
             return
         try:
-            request = pickle.dumps((step, dict(drawings)))  # now, since training may change the arguments
+            request = step, pickle.dumps(dict(drawings))  # now, since training may change the arguments
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InputError(
                 f"The images {', '.join(drawings)} cannot be drawn later, because pickling fails ({error}). Give "
@@ -97,10 +97,10 @@ class ImageWriter:
                 self._process = process, ours
         return self._process is not None
 
-    def _ask(self, request: bytes) -> Any:
+    def _ask(self, request: tuple[int, bytes]) -> Any:
         assert self._process
         connection = self._process[1]
-        connection.send_bytes(request)
+        connection.send(request)
         return connection.recv()
 
     def _watch(self, step: int, answer: Future[Any]) -> None:
@@ -112,18 +112,22 @@ class ImageWriter:
                     deadline = min(deadline, time.monotonic() + STOPPING_SECONDS)
                 if time.monotonic() > deadline:
                     self._process[0].kill()
-                    raise TimeoutError(f"they took more than {DRAWING_SECONDS:.0f} s")
+                    raise TimeoutError(f"They took more than {DRAWING_SECONDS:.0f} s.")
             messages, error = answer.result()
         except (EOFError, OSError) as lost:
             if self._is_stopping():
                 log.warning("The run stops without some images of step %d, which were still being drawn.", step)
                 return
-            cause = lost if isinstance(lost, TimeoutError) else "the process that draws them was killed"
-            raise RunFailedError(f"The images of step {step} were not saved: {cause}.") from None
+            cause = str(lost) if isinstance(lost, TimeoutError) else "The process that draws them was killed."
+            raise _lost(step, cause) from None
         for level, message in messages:
             log.log(level, "%s", message)
         if error:
             raise error
+
+
+def _lost(step: int, cause: str) -> RunFailedError:
+    return RunFailedError(f"Images of step {step} failed, and a resume goes on without them. {cause.rstrip()}")
 
 
 def _serve(directory: RunDirectory, connection: Connection, parent: int) -> None:
@@ -133,16 +137,16 @@ def _serve(directory: RunDirectory, connection: Connection, parent: int) -> None
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     for name in ("", "runner"):  # only the parent may print, since it shows the progress bar
         logging.getLogger(name).handlers.clear()
-    while request := connection.recv_bytes():
+    while True:
+        step, drawings = connection.recv()
         error: Exception | None = None
         with logs.buffered() as records:
             try:
-                step, drawings = pickle.loads(request)
-                images = drawn(drawings)
+                images = drawn(pickle.loads(drawings))
                 if directory.exists():  # saving would make the folders of a moved run again
                     save_images(directory, step, images)
             except WriteError as failure:
                 error = failure
-            except Exception:
-                error = RunFailedError(f"Drawing an image failed:\n{traceback.format_exc().rstrip()}")
+            except Exception as failure:
+                error = _lost(step, str(failure) if isinstance(failure, RunnerError) else traceback.format_exc())
         connection.send(([(record.levelno, record.getMessage()) for record in records], error))

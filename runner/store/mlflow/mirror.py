@@ -35,6 +35,8 @@ WORK_SECONDS = 600.0
 """The limit for a mirror that uses the CPU, but reports no progress."""
 REQUEUE_SECONDS = 20.0
 """The whole wait of a paused cluster job, which must requeue itself before its time is up."""
+NOTICE_SECONDS = 3.0
+"""After this long, a run that has ended says what it waits for."""
 
 # MLflow's client then retries after the server's Retry-After, or else within a second. Its default takes 4 minutes.
 _QUICK_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0"}
@@ -210,7 +212,12 @@ def following(directory: RunDirectory, target: Target | None) -> Iterator[None]:
         mirror.stop()
         raise
     finally:
-        mirror.finish(STALL_SECONDS, REQUEUE_SECONDS if _is_paused_job(directory) else math.inf)
+        notice = threading.Timer(NOTICE_SECONDS, log.info, ["Waiting for the copy to MLflow to catch up."])
+        notice.start()
+        try:
+            mirror.finish(STALL_SECONDS, REQUEUE_SECONDS if _is_paused_job(directory) else math.inf)
+        finally:
+            notice.cancel()
         if failure := mirror.failure(str(directory.path)):
             log.warning("MLflow at %s does not have all of this run: %s. %s", target, *failure)
 

@@ -34,6 +34,18 @@ class Framer(Painter):
     def draw(self, batch):
         return {name: image.resize((9, 9)) for name, image in super().draw(batch).items()}
 
+def chart(counts):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2, 1), dpi=50)
+    figure.subplots().plot(counts)
+    return figure if counts else counts
+
+class Charter(toys.Toy):
+    @runner.draws_later
+    def draw_scores(self, records):
+        return {"curve": functools.partial(chart, [] if "EMPTY" in os.environ else [1, len(records)])}
+
 class Closure(toys.Toy):
     @runner.draws_later
     def draw(self, batch):
@@ -96,6 +108,14 @@ def test_an_image_that_fails_ends_the_run_after_its_checkpoint(project, monkeypa
     assert cause in result.stderr
     assert only_run(project)["status"] == "failed"
     assert only_run(project)["step"] >= 4
+
+
+def test_a_figure_is_an_image_and_anything_else_is_named(project):
+    message = project("train", "-m", *SETTINGS, "task/name=painter.py:Charter", code=1, EMPTY="1").stderr
+    assert "Images of step 4 failed, and a resume goes on without them" in message
+    assert "image 'curve' is of the type list" in message
+    run = project.train(*SETTINGS, "task/name=painter.py:Charter", flags=["--delete"])
+    assert [len(pixels) for pixels in images_of(run).values()] == [100 * 50 * 3] * 3
 
 
 def test_a_call_that_cannot_be_pickled_is_named(project):
