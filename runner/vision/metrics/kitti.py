@@ -118,7 +118,10 @@ def _class_scores(frames: Sequence[ClassFrame], name: str) -> Iterator[tuple[str
 
 
 def true_positive_scores(frame: ClassFrame, kind: str, least: float, level: Level) -> Iterator[float]:
-    """The scores of the true positives, where each object takes its best-scoring detection."""
+    """The scores of the true positives in `frame` at this `level`.
+
+    Each object takes the best-scoring detection whose overlap of this `kind` is more than `least`.
+    """
     counted, too_small, taken = frame.counted(level), frame.too_small(level), set()
     for row, columns in frame.candidates(kind, least, level):
         if free := [column for column in columns if column not in taken]:
@@ -128,7 +131,10 @@ def true_positive_scores(frame: ClassFrame, kind: str, least: float, level: Leve
 
 
 def recall_thresholds(scores: Sequence[float], total: int) -> Floats:
-    """The scores nearest each recall point. With under 40 objects there are fewer, and the AP cannot reach 1."""
+    """Of the true positives' `scores`, those nearest each recall point.
+
+    With a `total` of under 40 objects there are fewer, and the AP cannot reach 1.
+    """
     chosen, wanted = [], 0.0
     for found, score in enumerate(sorted(scores, reverse=True), 1):
         if found == len(scores) or (found + 1) / total - wanted >= wanted - found / total:
@@ -141,6 +147,7 @@ def tally_frame(frame: ClassFrame, kind: str, least: float, level: Level, thresh
     """The true positives, the false ones and the summed similarity of orientation at each threshold: (3, thresholds).
 
     Each object takes the detection that overlaps it most, and one that is too small only if there is no other.
+    `frame`, `kind`, `least` and `level` are as for `true_positive_scores`.
     """
     counted, too_small, each = frame.counted(level), frame.too_small(level), np.arange(len(thresholds))
     free, totals = frame.found[:, SCORE] >= thresholds[:, None], np.zeros((3, len(thresholds)))
@@ -157,7 +164,7 @@ def tally_frame(frame: ClassFrame, kind: str, least: float, level: Level, thresh
 
 
 def average_over_recall(values: Floats) -> float:
-    """The mean over the recall points from 1/40 on, of the best value at that recall or a higher one."""
+    """The mean over the recall points from 1/40 on, of the best of `values` at that recall or a higher one."""
     return float(np.maximum.accumulate(values[::-1])[::-1][1 : RECALL_POINTS + 1].sum() / RECALL_POINTS)
 
 

@@ -46,7 +46,7 @@ def kind_of(objects: Record, triplet: Record) -> Kind:
 
 
 def judge_triplets(record: Record) -> Iterator[tuple[Kind, float, bool]]:
-    """The kind and the score of each triplet, and whether it is right. It claims the true one that it fits best."""
+    """The kind and score of each triplet in `record`, and whether it is right. It claims the true one it fits best."""
     truth, waiting, claimed = record["truth"], defaultdict(list), set()
     for one in truth["interactions"]:
         waiting[kind_of(truth, one)].append((one["subject"], one["object"]))

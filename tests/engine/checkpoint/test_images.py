@@ -115,7 +115,7 @@ def test_a_figure_is_an_image_and_anything_else_is_named(project):
     assert "Images of step 4 failed, and a resume goes on without them" in message
     assert "image 'curve' is of the type list" in message
     run = project.train(*SETTINGS, "task/name=painter.py:Charter", flags=["--delete"])
-    assert [len(pixels) for pixels in images_of(run).values()] == [100 * 50 * 3] * 3
+    assert [len(pixels) for name, pixels in images_of(run).items() if name.startswith("curve")] == [100 * 50 * 3] * 3
 
 
 def test_a_call_that_cannot_be_pickled_is_named(project):

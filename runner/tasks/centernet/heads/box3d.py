@@ -226,7 +226,7 @@ def _boxes(image: Annotations) -> np.ndarray[Any, Any]:
 
 
 def result_rows(record: Mapping[str, Any]) -> Objects:
-    """The rows of KITTI's result file. A row's score is that of its 2D box, times its 3D confidence."""
+    """The rows of KITTI's result file for `record`. A row's score is that of its 2D box, times its 3D confidence."""
     fields, count = record["fields"], len(record["boxes"])
     columns = [fields["alpha"], record["boxes"], fields["dimensions"], fields["location"], fields["rotation_y"]]
     scores = np.multiply(record["scores"], fields["confidence"])
