@@ -36,11 +36,11 @@ def _child(folder, arguments, environment=(), kill_at_sync=None, kill_at_sql=Non
     os.chdir(folder)
     os.environ.update(environment)
     sys.stderr = sys.stdout = (folder / "stderr").open("w")
-    syncs, statements, fsync = itertools.count(), itertools.count(), os.fsync
+    syncs, statements, fsync, pid = itertools.count(), itertools.count(), os.fsync, os.getpid()
 
     def die_if(now):
-        if now:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if now and os.getpid() == pid:  # and not in the process that draws the run's images
+            os.kill(pid, signal.SIGKILL)
 
     # Each replacement syncs twice, just before and just after its rename.
     os.fsync = lambda file: die_if(next(syncs) == kill_at_sync) or fsync(file)

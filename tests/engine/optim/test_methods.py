@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_identical, assert_same_run, calls, curve, load, traced, weights
+from checks import assert_identical, assert_same_run, calls, curve, load, only_run, traced, weights
 from torch.optim import swa_utils
 from toys import points
 
@@ -158,7 +158,8 @@ def test_every_method_survives_a_kill(project, average):
     settings = [*EVERYTHING, average, "train/swa_every=2 steps", "save/every=3 steps"]
     unbroken = project.train(*settings, flags=["--root", "unbroken"])
     for _ in range(3):
-        assert killer.run(project.path, ["train", "-m", *settings], kill_at_sync=21)[0] == -signal.SIGKILL
+        assert killer.run(project.path, ["train", "-m", *settings], kill_at_sync=19)[0] == -signal.SIGKILL
+    assert only_run(project)["step"] >= 6
     run = project.train(*settings, "system/workers=1")
     assert_same_run(run, unbroken)
     assert_identical(load(run["checkpoint"])["averaged"], load(unbroken["checkpoint"])["averaged"])
