@@ -10,7 +10,7 @@ from runner.analysis.scored import Scored
 from runner.vision.metrics.box_errors import BoxErrors, Kind
 from runner.vision.metrics.box_matching import match
 from runner.vision.metrics.boxes import coco_scores
-from runner.vision.metrics.coco_matching import CocoMatches
+from runner.vision.metrics.coco_matching import RECALLS, CocoMatches, average_precision
 from runner.vision.metrics.operating_points import at_thresholds, choose_threshold
 
 CLASSES = ["a", "b", "c"]
@@ -48,6 +48,14 @@ def test_a_weighted_ap_is_cocos_on_the_repeated_images(seed):
         assert [found.mean(), found[0].mean(), found[5].mean(), found[:, 1].mean()] == pytest.approx(
             [expected[name] for name in ("map", "map50", "map75", "ap/b")]
         )
+
+
+def test_a_recall_at_one_of_cocos_points_falls_on_the_side_that_its_rounding_decides():
+    for total in range(1, 301):
+        found = np.arange(1, total + 1)
+        precision = found / found**2
+        expected = precision[np.searchsorted(found / total, RECALLS)].mean()
+        assert average_precision(found[:, None], found[:, None] ** 2, np.array([total])) == pytest.approx([expected])
 
 
 def test_the_interval_of_an_accuracy_is_that_of_the_normal_approximation():

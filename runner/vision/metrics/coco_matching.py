@@ -75,10 +75,11 @@ class CocoMatches:
 def average_precision(found: Integers, kept: Integers, total: Integers) -> Floats:
     """COCO's AP of each column. At each true detection, `found` of `total` objects are among `kept` detections."""
     precision = precision_envelope(found / np.maximum(kept, 1))
-    precision = np.vstack([precision, np.zeros(len(total))])
-    recalls = (found / np.maximum(total, 1)).T
-    firsts = np.array([np.searchsorted(recall, RECALLS) for recall in recalls]).T
-    return np.where(total > 0, np.take_along_axis(precision, firsts, 0).mean(0), np.nan)
+    recalls = found / np.maximum(total, 1)
+    nearest = (recalls * (len(RECALLS) - 1) + 0.5).astype(np.intp)
+    reached = nearest + (recalls >= RECALLS[nearest])  # how many of `RECALLS`, whose rounding decides a tie
+    firsts = np.diff(reached, axis=0, prepend=0)  # those that take their precision from this detection
+    return np.where(total > 0, np.einsum("dc,dc->c", precision, firsts) / len(RECALLS), np.nan)
 
 
 def overlaps(
