@@ -1,7 +1,6 @@
 """The commands `train`, `resume`, `finetune`, `fork` and `lr-find`."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -92,9 +91,11 @@ def training_command(function: Function) -> Function:
             return
         with signals.exiting(), redirect_stdout(sys.stderr):  # keep a task's prints out of the result on stdout
             with memory.gc_paused("torch"):
+                import torch
+
                 from runner.launch.launcher import launch
 
-                importlib.import_module("torch._dynamo")  # as the first optimizer would
+                torch.optim.SGD([torch.zeros(())])  # the first optimizer makes torch import as much again
             outcome = launch(make_request, run_options)
         if outcome.is_main:
             print_run(outcome.run, as_json)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -118,32 +119,41 @@ def _serializable(micro_batches: list[MicroBatch], rank: int) -> list[dict[str, 
     ]
 
 
+def _buffer_names(module: nn.Module) -> list[str]:
+    """The names of the module's own buffers. `named_buffers` would leave out those that are None until a step."""
+    names = [name for name, _ in module.named_buffers(recurse=False)]
+    for name in sorted(set(dir(module)) - {*dir(type(module)), *vars(module), *names}):
+        with suppress(AttributeError, RuntimeError):  # it is no buffer, or TorchScript does not tell
+            module.get_buffer(name)
+            names.append(name)
+    return names
+
+
 class BufferBackup:
     """A copy of the buffers of `task`, by which a failed step's changes to them are undone."""
 
     def __init__(self, task: nn.Module) -> None:
-        self._places = [(module, name) for module in task.modules() for name, _ in module.named_buffers(recurse=False)]
+        self._places = [(module, name) for module in task.modules() for name in _buffer_names(module)]
         self._buffers: list[Tensor | None] = []
-        self._by_type: list[tuple[list[Tensor], list[Tensor]]] = []  # buffers and copies, for one kernel per dtype
+        self._by_type: list[tuple[list[Tensor], Tensor]] = []  # buffers and their joined values: one kernel per dtype
 
     def save(self) -> None:
         """Copy the buffers as they are now."""
-        buffers = [getattr(module, name) for module, name in self._places]
-        if list(map(id, buffers)) != list(map(id, self._buffers)):  # a module may replace one instead of updating it
-            groups = defaultdict(list)
-            for buffer in buffers:
-                if buffer is not None:
-                    groups[buffer.dtype, buffer.device].append(buffer.detach())
-            self._buffers = buffers
-            self._by_type = [(group, [torch.empty_like(buffer) for buffer in group]) for group in groups.values()]
-        for group, copies in self._by_type:
-            torch._foreach_copy_(copies, group)
+        self._buffers, groups = [], defaultdict(list)
+        for module, name in self._places:
+            buffer = getattr(module, name)  # a module may replace one instead of updating it
+            if buffer is not None and buffer.layout != torch.strided:  # a sparse one cannot be joined
+                buffer = buffer.detach().clone()
+            elif buffer is not None:
+                groups[buffer.dtype, buffer.device].append(buffer.detach())
+            self._buffers.append(buffer)
+        self._by_type = [(group, torch.cat([buffer.flatten() for buffer in group])) for group in groups.values()]
 
     def restore(self) -> None:
         """Put the buffers back as they were at the latest `save`."""
         for (module, name), buffer in zip(self._places, self._buffers, strict=True):
             setattr(module, name, buffer)
-        for group, copies in self._by_type:
-            for buffer, before in zip(group, copies, strict=True):
-                if not torch.equal(buffer, before):  # an expanded constant cannot be written to
-                    buffer.copy_(before)
+        for group, values in self._by_type:
+            for buffer, before in zip(group, values.split([buffer.numel() for buffer in group]), strict=True):
+                if not torch.equal(buffer.flatten(), before):  # an expanded constant cannot be written to
+                    buffer.copy_(before.view(buffer.shape))

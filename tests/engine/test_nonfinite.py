@@ -7,6 +7,8 @@ import torch
 from checks import assert_identical, assert_same_run, curve, load, only_run, weights
 from toys import points
 
+from runner.engine.nonfinite import BufferBackup
+
 NORM = ["task/norm=true", "task/dropout=0.2", "save/every=1 step"]
 
 
@@ -78,3 +80,20 @@ def test_skipping_gives_up(project):
     settings = ["train/nonfinite=skip", "train/nonfinite_limit=3"]
     assert "3 steps in a row" in project("train", "-m", *settings, code=1, TOY_FAULT="forward:1,2,4,5,6:nan").stderr
     assert load(Path(only_run(project)["dir"], "dump.pt"))["step"] == 6
+
+
+def test_buffers_of_every_kind_are_put_back():
+    module = torch.nn.BatchNorm1d(3)
+    kinds = {"turned": torch.rand(2, 3).T, "constant": torch.ones(1).expand(2, 2), "graph": torch.eye(3).to_sparse()}
+    for name, buffer in (kinds | {"replaced": torch.arange(3), "empty": torch.zeros(0, 2), "absent": None}).items():
+        module.register_buffer(name, buffer)
+    backup = BufferBackup(module)
+    for restores in False, True:  # the first step is a good one
+        before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        backup.save()
+        module(torch.rand(4, 3))
+        module.turned.add_(1)
+        module.graph.mul_(2)
+        module.replaced, module.absent = module.replaced + 1, torch.ones(1) if restores else None
+    backup.restore()
+    assert_identical(dict(module.named_buffers()), before)

@@ -1,13 +1,14 @@
 """Averages of the weights, which are scored and kept in place of the trained ones: `train/ema` and `train/swa`."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
 from runner.engine.loading.sources import BatchSource
 from runner.engine.optim.freezing import train_mode
@@ -32,7 +33,7 @@ class WeightAverage:
     def update_ema(self) -> None:
         """Move the EMA towards the task's weights. Call it after each optimizer step that was not skipped."""
         if self.train.ema is not None:
-            self._update(1 - self.train.ema)
+            self._update(get_ema_multi_avg_fn(self.train.ema))
 
     def update_swa(self, step: int) -> None:
         """Add the weights after `step` steps to the SWA, at each `train/swa_every` from `train/swa` and at the end."""
@@ -42,7 +43,7 @@ class WeightAverage:
         since = step - timeline.point(self.train.swa)
         is_due = since > 0 and timeline.ends(self.train.swa_every, step if timeline.sizes else since)
         if step == timeline.total_steps or is_due:
-            self._update(1 / (self.count + 1))
+            self._update(get_swa_multi_avg_fn())
             self._statistics_are_stale = True
 
     @contextmanager
@@ -83,14 +84,14 @@ class WeightAverage:
         return {name: value for name, value in self.task.state_dict().items() if isinstance(value, Tensor)}
 
     @torch.no_grad()
-    def _update(self, fraction: float) -> None:
-        """Move the average by this fraction of the way to the task's weights."""
+    def _update(self, move: Callable[[list[Tensor], list[Tensor], int], None]) -> None:
+        """Let `move` take the average towards the task's weights."""
         live = self._live()
         if not self._weights:
             self._weights = {name: tensor.clone() for name, tensor in live.items()}
         else:
             names = self._averaged_names
-            torch._foreach_lerp_([self._weights[name] for name in names], [live[name] for name in names], fraction)
+            move([self._weights[name] for name in names], [live[name] for name in names], self.count)
             _copy({name: self._weights[name] for name in live.keys() - set(names)}, live)
         self.count += 1
 
