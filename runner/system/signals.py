@@ -42,8 +42,11 @@ class StopRequest:
         if earlier and number == signal.SIGINT:
             raise KeyboardInterrupt
         if not earlier and not self._relay:
+            more = f", because of {signal.Signals(number).name}"
+            if number == signal.SIGINT:
+                more = ". Ctrl-C again stops at once, without saving"
             with suppress(OSError):  # print and logging take locks, which the interrupted code may hold
-                os.write(2, b"\nStopping after this step. Ctrl-C again stops at once, without saving.\n")
+                os.write(2, f"\nStopping after this step{more}.\n".encode())
 
 
 @contextmanager

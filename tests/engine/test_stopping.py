@@ -152,6 +152,7 @@ def test_a_signal_finishes_the_step_and_pauses(project, start, unbroken, number,
     run = json.loads(command.stdout)
     assert (run["status"], run["step"], load(run["checkpoint"])["step"]) == ("paused", 6, 6)
     assert "Traceback" not in command.stderr
+    assert ("Ctrl-C again" if number == SIGINT else f"because of {number.name}") in command.stderr
     assert_same_run(project.train(*NOISY), unbroken)
 
 
