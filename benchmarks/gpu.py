@@ -23,8 +23,9 @@ import torch
 from timing import interleaved, machine, report, run
 
 import runner
-from runner.engine.devices import Placement, choose_placement, to_device
+from runner.engine.devices import Placement, choose_placement
 from runner.engine.step import TrainStep
+from runner.engine.tensors import to_device
 from runner.tasks.centernet.task import CenterNet
 
 CHECKOUT = Path(__file__).resolve().parents[1]

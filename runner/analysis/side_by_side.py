@@ -36,6 +36,5 @@ def draw_differences(a: Scored, b: Scored, path: Path) -> dict[str, Any]:
         thresholds,
         [image["errors"] for image in images],
     )
-    with atomic.replacing(path) as file:
-        picture.save(file, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=90)
+    atomic.write_image(path, picture)
     return {"images": images, "picture": path}

@@ -13,6 +13,7 @@ import click
 from runner.cli import options
 from runner.cli.output import note, print_json, print_table
 from runner.errors import InputError, abridge
+from runner.system import atomic
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 Data = TypeVar("Data", "DetectionData", "FolderData")
 
 MAX_PROBLEMS_SHOWN = 30  # --json lists them all
-SHEET_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 
 
 @options.command()
@@ -148,14 +148,17 @@ def _write_sheets(
 
     key = hashlib.sha256(os.fsencode(root.resolve() if isinstance(root, Path) else root)).hexdigest()[:12]
     target = path or cache_folder() / "sheets" / f"{key}.png"
-    if target.suffix.lower() not in SHEET_FORMATS:
+    if target.suffix.lower() not in atomic.IMAGE_SUFFIXES:
         raise InputError(f"--sheet {path} is no image's name. End it with .jpg or .png.")
     written: dict[str, Path | None] = {"sheet": None, "near_duplicates_sheet": None}
     try:
-        written["sheet"] = _save(grid, target) if grid else None
+        if grid:
+            atomic.write_image(target, grid)
+            written["sheet"] = target
         if pairs := report["near_duplicates"]:
             beside = target.with_stem(f"{target.stem}-near-duplicates")
-            written["near_duplicates_sheet"] = _save(draw_pairs(pixels, pairs), beside)
+            atomic.write_image(beside, draw_pairs(pixels, pairs))
+            written["near_duplicates_sheet"] = beside
     except OSError as error:
         problem = f"Cannot write the contact sheet {target}: {error.strerror}. Name another place with --sheet."
         if path:
@@ -164,25 +167,16 @@ def _write_sheets(
     return written
 
 
-def _save(image: "Image", path: Path) -> Path:
-    from runner.system.atomic import replacing
-
-    with replacing(path) as file:
-        image.save(file, SHEET_FORMATS[path.suffix.lower()], quality=90)
-    return path
-
-
 def _export(dataset: "DatasetReport", folder: Path) -> list[Path]:
     """Write each split into `folder` as COCO JSON, and return the files."""
     from runner.data.formats.coco import as_coco
-    from runner.system.atomic import write_text
 
     if any(labels.tables for labels in dataset.splits.values()):
         note("The export has the boxes alone: no attributes, pairs, 3D boxes or ignored regions.")
     paths = {split: folder / f"{split}.json" for split in dataset.splits}
     try:
         for split, path in paths.items():
-            write_text(path, json.dumps(as_coco(dataset.splits[split]), separators=(",", ":")))
+            atomic.write_text(path, json.dumps(as_coco(dataset.splits[split]), separators=(",", ":")))
     except OSError as error:
         raise InputError(f"Cannot write into {folder}: {error.strerror}. Give --export-coco another folder.") from None
     return list(paths.values())

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
@@ -17,6 +16,7 @@ from runner.cli.models import model_options
 from runner.cli.options import Function
 from runner.cli.output import marked, note, print_json, print_table
 from runner.errors import InputError
+from runner.system import atomic
 
 if TYPE_CHECKING:
     from runner.analysis.scored import Scored
@@ -181,7 +181,7 @@ def compare(
     from runner.analysis import comparison
     from runner.analysis.seeds import with_other_seeds
 
-    if output and output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+    if output and output.suffix.lower() not in atomic.IMAGE_SUFFIXES:
         raise InputError(f"-o {output} is no image's name. End it with .jpg or .png.")
     with redirect_stdout(sys.stderr):
         a, b = scorer.any(first, second)
@@ -238,12 +238,13 @@ def review(scorer: Scorer, reference: str, output: Path, as_json: bool) -> None:
     """
     from runner.analysis.review import page
     from runner.analysis.review.findings import Findings
+    from runner.analysis.review.keeping import keep_with_run
 
     page.require_free(output := output.expanduser())
     with redirect_stdout(sys.stderr):
         (scored,) = scorer.any(reference)
         page.write(output, scored, findings := Findings.of(scored))
-        _log_review(scored, [output / page.PAGE, output / page.SUSPECTS], is_plain=not (scorer.modify or scorer.truth))
+        keep_with_run(scored, output, is_plain=not (scorer.modify or scorer.truth))
     if scored.of_heads:
         note("The review is of the boxes alone, and not of what the model's further heads find.")
     summary = findings.summary
@@ -255,26 +256,6 @@ def review(scorer: Scorer, reference: str, output: Path, as_json: bool) -> None:
     gains = sorted(summary["errors"].items(), key=lambda item: -item[1])
     print_table(["error", f"{summary['metric']} to win, from {summary['value']:.4g}"], gains, to_stderr=True)
     note(f"{len(findings.suspects)} suspected label errors are in {output / page.SUSPECTS}.")
-
-
-def _log_review(scored: "Scored", files: list[Path], is_plain: bool) -> None:
-    """Keep a copy with the run, and so in MLflow, if it is of the run's own settings and data."""
-    if scored.run is None:
-        return
-    if not (is_plain and scored.is_as_recorded):
-        note("This review is not kept with the run, because its settings, data or code are others.")
-        return
-    from runner.deploy.evaluate import copy_to_mlflow
-    from runner.system import atomic
-
-    try:
-        for path in files:
-            kept = scored.run.artifacts / "reviews" / f"{scored.split}-{scored.step:08d}" / path.name
-            with atomic.replacing(kept) as copy, path.open("rb") as file:
-                shutil.copyfileobj(file, copy)
-        copy_to_mlflow(scored.run)
-    except OSError as error:
-        note(f"This review is not kept with the run: {error.strerror}.")
 
 
 @options.command()

@@ -96,8 +96,7 @@ def write_png(charts: Charts, logarithmic: bool, path: Path) -> None:
     key = figure.legend(lines.values(), lines.keys(), loc="outside lower center", frameon=False, fontsize=9)
     for text in key.get_texts():
         text.set_parse_math(False)
-    with atomic.replacing(path) as file:
-        render(figure).save(file, "PNG")
+    atomic.write_image(path, render(figure))
 
 
 def _positive(charts: Charts, logarithmic: bool) -> Charts:

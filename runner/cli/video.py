@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,6 @@ from runner.system import signals
 
 if TYPE_CHECKING:
     from runner.launch.options import Options
-    from runner.sequences.adapt.results import Results
 
 _video = click.option("--video", type=Path, metavar="FILE.mp4", help="Also write an annotated video.")
 
@@ -85,6 +84,7 @@ def track(
     from runner.sequences import track as tracks
     from runner.sequences.footage import USUAL_RATE, Footage, stated_rate
     from runner.sequences.library import imported
+    from runner.sequences.outputs import check_outputs
     from runner.sequences.tracking import Tracking
 
     if len(inputs) not in ((1,) if detections and video else (0, 1) if detections else (2,)):
@@ -93,7 +93,7 @@ def track(
         raise InputError("--class, --at and -m are for a run, and --detections has none. Leave them out.")
     if any(math.isnan(given[name] or 0) for name in ("fps", "threshold")):
         raise InputError("--fps and --threshold must be numbers.")
-    _require_outputs([output, video], [detections, *map(Path, inputs)], video)
+    check_outputs(output, video, [detections, *map(Path, inputs)])
     imported("trackers")
     footage, classes = Footage.open(Path(inputs[-1])) if inputs else None, list[str]()
     rate = (
@@ -177,9 +177,11 @@ def adapt(
 
     It is a run like any other, whose steps are frames. The same command resumes it.
     """
+    from runner.sequences.outputs import check_outputs
+
     if slurm or run_options.profile:
         raise InputError("`runner adapt` takes neither --slurm nor --profile. It logs the time of each part by itself.")
-    _require_outputs([tracks, video], [stream, Path(teacher), truth], video)
+    check_outputs(tracks, video, [stream, Path(teacher), truth])
     settings = layers.read(default_file=False)
     with signals.exiting(), redirect_stdout(sys.stderr):
         from runner.launch.launcher import launch
@@ -199,7 +201,7 @@ def adapt(
         more: dict[str, Any] = {"teacher_frames": len(made.curve("adapt/updates"))}
         if outcome.run.status == "finished":
             more |= {"scores": made.scores(objects)} if objects else {}
-            more |= _write_outputs(made, tracks, video)
+            more |= made.write(tracks, video)
         elif truth or tracks or video:
             note("The scores, the tracks and the video are made after the last frame. Repeat the command to go on.")
     if as_json:
@@ -209,46 +211,3 @@ def adapt(
         print_run(outcome.run, False, [*((key.replace("_", " "), value) for key, value in more.items()), *scores])
     if outcome.signal:
         sys.exit(128 + outcome.signal)
-
-
-def _write_outputs(made: "Results", tracks: Path | None, video: Path | None) -> dict[str, Any]:
-    from runner.data.formats.mot.rows import by_frame
-    from runner.deploy.evaluate import copy_to_mlflow
-    from runner.sequences import drawing
-    from runner.sequences.adapt.loop import DETECTIONS, LABELS
-    from runner.sequences.track import WEAKEST, write_tracks
-    from runner.sequences.tracking import Tracking
-
-    directory, footage = made.request.directory, made.stream.footage
-    detections = directory.path / DETECTIONS
-    sure = made.request.config.values["adapt"]["student_threshold"]
-    if tracks:
-        is_one = len(made.stream.teacher.classes) == 1
-        frames = (
-            (frame, [row._replace(label=None) if is_one else row for row in rows if row.score >= WEAKEST * sure])
-            for frame, rows in by_frame(detections)
-        )
-        write_tracks(tracks, frames, Tracking(footage.rate, sure), [] if is_one else made.stream.info["classes"])
-    if video:
-        drawing.write_pair(video, footage, detections, directory.path / LABELS, set(made.curve("adapt/updates")), sure)
-    copy_to_mlflow(directory)
-    return {"detections": detections, "plots": made.folder, "tracks": tracks, "video": video}
-
-
-def _require_outputs(outputs: list[Path | None], inputs: list[Path | None], video: Path | None) -> None:
-    from runner.data.video import library
-    from runner.sequences.footage import Footage
-
-    if video and video.suffix.lower() != ".mp4":
-        raise InputError(f"--video {video}: end its name with .mp4.")
-    read = {path.expanduser().resolve() for path in inputs if path}
-    for folder in [path for path in read if path.is_dir()]:  # a sequence's own files
-        read |= {folder / name for name in ("gt/gt.txt", "gt.txt", "det/det.txt", "seqinfo.ini", "gt/labels.txt")}
-        with suppress(InputError):
-            read |= {*(footage := Footage.open(folder)).files.values(), footage.path}
-    if video and any(video.resolve() == other.resolve() for other in outputs[:-1] if other):
-        raise InputError(f"{video} is named for both the tracks and the video. Choose another name.")
-    if same := [path for path in outputs if path and path.expanduser().resolve() in read]:
-        raise InputError(f"{same[0]} is an input too, and would be replaced. Choose another name.")
-    if video:
-        library("--video")  # the video is written last, so its lack would show only after all the work

@@ -52,14 +52,19 @@ def default_files() -> list[Path]:
     return [DEFAULT_FILE] if DEFAULT_FILE.is_file() else []
 
 
-def _modification(text: str) -> Settings:
+def split_setting(text: str) -> tuple[str, str]:
+    """The key, in lower case, and the value of a `text` such as `optim/lr=0.01`. Any other gives two empty strings."""
     match = re.fullmatch(r"\s*([^/=\s]+/[^=]*[^=\s])\s*=(.*)", text, re.DOTALL)
-    if not match:
+    return (match[1].lower(), match[2].strip()) if match else ("", "")
+
+
+def _modification(text: str) -> Settings:
+    key, value = split_setting(text)
+    if not key:
         raise InputError(f"Cannot read -m {text!r}. Write section/key=value, as in -m optim/lr=0.01.")
-    key = match[1].lower()
     if key == "run/extends":
         raise InputError("run/extends works only inside a file. Name the other file with -c.")
-    return {key: Setting(Text(match[2].strip()), "-m")}
+    return {key: Setting(Text(value), "-m")}
 
 
 def _with_ancestors(path: Path, descendants: tuple[Path, ...], seen: list[Path]) -> Settings:

@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from runner import logs
 from runner.config.intervals import Interval
 from runner.config.settings import Settings
-from runner.engine.devices import Placement, choose_placement, kernel_choice, to_device
+from runner.engine.devices import Placement, choose_placement, kernel_choice
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.loader import Fetcher, MicroBatch, load_batches
 from runner.engine.loading.sampler import evaluation_indices
 from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import defines
+from runner.engine.tensors import to_device
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError, RunFailedError
 from runner.store.directory import RunDirectory

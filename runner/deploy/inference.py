@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from runner.data import images, video
-from runner.engine.devices import to_device, to_host
 from runner.engine.task import Task, defines
+from runner.engine.tensors import to_device, to_host
 from runner.engine.trained import Trained
 from runner.errors import InputError
 

@@ -134,10 +134,9 @@ class Predictor:
         with self._reporting(path):
             annotated = self.task.annotate(image or _open(path), record, self.scores)
         if annotated is not None:
-            is_jpeg = name.suffix.lower() in (".jpg", ".jpeg")
+            is_jpeg = name.suffix.lower() in atomic.JPEG_SUFFIXES
             try:
-                with atomic.replacing(self.output / (name if is_jpeg else name.with_suffix(".png"))) as file:
-                    annotated.save(file, "JPEG" if is_jpeg else "PNG", quality=92)
+                atomic.write_image(self.output / (name if is_jpeg else name.with_suffix(".png")), annotated, quality=92)
                 self.summary.copies += 1
             except atomic.WriteError as error:
                 if error.errno != errno.ENAMETOOLONG:

@@ -95,5 +95,4 @@ def plot(found: Sweep, path: Path) -> None:
     axes.set(xscale="log", xlabel="learning rate", ylabel="loss", ylim=(low - 0.05 * span, first + 0.6 * span))
     axes.grid(alpha=0.3)
     axes.legend()
-    with atomic.replacing(path) as file:
-        render(figure).save(file, "PNG")
+    atomic.write_image(path, render(figure))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.settings import Settings
-from runner.engine.devices import to_device
 from runner.engine.loading.datasets import open_split
 from runner.engine.loading.loader import Fetcher, load_batches
 from runner.engine.loading.sampler import BatchIndices
@@ -18,6 +17,7 @@ from runner.engine.optim.freezing import train_mode
 from runner.engine.randomness.tasks import seed_task
 from runner.engine.step import step_labels
 from runner.engine.task import calls_of
+from runner.engine.tensors import to_device
 from runner.engine.trained import Trained, rebuild
 from runner.errors import InputError
 from runner.store.directory import RunDirectory

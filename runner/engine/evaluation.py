@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from runner.config.merged import Config
-from runner.engine.devices import Placement, to_device, to_host
+from runner.engine.devices import Placement
 from runner.engine.distributed.exchange import share_extra_state
 from runner.engine.distributed.group import SINGLE_PROCESS, Group
 from runner.engine.drawings import Drawings, drawings_of
@@ -21,6 +21,7 @@ from runner.engine.loading.sampler import BatchIndices, evaluation_indices
 from runner.engine.losses import all_terms, final_weights, weighted_sum
 from runner.engine.randomness.tasks import seed_task
 from runner.engine.task import Scores, Task, defines
+from runner.engine.tensors import to_device, to_host
 from runner.errors import InputError
 from runner.system.heartbeat import Heartbeat
 from runner.system.watchdog import WaitAbandoned

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from runner.config.ramps import Ramp
 from runner.engine import seeding
 from runner.engine.autocast import needs_fallbacks
-from runner.engine.devices import Placement, apply_memory_format, map_tensors
+from runner.engine.devices import Placement, apply_memory_format
 from runner.engine.distributed.exchange import Exchange, share_extra_state
 from runner.engine.distributed.gathering import Gathering
 from runner.engine.distributed.group import Group
@@ -29,6 +29,7 @@ from runner.engine.randomness.tasks import generators_of, names_in_forward, pres
 from runner.engine.resolve import ResolvedConfig
 from runner.engine.serialization import stateful_modules
 from runner.engine.task import Task, defines
+from runner.engine.tensors import map_tensors
 from runner.engine.timeline import Timeline
 
 _Outputs = list[tuple[float, dict[str, Any]]]  # each micro-batch's weight, and its losses and logged values

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from runner.engine.devices import Placement, to_device
+from runner.engine.devices import Placement
 from runner.engine.job import TaskAndData
 from runner.engine.losses import all_terms
 from runner.engine.optim.freezing import train_mode
 from runner.engine.randomness.tasks import preserved_state, seed_task
+from runner.engine.tensors import to_device
 
 Kind = Literal["mean", "sum", "stateful", "random", "per object", "other"]
 

@@ -211,5 +211,4 @@ def save_images(directory: RunDirectory, step: int, images: "Mapping[str, Image]
         if folders[_folder_name(name)] > 1:  # such as two names with no ASCII letter, which must not share a file
             name = f"{_folder_name(name)[:90]}_{digest(name)[:8]}"
         if not (path := directory.image_file(name, step)).exists():
-            with atomic.replacing(path) as file:
-                image.save(file, "PNG", compress_level=1)
+            atomic.write_image(path, image, compress_level=1)

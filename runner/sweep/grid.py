@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.keys import outside_the_id
+from runner.config.layers import split_setting
 from runner.config.secrets import sealed
 from runner.config.settings import Setting, Settings, Text, flatten, overlay
 from runner.config.validation import written_text
@@ -43,18 +44,18 @@ def axes_of(options: Sequence[str], flag: str) -> Axes:
     """Split the `options` of `flag` into keys and values. Commas inside quotes or brackets do not separate."""
     axes: Axes = {}
     for option in options:
-        if not (match := re.fullmatch(r"\s*([^/=\s]+/[^=]*[^=\s])\s*=(.*\S)\s*", option, re.DOTALL)):
+        key, values = split_setting(option)
+        if not values:
             raise InputError(
                 f"Cannot read {flag} {option!r}. Write section/key=a,b,c, as in {flag} optim/lr=1e-3,3e-4."
             )
-        key = match[1].lower()
         if key in axes:
             raise InputError(f"{flag} names {key} twice. Give all its values in one, with commas between them.")
         if outside_the_id(key, patience=True):
             raise InputError(
                 f"{flag} {key}: that is outside the id, so its values would all be one run. Set it with -m."
             )
-        axes[key] = _values(f"{flag} {key}", match[2])
+        axes[key] = _values(f"{flag} {key}", values)
     return axes
 
 

@@ -6,10 +6,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 PARTIAL = ".partial"
 """The suffix of a temporary file that is still being written."""
+JPEG_SUFFIXES = ".jpg", ".jpeg"
+IMAGE_SUFFIXES = (".png", *JPEG_SUFFIXES)
+"""Those that `write_image` writes in their own format."""
 _MOST_NAME_BYTES = 200  # of the 255 that a file name may have, so that the temporary name fits too
 
 
@@ -71,3 +77,9 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     """Replace the file at `path` with `value`, as indented JSON."""
     write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def write_image(path: Path, image: "Image", **options: Any) -> None:
+    """Replace the file at `path` with `image`: a JPEG if its suffix says so, or else a PNG. `options` are Pillow's."""
+    with replacing(path) as file:
+        image.save(file, "JPEG" if path.suffix.lower() in JPEG_SUFFIXES else "PNG", **{"quality": 90} | options)

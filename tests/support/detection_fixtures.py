@@ -1,15 +1,12 @@
 """Fixtures for detection tests: small Pascal VOC folders, the real data sets, and a narrow CenterNet."""
 
-from pathlib import Path
-
 import pytest
+from drawn_sets import SHARED
 from PIL import Image
 
 from runner.data.augment import Augment
 from runner.data.section import DetectionData
 from runner.tasks.centernet.task import CenterNet, CenterNetModel
-
-REAL_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 class VocWriter:
@@ -55,9 +52,9 @@ def user_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of the real data sets. A test that uses it is skipped where that is missing."""
-    if not REAL_DATA.is_dir():
+    if not SHARED.is_dir():
         pytest.skip("the real data sets are not in ../shared/data")
-    return REAL_DATA
+    return SHARED
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from runner.engine.devices import to_device
+from runner.engine.tensors import to_device
 
 META = torch.device("meta")
 OWN = [(name, {}) for name in ("centernet", "yolo2", "classify", "siamese", "keypoints")]

@@ -15,12 +15,13 @@ from torch.utils.data import TensorDataset
 from runner.config.intervals import Interval
 from runner.config.standard import LOAD_TIMEOUT
 from runner.engine import seeding
-from runner.engine.devices import Placement, to_device
+from runner.engine.devices import Placement
 from runner.engine.loading.datasets import Split
 from runner.engine.loading.orders import Order
 from runner.engine.loading.sampler import BatchIndices, training_indices
 from runner.engine.loading.workers import Workers
 from runner.engine.task import Task
+from runner.engine.tensors import to_device
 from runner.engine.timeline import Timeline
 from runner.errors import RunFailedError, RunnerError, abridge
 from runner.system import signals

@@ -26,5 +26,4 @@ def plot_updates(directory: RunDirectory) -> None:
     for axes, label in (agreement, "agreement (F1)"), (updates, "updates"), (stride, "stride"):
         axes.set(ylabel=label, ylim=(0, None))
     stride.set_xlabel("frame")
-    with atomic.replacing(directory.artifacts / FOLDER / "updates.png") as file:
-        charts.render(figure).save(file, "PNG")
+    atomic.write_image(directory.artifacts / FOLDER / "updates.png", charts.render(figure))

@@ -1,4 +1,4 @@
-"""What is made of a finished adapting run: its detections, its scores against ground truth, and its plots."""
+"""What is made of a finished adapting run: its scores against ground truth, its plots, tracks and video."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +10,7 @@ from runner import charts
 from runner.data.formats.mot.rows import Row, by_frame
 from runner.data.formats.mot.sequences import as_box, class_names
 from runner.data.labels import Box
+from runner.deploy.evaluate import copy_to_mlflow
 from runner.deploy.inference import Inference
 from runner.engine.checkpoint.format import scored_weights
 from runner.engine.job import grant_caches
@@ -17,11 +18,14 @@ from runner.engine.trained import rebuild, weights_path
 from runner.errors import InputError
 from runner.launch.parent import open_source
 from runner.launch.request import Request
+from runner.sequences import drawing
 from runner.sequences.adapt import plots
-from runner.sequences.adapt.loop import DETECTIONS, keep_recent_features
+from runner.sequences.adapt.loop import DETECTIONS, LABELS, keep_recent_features
 from runner.sequences.adapt.requests import Stream
 from runner.sequences.adapt.teachers import unnamed_class
 from runner.sequences.detecting import as_record, detect
+from runner.sequences.track import WEAKEST, write_tracks
+from runner.sequences.tracking import Tracking
 from runner.store.metrics import append_evaluation
 from runner.system import atomic
 from runner.system.heartbeat import counted
@@ -89,6 +93,23 @@ class Results:
         self._plot_accuracy(records, classes)
         return scores
 
+    def write(self, tracks: Path | None, video: Path | None) -> dict[str, Path | None]:
+        """Write the student's `tracks` and the annotated `video`, if they are wanted. Returns where all results are."""
+        directory, footage = self.request.directory, self.stream.footage
+        detections, sure = directory.path / DETECTIONS, self.request.config.values["adapt"]["student_threshold"]
+        if tracks:
+            named = [] if len(self.stream.teacher.classes) == 1 else self.stream.info["classes"]
+            frames = (
+                (frame, [row if named else row._replace(label=None) for row in rows if row.score >= WEAKEST * sure])
+                for frame, rows in by_frame(detections)
+            )
+            write_tracks(tracks, frames, Tracking(footage.rate, sure), named)
+        if video:
+            taught = set(self.curve("adapt/updates"))
+            drawing.write_pair(video, footage, detections, directory.path / LABELS, taught, sure)
+        copy_to_mlflow(directory)
+        return {"detections": detections, "plots": self.folder, "tracks": tracks, "video": video}
+
     def _plot_accuracy(self, records: Mapping[str, list[dict[str, Any]]], classes: Sequence[str]) -> None:
         figure = charts.new_figure(9, 3.5)
         axes = figure.subplots()
@@ -100,8 +121,7 @@ class Results:
             axes.plot([window[len(window) // 2]["image_id"] for window in windows], scores, ".-", label=name)
         axes.set(xlabel="frame", ylabel="map50", ylim=(0, 1.02))
         axes.legend()
-        with atomic.replacing(self.folder / "accuracy.png") as file:
-            charts.render(figure).save(file, "PNG")
+        atomic.write_image(self.folder / "accuracy.png", charts.render(figure))
 
     def _kept(self, name: str, frames: Callable[[], Iterable[tuple[int, list[Row]]]]) -> dict[int, list[Row]]:
         """The rows of a model on all frames. They follow from the run's id, so they are computed once."""

@@ -41,8 +41,7 @@ class Summary:
         metric = search.plan.trials[0].request.config.eval.metric
         figure.supylabel(f"{metric} at 1/{round(1 / rung)} of the run" if rung else f"best {metric}", parse_math=False)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-        with atomic.replacing(self.chart) as file:
-            charts.render(figure).save(file, "PNG")
+        atomic.write_image(self.chart, charts.render(figure))
 
     def _panel(self, axes: Axes, search: Search, key: str) -> None:
         space, rung = search.spaces[key], search.rungs[0]
