@@ -57,16 +57,16 @@ def train_on_the_cpu(config, task):
     return time.perf_counter() - began
 
 
-def main(way, data, epochs, root):
+def main(way, data, epochs, root, *settings):
     """Print the images a second of one training on BCCD, from the first batch to the last evaluation or write."""
     files, modify = [Path(__file__).parents[1] / "configs/bccd.ini"], [f"data/root={data}", f"train/epochs={epochs}"]
     config, task = build(files, modify)
     if way == "runner":
         moments, collate = [], type(task).collate
         type(task).collate = lambda self, samples, step: moments.append(time.time()) or collate(self, samples, step)
-        done = runner.train(*files, modify=modify, root=root, quiet=True)
-        assert done.mlflow_run_id
-        assert list(done.dir.glob("artifacts/images/*/*.png"))
+        done = runner.train(*files, modify=[*modify, *settings], root=root, quiet=True)
+        assert bool(done.mlflow_run_id) != ("tracking/mlflow=off" in settings)
+        assert any(done.dir.glob("artifacts/images/*/*.png")) != ("log/images=off" in settings)
         seconds = done.updated - moments[0]
     else:
         with freed_memory_kept() if way == "malloc" else nullcontext():

@@ -88,12 +88,15 @@ def step(options):
 
 
 def bccd(options):
-    def images_a_second(way):
-        return lambda: float(run(sys.executable, HERE / "by_hand.py", way, options.bccd, options.epochs, new_root()))
+    def images_a_second(way, *settings):
+        command = sys.executable, HERE / "by_hand.py", way, options.bccd, options.epochs
+        return lambda: float(run(*command, new_root(), *settings))
 
     contenders = {
         "by hand, with the runner's malloc setting": images_a_second("malloc"),
         "runner with MLflow, images and checkpoints": images_a_second("runner"),
+        "without MLflow": images_a_second("runner", OFF),
+        "without the images too": images_a_second("runner", OFF, "log/images=off"),
     }
     report(f"BCCD for {options.epochs} epochs, with evaluations", interleaved(contenders, options.rounds), "images/s")
 
