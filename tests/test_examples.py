@@ -1,5 +1,6 @@
 """Each example learns, and keeps the promises. benchmarks/examples.py checks them in fresh processes too."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,10 @@ LEARNT = {  # the run's length here, and a score that an untrained model is far 
     "stereo": ("train/steps=200", 0.3),
     "detector": ("train/steps=120", 0.1),
 }
+GATHERING = [
+    ({}, "note", "other random numbers enter contrast"),
+    ({"distort(pixels)": "pixels", "self.embed([view])": "self.embed([view - view.mean(0)])"}, "failed", "is split"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +49,19 @@ def test_an_example_learns_and_passes_the_check(examples, checked_in_process, na
     best = examples.json("train", *arguments)["best"]
     assert (best["value"] > LEARNT[name][1]) == (best["mode"] == "max"), best
     assert examples.json("check", *arguments)["ok"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("edits", "result", "why"), GATHERING)
+def test_two_ranks_of_a_gathered_loss_may_differ_only_by_their_random_numbers(examples, edits, result, why):
+    source = (examples.path / "contrastive.py").read_text()
+    for old, new in edits.items():
+        source = source.replace(old, new)
+    (examples.path / f"gathers_{result}.py").write_text(source)
+    arguments = "-c", "contrastive.ini", "-m", *settings("contrastive"), f"task/name=gathers_{result}.py:Contrastive"
+    report = examples("check", *arguments, "--json", code=int(result == "failed"))
+    (ranks,) = [finding for finding in json.loads(report.stdout)["checks"] if finding["name"] == "ranks"]
+    assert ranks["result"] == result and why in ranks["message"]
 
 
 def test_the_stereo_refiners_second_pass_lowers_the_error(examples):

@@ -88,7 +88,9 @@ class Splitting:
         built.load_pretrained()
         terms = Terms(built, self.subject.placement.device(0))
         by_kind: dict[Kind, list[str]] = {}
-        for name, kind in {} if self.observed.gathers else terms.kinds().items():
+        # A loss of gathered samples need not be a mean over them, but each rank still draws its own random numbers.
+        kinds: dict[str, Kind] = dict.fromkeys(terms.random(), "random") if self.observed.gathers else terms.kinds()
+        for name, kind in kinds.items():
             # Detectors divide by all sorts of counts and soft weights of their objects.
             is_excused = kind == "other" and isinstance(built.task, Detector)
             by_kind.setdefault("per object" if is_excused else kind, []).append(name)

@@ -68,6 +68,11 @@ class Terms:
                 kinds[name] = "per object" if self._is_ratio_of_sums(name) else "other"
         return kinds
 
+    def random(self) -> list[str]:
+        """The names of the terms that change with the seed, and only with it."""
+        first, repeated, reseeded = (self._values(range(self._size), seed) for seed in (0, 0, 1))
+        return [name for name, value in first.items() if value == repeated.get(name) != reseeded.get(name)]
+
     def _is_ratio_of_sums(self, name: str) -> bool:
         """Two samples together show how their numbers of objects compare. That predicts the term if one comes twice."""
         verdicts = []
